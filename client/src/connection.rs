@@ -26,7 +26,7 @@ use crate::dial::Dialer;
 #[derive(Clone, Default)]
 pub struct Target {
     pub addresses: Vec<String>,
-    /// Of the certificate that `https` addresses must show. If empty, the system's roots decide.
+    /// The fingerprint of the certificate that `https` addresses must show. If empty, the system's roots decide.
     pub fingerprint: String,
     /// If given, a scheduler of another installation is passed over.
     pub installation: String,
@@ -64,7 +64,7 @@ impl Connection {
     pub fn new(target: &Target, token: &str) -> anyhow::Result<Self> {
         let dialer = Arc::new(Dialer::new(target)?);
         let connector = dialer.clone();
-        // The dialer chooses the address and does TLS. This one only names the host, for a proxy in front.
+        // The dialer chooses the address and does TLS. This URL only names the host, for a proxy in front.
         let host = target.addresses[0]
             .split_once("://")
             .map_or("", |(_, host)| host);
@@ -92,24 +92,15 @@ impl Connection {
     }
 
     pub fn with_token(token: &runyard_proto::JoinToken) -> anyhow::Result<Self> {
-        let runyard_proto::JoinToken {
-            addresses,
-            fingerprint,
-            installation,
-            secret,
-            ..
-        } = token.clone();
-        Self::new(
-            &Target {
-                addresses,
-                fingerprint,
-                installation,
-            },
-            &secret,
-        )
+        let target = Target {
+            addresses: token.addresses.clone(),
+            fingerprint: token.fingerprint.clone(),
+            installation: token.installation.clone(),
+        };
+        Self::new(&target, &token.secret)
     }
 
-    /// For the next time that it connects.
+    /// Takes effect at the next reconnection.
     pub fn set_addresses(&self, addresses: &[String]) -> anyhow::Result<()> {
         self.dialer.set_addresses(addresses)
     }

@@ -4,7 +4,7 @@ use std::{fs, io, path::Path};
 
 const ROTATE_AT_BYTES: u64 = 64 << 20;
 
-/// For appending and reading. A long one is first moved to `NAME.1`, in place of the one before.
+/// Opens the log for appending and reading. A long log is first rotated to `NAME.1`, replacing any file of that name.
 pub fn open_daemon_log(path: &Path) -> io::Result<fs::File> {
     if fs::metadata(path).is_ok_and(|log| log.len() > ROTATE_AT_BYTES) {
         let _ = fs::rename(path, path.with_added_extension("1"));

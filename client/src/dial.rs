@@ -24,7 +24,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A paused scheduler still accepts connections, and must not hold up the search for its successor.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE_PAUSE: Duration = Duration::from_millis(250);
-/// Longer than a standby needs.
+/// Longer than a standby needs to take over.
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(12);
 
 pub(crate) struct Dialer {
@@ -37,7 +37,10 @@ pub(crate) struct Dialer {
 
 fn parse(address: &str) -> anyhow::Result<Uri> {
     let is_plain = |uri: &Uri| {
-        uri.path() == "/" && uri.authority().is_some_and(|it| !it.as_str().contains('@'))
+        uri.path() == "/"
+            && uri
+                .authority()
+                .is_some_and(|authority| !authority.as_str().contains('@'))
     };
     let uri = address
         .parse::<Uri>()
@@ -53,7 +56,8 @@ fn parse(address: &str) -> anyhow::Result<Uri> {
 
 impl Target {
     pub fn check_address(address: &str) -> anyhow::Result<()> {
-        parse(address).map(drop)
+        parse(address)?;
+        Ok(())
     }
 }
 
@@ -68,7 +72,8 @@ impl Dialer {
         if !target.fingerprint.is_empty() {
             dialer.tls()?;
         }
-        dialer.set_addresses(&target.addresses).map(|()| dialer)
+        dialer.set_addresses(&target.addresses)?;
+        Ok(dialer)
     }
 
     pub fn set_addresses(&self, addresses: &[String]) -> anyhow::Result<()> {
@@ -89,30 +94,29 @@ impl Dialer {
         };
         timeout(CONNECT_TIMEOUT, self.open(address, b"h2"))
             .await
-            .map_err(|_| silent(address))?
+            .map_err(|_| timeout_error(address))?
     }
 
-    /// Asks all at once. It waits only if one of them stands by, and so may be about to take over.
+    /// Probes all addresses at once. It waits only if one of them is a standby, and so may be about to take over.
     async fn find_leader<'a>(&self, addresses: &'a [Uri]) -> io::Result<&'a Uri> {
         let deadline = Instant::now() + TAKEOVER_TIMEOUT;
         let watch = async |address| loop {
-            match timeout(PROBE_TIMEOUT, self.is_ready(address))
-                .await
-                .map_err(|_| silent(address))??
-            {
-                true => return io::Result::Ok(address),
-                false if Instant::now() < deadline => tokio::time::sleep(PROBE_PAUSE).await,
-                // Its answer to a call says why nobody leads.
-                false => return Ok(address),
+            let probe = timeout(PROBE_TIMEOUT, self.is_ready(address)).await;
+            let is_ready = probe.map_err(|_| timeout_error(address))??;
+            // Past the deadline a standby will do: its answer to a call says why nobody leads.
+            if is_ready || Instant::now() >= deadline {
+                return io::Result::Ok(address);
             }
-            // Another may have come back meanwhile, and would keep this one standing by.
+            tokio::time::sleep(PROBE_PAUSE).await;
+            // Another scheduler may have come back meanwhile, and would keep this one a standby.
             for other in addresses.iter().filter(|other| *other != address) {
                 if let Ok(Ok(true)) = timeout(PROBE_PAUSE, self.is_ready(other)).await {
                     return Ok(other);
                 }
             }
         };
-        let (mut watches, mut failures) = (FuturesUnordered::new(), Vec::new());
+        let mut watches = FuturesUnordered::new();
+        let mut failures = Vec::new();
         for address in addresses {
             watches.push(watch(address));
         }
@@ -126,20 +130,22 @@ impl Dialer {
     }
 
     async fn is_ready(&self, address: &Uri) -> io::Result<bool> {
-        let mut wire = self.open(address, b"http/1.1").await?;
-        let (installation, host) = (
-            &self.installation,
-            address.authority().map_or("", |it| it.as_str()),
-        );
+        let mut stream = self.open(address, b"http/1.1").await?;
+        let installation = &self.installation;
+        let host = address
+            .authority()
+            .map_or("", |authority| authority.as_str());
         let request =
             format!("GET /readyz?installation={installation} HTTP/1.1\r\nhost: {host}\r\n\r\n");
         let mut status_line = [0; 12];
         let exchange = async {
-            wire.write_all(request.as_bytes()).await?;
-            wire.flush().await?;
-            wire.read_exact(&mut status_line).await
+            stream.write_all(request.as_bytes()).await?;
+            stream.flush().await?;
+            stream.read_exact(&mut status_line).await
         };
-        exchange.await.map_err(|error| failed(address, &error))?;
+        exchange
+            .await
+            .map_err(|error| connect_error(address, &error))?;
         match &status_line[9..] {
             b"200" => Ok(true),
             b"503" => Ok(false),
@@ -154,13 +160,9 @@ impl Dialer {
         let is_secure = address.scheme_str() == Some("https");
         let host = address.host().unwrap_or_default().trim_matches(['[', ']']);
         let open = async {
-            let stream = TcpStream::connect((
-                host,
-                address
-                    .port_u16()
-                    .unwrap_or(if is_secure { 443 } else { 80 }),
-            ))
-            .await?;
+            let default_port = if is_secure { 443 } else { 80 };
+            let port = address.port_u16().unwrap_or(default_port);
+            let stream = TcpStream::connect((host, port)).await?;
             stream.set_nodelay(true)?;
             if !is_secure {
                 return Ok(Box::new(stream) as Box<dyn AsyncStream>);
@@ -173,13 +175,10 @@ impl Dialer {
                 tls::PINNED_NAME
             };
             let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
-            Ok(Box::new(
-                TlsConnector::from(Arc::new(config))
-                    .connect(name, stream)
-                    .await?,
-            ))
+            let connector = TlsConnector::from(Arc::new(config));
+            Ok(Box::new(connector.connect(name, stream).await?))
         };
-        open.await.map_err(|error| failed(address, &error))
+        open.await.map_err(|error| connect_error(address, &error))
     }
 
     fn tls(&self) -> anyhow::Result<&ClientConfig> {
@@ -195,11 +194,11 @@ fn shown(address: &Uri) -> String {
     address.to_string().trim_end_matches('/').into()
 }
 
-fn silent(address: &Uri) -> io::Error {
+fn timeout_error(address: &Uri) -> io::Error {
     io::Error::other(format!("{} does not answer", shown(address)))
 }
 
-fn failed(address: &Uri, error: &io::Error) -> io::Error {
+fn connect_error(address: &Uri, error: &io::Error) -> io::Error {
     let why = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(
             CertificateError::ApplicationVerificationFailure,

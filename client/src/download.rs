@@ -11,7 +11,7 @@ use tonic::Status;
 
 use crate::{Connection, IncomingBlob, OnProgress, RESUMABLE_BYTES, RetryBudget};
 
-const HASHES_A_CALL: usize = 20_000;
+const MAX_HASHES_PER_CALL: usize = 20_000;
 
 /// Gets each blob's hash and a temporary file that holds it whole.
 pub type BlobSink = Box<dyn FnMut(&str, NamedTempFile) -> anyhow::Result<()> + Send>;
@@ -32,13 +32,13 @@ pub async fn download_blobs(
         connection,
         staging,
         sender,
-        rest: blobs,
+        remaining: blobs,
         offset: None,
         done: 0,
     };
     let mut retry_budget = RetryBudget::default();
     let fetched = async {
-        while !download.rest.is_empty() {
+        while !download.remaining.is_empty() {
             if let Err(error) = download.call(|done| on_progress(done, total)).await {
                 retry_budget.wait(error, download.done).await?;
             }
@@ -47,6 +47,7 @@ pub async fn download_blobs(
     };
     let fetched = fetched.await;
     drop(download);
+
     // A file that could not be written is the cause of the broken download, so it is reported first.
     let written = writing.await?;
     if let Some(Damaged(hash)) = written.as_ref().err().and_then(anyhow::Error::downcast_ref) {
@@ -59,7 +60,7 @@ pub async fn download_blobs(
 #[error("the stored blob {0} is damaged; submitting or writing the same file again mends it")]
 struct Damaged(String);
 
-/// Has the scheduler look for itself, so that it takes the next upload of that content.
+/// Has the scheduler verify its copy, so that it accepts the next upload of that content.
 async fn report_damage(connection: &Connection, hash: &str) {
     let _ = connection
         .blobs()
@@ -79,16 +80,16 @@ struct Download<'a> {
     connection: &'a Connection,
     staging: &'a Path,
     sender: mpsc::Sender<Piece>,
-    rest: &'a [(String, u64)],
-    /// How much of the first of the rest has been passed on, once it has been begun.
+    remaining: &'a [(String, u64)],
+    /// How much of `remaining[0]` has gone to the writer. `None` until that blob is begun.
     offset: Option<u64>,
     done: u64,
 }
 
 impl Download<'_> {
-    /// Fetches some of the rest.
+    /// Fetches the next blobs of `remaining`, in one call.
     async fn call(&mut self, on_progress: impl Fn(u64)) -> anyhow::Result<()> {
-        let (hash, size) = self.rest[0].clone();
+        let (hash, size) = self.remaining[0].clone();
         if self.offset.is_none() && size >= RESUMABLE_BYTES {
             let staging = self.staging.to_owned();
             let begun = tokio::task::spawn_blocking(move || {
@@ -96,16 +97,18 @@ impl Download<'_> {
             })
             .await?;
             let begun = begun.with_context(|| cannot_write(self.staging))?;
-            (self.offset, self.done) = (Some(begun.length()), self.done + begun.length());
-            self.pass_on(Piece::Resumed(begun.into())).await?;
+            self.offset = Some(begun.length());
+            self.done += begun.length();
+            self.send_to_writer(Piece::Resumed(begun.into())).await?;
         }
+
         // Only a call's first blob can be resumed, so each large one starts a call.
-        let small = self.rest[1..]
+        let small = self.remaining[1..]
             .iter()
-            .take(HASHES_A_CALL)
+            .take(MAX_HASHES_PER_CALL)
             .take_while(|(_, size)| *size < RESUMABLE_BYTES)
             .count();
-        let hashes = self.rest[..=small]
+        let hashes = self.remaining[..=small]
             .iter()
             .map(|(hash, _)| hash.clone())
             .collect();
@@ -119,6 +122,7 @@ impl Download<'_> {
             .download_blobs(request)
             .await?
             .into_inner();
+
         for _ in 0..=small {
             let mut is_whole = false;
             while !is_whole {
@@ -127,23 +131,24 @@ impl Download<'_> {
                     .await?
                     .ok_or_else(|| Status::unavailable("the download broke off"))?;
                 ensure!(
-                    chunk.hash == self.rest[0].0,
+                    chunk.hash == self.remaining[0].0,
                     "the scheduler sent a file that was not asked for"
                 );
                 self.done += chunk.data.len() as u64;
                 *self.offset.get_or_insert(0) += chunk.data.len() as u64;
                 is_whole = chunk.last;
-                self.pass_on(Piece::Chunk(chunk)).await?;
+                self.send_to_writer(Piece::Chunk(chunk)).await?;
                 on_progress(self.done);
             }
-            (self.rest, self.offset) = (&self.rest[1..], None);
+            self.remaining = &self.remaining[1..];
+            self.offset = None;
         }
         // Read to its end, a stream need not be reset, and many resets look like an attack.
         let _ = chunks.message().await;
         Ok(())
     }
 
-    async fn pass_on(&self, piece: Piece) -> anyhow::Result<()> {
+    async fn send_to_writer(&self, piece: Piece) -> anyhow::Result<()> {
         self.sender
             .send(piece)
             .await
@@ -170,17 +175,16 @@ fn write_pieces(
                 continue;
             }
         };
-        let begun = current
-            .take()
-            .map_or_else(|| IncomingBlob::begin(staging, &chunk.hash, 0, 0), Ok);
+        let begun = match current.take() {
+            Some(blob) => Ok(blob),
+            None => IncomingBlob::begin(staging, &chunk.hash, 0, 0),
+        };
         let mut blob = begun.with_context(|| cannot_write(staging))?;
         blob.write(&chunk.data)
             .with_context(|| cannot_write(staging))?;
         if chunk.last {
-            sink(
-                &chunk.hash,
-                blob.finish()?.ok_or_else(|| Damaged(chunk.hash.clone()))?,
-            )?;
+            let file = blob.finish()?.ok_or_else(|| Damaged(chunk.hash.clone()))?;
+            sink(&chunk.hash, file)?;
         } else {
             current = Some(blob);
         }
@@ -188,7 +192,7 @@ fn write_pieces(
     Ok(())
 }
 
-/// Its paths are safe to join to a folder.
+/// The manifest's paths are checked, and so are safe to join to a folder.
 pub async fn download_manifest(connection: &Connection, hash: &str) -> anyhow::Result<Manifest> {
     let mut chunks = connection
         .blobs()

@@ -12,13 +12,13 @@ use std::{
 use runyard_proto::blob;
 
 /// Some file systems keep times in steps of two seconds, so a file that is younger could change and look the same.
-const SETTLING: Duration = Duration::from_secs(3);
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(60 * 24 * 3600);
+const MIN_FILE_AGE: Duration = Duration::from_secs(3);
+const MAX_CACHE_AGE: Duration = Duration::from_secs(60 * 24 * 3600);
 
 type Stamp = [u8; 16];
 const RECORD_BYTES: usize = size_of::<Stamp>() + blake3::OUT_LEN;
 
-/// It only saves time, so nothing that goes wrong with its file is an error.
+/// This cache only saves time, so nothing that goes wrong with its file is an error.
 pub(crate) struct KnownHashes {
     file: Option<PathBuf>,
     earlier: HashMap<Stamp, blake3::Hash>,
@@ -27,11 +27,11 @@ pub(crate) struct KnownHashes {
 pub(crate) struct Hashed {
     pub hash: blake3::Hash,
     pub size: u64,
-    /// `None` if the file could yet change and keep it.
+    /// `None` if the file is so new that it could change and keep its stamp.
     stamp: Option<Stamp>,
 }
 
-/// No program can set the time of the last change, as `touch` and `rsync` set the other.
+/// The stamp includes ctime, which no program can set, as `touch` and `rsync` set mtime.
 fn stamp(file: &fs::Metadata) -> Stamp {
     let times = [
         file.mtime(),
@@ -55,31 +55,33 @@ fn stamp(file: &fs::Metadata) -> Stamp {
 
 impl Hashed {
     pub fn read(path: &Path) -> io::Result<Self> {
-        let (file, now) = (fs::File::open(path)?, SystemTime::now());
-        let (found, mut hasher) = (file.metadata()?, blake3::Hasher::new());
+        let file = fs::File::open(path)?;
+        let now = SystemTime::now();
+        let found = file.metadata()?;
+        let mut hasher = blake3::Hasher::new();
         hasher.update_reader(file)?;
         let changed_at = SystemTime::UNIX_EPOCH + Duration::from_secs(found.ctime().unsigned_abs());
-        let has_settled = changed_at + SETTLING < now && hasher.count() == found.len();
+        let is_stable = changed_at + MIN_FILE_AGE < now && hasher.count() == found.len();
         Ok(Self {
             hash: hasher.finalize(),
             size: hasher.count(),
-            stamp: has_settled.then(|| stamp(&found)),
+            stamp: is_stable.then(|| stamp(&found)),
         })
     }
 }
 
 impl KnownHashes {
-    /// `memory` is a folder with one file for each root.
-    pub fn of(root: &Path, memory: Option<&Path>) -> Self {
+    /// `cache_folder` is a folder with one file for each root.
+    pub fn of(root: &Path, cache_folder: Option<&Path>) -> Self {
         let name = root
             .canonicalize()
             .map(|root| blob::hash(root.as_os_str().as_encoded_bytes()));
-        let file = memory
+        let file = cache_folder
             .zip(name.ok())
-            .map(|(memory, name)| memory.join(name));
+            .map(|(cache_folder, name)| cache_folder.join(name));
         let bytes = file
-            .iter()
-            .find_map(|file| fs::read(file).ok())
+            .as_ref()
+            .and_then(|file| fs::read(file).ok())
             .unwrap_or_default();
         let read = |record: &[u8]| {
             let (stamp, hash) = record.split_first_chunk()?;
@@ -91,7 +93,7 @@ impl KnownHashes {
         }
     }
 
-    pub fn recall(&self, file: &fs::Metadata) -> Option<Hashed> {
+    pub fn get(&self, file: &fs::Metadata) -> Option<Hashed> {
         let stamp = stamp(file);
         Some(Hashed {
             hash: *self.earlier.get(&stamp)?,
@@ -100,35 +102,29 @@ impl KnownHashes {
         })
     }
 
-    pub fn save(self, current: &[Hashed], has_news: bool) -> io::Result<()> {
-        let Some((file, memory)) = self
-            .file
-            .as_ref()
-            .and_then(|file| Some((file, file.parent()?)))
-        else {
+    pub fn save(self, current: &[Hashed], has_new_hashes: bool) -> io::Result<()> {
+        let Some(file) = &self.file else {
             return Ok(());
         };
-        if !has_news {
+        let Some(cache_folder) = file.parent() else {
+            return Ok(());
+        };
+        if !has_new_hashes {
             return fs::File::open(file)?.set_modified(SystemTime::now());
         }
-        fs::create_dir_all(memory)?;
-        let mut staged = BufWriter::new(tempfile::NamedTempFile::new_in(memory)?);
-        for (stamp, hash) in current
-            .iter()
-            .filter_map(|file| Some((file.stamp?, file.hash)))
-        {
-            staged
-                .write_all(&stamp)
-                .and(staged.write_all(hash.as_bytes()))?;
+        fs::create_dir_all(cache_folder)?;
+        let mut staged = BufWriter::new(tempfile::NamedTempFile::new_in(cache_folder)?);
+        for hashed in current {
+            if let Some(stamp) = hashed.stamp {
+                staged.write_all(&stamp)?;
+                staged.write_all(hashed.hash.as_bytes())?;
+            }
         }
         staged.into_inner()?.persist(file)?;
-        for other in fs::read_dir(memory)?.flatten() {
-            if other
-                .metadata()?
-                .modified()?
-                .elapsed()
-                .is_ok_and(|age| age > FORGOTTEN_AFTER)
-            {
+
+        for other in fs::read_dir(cache_folder)?.flatten() {
+            let modified = other.metadata()?.modified()?;
+            if modified.elapsed().is_ok_and(|age| age > MAX_CACHE_AGE) {
                 fs::remove_file(other.path())?;
             }
         }
@@ -143,15 +139,14 @@ mod tests {
     #[test]
     fn a_settled_file_is_read_once_and_a_change_that_keeps_its_size_and_time_is_seen() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, memory) = (folder.path().join("data"), folder.path().join("memory"));
+        let path = folder.path().join("data");
+        let cache_folder = folder.path().join("memory");
         fs::write(&path, "one").unwrap();
         let hash = || {
-            let known = KnownHashes::of(&path, Some(&memory));
-            let recalled = known.recall(&fs::metadata(&path).unwrap());
-            let (was_known, hashed) = (
-                recalled.is_some(),
-                recalled.unwrap_or_else(|| Hashed::read(&path).unwrap()),
-            );
+            let known = KnownHashes::of(&path, Some(&cache_folder));
+            let cached = known.get(&fs::metadata(&path).unwrap());
+            let was_known = cached.is_some();
+            let hashed = cached.unwrap_or_else(|| Hashed::read(&path).unwrap());
             let _ = known.save(std::slice::from_ref(&hashed), !was_known);
             (hashed.hash.to_string(), was_known)
         };
@@ -159,7 +154,7 @@ mod tests {
         let began = SystemTime::now();
         while !hash().1 {
             assert!(
-                began.elapsed().unwrap() < SETTLING * 20,
+                began.elapsed().unwrap() < MIN_FILE_AGE * 20,
                 "it is read every time"
             );
             std::thread::sleep(Duration::from_millis(100));

@@ -16,13 +16,13 @@ pub const RESUMABLE_BYTES: u64 = 8 << 20;
 pub struct IncomingBlob {
     hash: String,
     file: fs::File,
-    place: Place,
+    location: Location,
     hasher: blake3::Hasher,
 }
 
-enum Place {
+enum Location {
     /// Named after the hash, and locked by whoever writes it.
-    Kept(PathBuf),
+    Resumable(PathBuf),
     Temporary(TempPath),
 }
 
@@ -34,12 +34,12 @@ pub struct Staging<'a> {
 }
 
 impl<'a> Staging<'a> {
-    /// For a folder that several send to. None of them can go on from another's part, and so come by the whole.
+    /// For a folder that several senders share. No sender can resume from another's part, and so obtain the whole blob.
     pub fn of_sender(folder: &'a Path, sender: &'a str) -> Self {
         Self { folder, sender }
     }
 
-    fn kept_path(self, hash: &str) -> PathBuf {
+    fn partial_path(self, hash: &str) -> PathBuf {
         match self.sender {
             "" => self.folder.join(format!("{hash}.partial")),
             sender => self.folder.join(format!(
@@ -62,39 +62,41 @@ impl<'a, P: AsRef<Path> + ?Sized> From<&'a P> for Staging<'a> {
 impl IncomingBlob {
     /// How much an earlier transfer has left.
     pub fn arrived<'a>(staging: impl Into<Staging<'a>>, hash: &str) -> u64 {
-        let found = blob::is_hash(hash).then(|| fs::metadata(staging.into().kept_path(hash)));
-        found
-            .and_then(Result::ok)
-            .map_or(0, |metadata| metadata.len())
+        if !blob::is_hash(hash) {
+            return 0;
+        }
+        let path = staging.into().partial_path(hash);
+        fs::metadata(path).map_or(0, |metadata| metadata.len())
     }
 
-    /// Goes on from up to `most` bytes of an earlier transfer, unless that one is still going. See [`Self::length`].
+    /// Resumes from up to `max_resumed` bytes of an earlier transfer, unless that transfer is still running. See [`Self::length`].
     pub fn begin<'a>(
         staging: impl Into<Staging<'a>>,
         hash: &str,
         size: u64,
-        most: u64,
+        max_resumed: u64,
     ) -> io::Result<Self> {
         let staging = staging.into();
         let mut hasher = blake3::Hasher::new();
         if size >= RESUMABLE_BYTES && blob::is_hash(hash) {
-            let path = staging.kept_path(hash);
+            let path = staging.partial_path(hash);
             let mut file = fs::File::options()
                 .create(true)
                 .truncate(false)
                 .read(true)
                 .write(true)
                 .open(&path)?;
-            let (is_locked, inode) = (file.try_lock().is_ok(), file.metadata()?.ino());
+            let is_locked = file.try_lock().is_ok();
+            let inode = file.metadata()?.ino();
             // The last holder may have moved it into place since it was opened.
             if is_locked && fs::metadata(&path).is_ok_and(|named| named.ino() == inode) {
-                hasher.update_reader(Read::by_ref(&mut file).take(most.min(size)))?;
+                hasher.update_reader(Read::by_ref(&mut file).take(max_resumed.min(size)))?;
                 file.set_len(hasher.count())?;
                 file.seek(io::SeekFrom::End(0))?;
                 return Ok(Self {
                     hash: hash.into(),
                     file,
-                    place: Place::Kept(path),
+                    location: Location::Resumable(path),
                     hasher,
                 });
             }
@@ -103,7 +105,7 @@ impl IncomingBlob {
         Ok(Self {
             hash: hash.into(),
             file,
-            place: Place::Temporary(path),
+            location: Location::Temporary(path),
             hasher,
         })
     }
@@ -121,24 +123,26 @@ impl IncomingBlob {
     }
 
     pub fn write(&mut self, data: &[u8]) -> io::Result<()> {
-        let written = self.file.write_all(data);
-        match (&written, &self.place) {
-            (Ok(()), _) => drop(self.hasher.update(data)),
-            // It would keep a full disk full.
-            (Err(_), Place::Kept(path)) => drop(fs::remove_file(path)),
-            (Err(_), Place::Temporary(_)) => {}
+        if let Err(error) = self.file.write_all(data) {
+            if let Location::Resumable(path) = &self.location {
+                // The partial file would keep a full disk full.
+                let _ = fs::remove_file(path);
+            }
+            return Err(error);
         }
-        written
+        self.hasher.update(data);
+        Ok(())
     }
 
-    /// `None` if the content does not match the hash. It is then removed.
+    /// `None` if the content does not match the hash. The file is then removed.
     pub fn finish(self) -> io::Result<Option<NamedTempFile>> {
-        let path = match self.place {
-            Place::Kept(path) => TempPath::try_from_path(path)?,
-            Place::Temporary(path) => path,
+        let path = match self.location {
+            Location::Resumable(path) => TempPath::try_from_path(path)?,
+            Location::Temporary(path) => path,
         };
         let matches = self.hasher.finalize().to_hex().as_str() == self.hash;
-        Ok(Some(NamedTempFile::from_parts(self.file, path)).filter(|_| matches))
+        let file = NamedTempFile::from_parts(self.file, path);
+        Ok(matches.then_some(file))
     }
 }
 
@@ -148,10 +152,8 @@ mod tests {
 
     #[test]
     fn a_large_blob_goes_on_where_it_broke_off_but_has_one_writer_at_a_time() {
-        let (folder, data) = (
-            tempfile::tempdir().unwrap(),
-            vec![7; RESUMABLE_BYTES as usize],
-        );
+        let folder = tempfile::tempdir().unwrap();
+        let data = vec![7; RESUMABLE_BYTES as usize];
         let hash = blob::hash(&data);
         let begin =
             || IncomingBlob::begin(folder.path(), &hash, RESUMABLE_BYTES, u64::MAX).unwrap();
@@ -161,10 +163,8 @@ mod tests {
         drop(first);
 
         let mut second = begin();
-        assert_eq!(
-            (second.length(), IncomingBlob::arrived(folder.path(), &hash)),
-            (1000, 1000)
-        );
+        assert_eq!(second.length(), 1000);
+        assert_eq!(IncomingBlob::arrived(folder.path(), &hash), 1000);
         second.write(&data[1000..]).unwrap();
         assert!(fs::read(second.finish().unwrap().unwrap()).unwrap() == data);
 

@@ -37,13 +37,13 @@ impl Default for Backoff {
 
 impl Backoff {
     pub async fn pause(&mut self) {
-        // The jitter keeps a fleet from returning all at once.
+        // The jitter keeps many clients from retrying all at once.
         tokio::time::sleep(self.0.mul_f64(rand::random_range(0.5..1.0))).await;
         self.0 = Duration::from_secs(2).min(self.0 * 2);
     }
 }
 
-/// For work that goes on where it broke off. It gives up after a minute without headway.
+/// For work that goes on where it broke off. It gives up after a minute without progress.
 #[derive(Default)]
 pub struct RetryBudget {
     backoff: Backoff,
@@ -52,14 +52,14 @@ pub struct RetryBudget {
 }
 
 impl RetryBudget {
-    /// Returns after a pause, or with the error if that is the end. `done` is any measure of the work that rises.
+    /// Returns after a pause, or with the error if it is permanent or time is up. `done` is any measure of the work that rises.
     pub async fn wait(&mut self, error: anyhow::Error, done: u64) -> anyhow::Result<()> {
-        let stuck = self
-            .stuck
-            .filter(|(at, _)| *at >= done)
-            .unwrap_or_else(|| (done, Instant::now()));
-        self.stuck = Some(stuck);
-        if stuck.1.elapsed() > TIMEOUT || !error.downcast_ref().is_some_and(is_transient) {
+        let (done, since) = match self.stuck {
+            Some((before, since)) if before >= done => (before, since),
+            _ => (done, Instant::now()),
+        };
+        self.stuck = Some((done, since));
+        if since.elapsed() > TIMEOUT || !error.downcast_ref().is_some_and(is_transient) {
             return Err(error);
         }
         self.backoff.pause().await;

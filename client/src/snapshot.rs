@@ -21,8 +21,8 @@ use crate::{
 };
 
 const LARGE_CODE_BYTES: u64 = 100 << 20;
-/// Not worth a thread.
-const FEW_FILES: usize = 64;
+/// Fewer files than this are not worth a thread.
+const MIN_PARALLEL_FILES: usize = 64;
 const MAX_THREADS: usize = 8;
 
 #[derive(Default)]
@@ -36,40 +36,37 @@ pub struct Snapshot {
     folder: PathBuf,
 }
 
-/// Each thread gets a stretch of the items. Returns the first error, in their order.
+/// Each thread gets a chunk of the items. Returns the first error, in their order.
 fn in_parallel<T: Send, U: Send>(
     items: &mut [T],
     work: impl Fn(&mut T) -> anyhow::Result<U> + Sync,
 ) -> anyhow::Result<Vec<U>> {
     let threads =
         std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-    let work_on = |stretch: &mut [T]| {
-        stretch
+    let work_on = |chunk: &mut [T]| {
+        chunk
             .iter_mut()
             .map(&work)
             .collect::<anyhow::Result<Vec<_>>>()
     };
-    if items.len() < FEW_FILES {
+    if items.len() < MIN_PARALLEL_FILES {
         return work_on(items);
     }
     std::thread::scope(|scope| {
-        let stretches = items.chunks_mut(items.len().div_ceil(threads));
-        let running: Vec<_> = stretches
-            .map(|stretch| scope.spawn(|| work_on(stretch)))
-            .collect();
+        let chunks = items.chunks_mut(items.len().div_ceil(threads));
+        let running: Vec<_> = chunks.map(|chunk| scope.spawn(|| work_on(chunk))).collect();
         let mut all = Vec::new();
         for thread in running {
-            all.extend(
-                thread
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
-            );
+            let results = thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            all.extend(results?);
         }
         Ok(all)
     })
 }
 
-fn look_at(source: &Path) -> anyhow::Result<fs::Metadata> {
+fn checked_metadata(source: &Path) -> anyhow::Result<fs::Metadata> {
     let metadata =
         fs::metadata(source).with_context(|| format!("cannot read {}", source.display()))?;
     ensure!(
@@ -78,10 +75,8 @@ fn look_at(source: &Path) -> anyhow::Result<fs::Metadata> {
         source.display()
     );
     if metadata.len() > blob::MAX_FILE_BYTES {
-        let (size, limit) = (
-            text::bytes(metadata.len()),
-            text::bytes(blob::MAX_FILE_BYTES),
-        );
+        let size = text::bytes(metadata.len());
+        let limit = text::bytes(blob::MAX_FILE_BYTES);
         bail!(
             "{} is {size}, and a file may be at most {limit}; split it",
             source.display()
@@ -90,7 +85,7 @@ fn look_at(source: &Path) -> anyhow::Result<fs::Metadata> {
     Ok(metadata)
 }
 
-/// Returns its hash and size.
+/// Returns the file's hash and size.
 pub fn hash_file(file: impl io::Read) -> io::Result<(String, u64)> {
     let mut hasher = blake3::Hasher::new();
     hasher.update_reader(file)?;
@@ -99,14 +94,21 @@ pub fn hash_file(file: impl io::Read) -> io::Result<(String, u64)> {
 
 impl Snapshot {
     /// Links are followed. `.git` is left out, and so is what its ignore files name.
-    /// `memory` is a folder in which hashes are kept for the next time.
-    pub fn take(root: &Path, role: &ContentRole, memory: Option<&Path>) -> anyhow::Result<Self> {
-        let name = root.file_name().filter(|_| !root.is_dir());
-        let folder = root
-            .parent()
-            .filter(|_| name.is_some())
-            .unwrap_or(root)
-            .to_owned();
+    /// `cache_folder` is a folder in which hashes are kept for the next time.
+    pub fn take(
+        root: &Path,
+        role: &ContentRole,
+        cache_folder: Option<&Path>,
+    ) -> anyhow::Result<Self> {
+        let name = if root.is_dir() {
+            None
+        } else {
+            root.file_name()
+        };
+        let folder = match root.parent() {
+            Some(parent) if name.is_some() => parent.to_owned(),
+            _ => root.to_owned(),
+        };
         let mut snapshot = Self {
             folder,
             ..Self::default()
@@ -115,7 +117,8 @@ impl Snapshot {
             Some(name) => snapshot.add_file(utf8(Path::new(name))?)?,
             None => snapshot.add_folder(root, role)?,
         }
-        snapshot.hash_files(KnownHashes::of(root, memory))?;
+
+        snapshot.hash_files(KnownHashes::of(root, cache_folder))?;
         snapshot
             .manifest
             .files
@@ -146,38 +149,42 @@ impl Snapshot {
 
     /// Nothing is read until all is known to be within the limits.
     fn hash_files(&mut self, known: KnownHashes) -> anyhow::Result<()> {
-        let (folder, files) = (&self.folder, &mut self.manifest.files);
-        let recalled = in_parallel(files, |file| {
-            let metadata = look_at(&folder.join(&file.path))?;
+        let folder = &self.folder;
+        let files = &mut self.manifest.files;
+        let cached = in_parallel(files, |file| {
+            let metadata = checked_metadata(&folder.join(&file.path))?;
             file.executable = metadata.permissions().mode() & 0o100 != 0;
-            Ok(known.recall(&metadata))
+            Ok(known.get(&metadata))
         })?;
-        let has_news = recalled.iter().any(Option::is_none);
-        let hashed = in_parallel(
-            &mut files.iter_mut().zip(recalled).collect::<Vec<_>>(),
-            |(file, recalled)| {
-                let read = || {
+        let has_new_hashes = cached.iter().any(Option::is_none);
+
+        let mut pending: Vec<_> = files.iter_mut().zip(cached).collect();
+        let hashed = in_parallel(&mut pending, |(file, cached)| {
+            let hashed = match cached.take() {
+                Some(hashed) => hashed,
+                None => {
                     let path = folder.join(&file.path);
-                    Hashed::read(&path).with_context(|| format!("cannot read {}", path.display()))
-                };
-                let hashed = recalled.take().map_or_else(read, Ok)?;
-                (file.hash, file.size) = (hashed.hash.to_hex().as_str().into(), hashed.size);
-                Ok(hashed)
-            },
-        )?;
-        let _ = known.save(&hashed, has_news);
+                    Hashed::read(&path)
+                        .with_context(|| format!("cannot read {}", path.display()))?
+                }
+            };
+            file.hash = hashed.hash.to_hex().as_str().into();
+            file.size = hashed.size;
+            Ok(hashed)
+        })?;
+        let _ = known.save(&hashed, has_new_hashes);
         Ok(())
     }
 
     fn add_folder(&mut self, root: &Path, role: &ContentRole) -> anyhow::Result<()> {
         let mut exclusions = Exclusions::of(root, role)?;
-        // Comparing them part by part would cost as much as the walk.
+        // `strip_prefix` compares paths part by part, which would cost as much as the walk.
         let start = root.join("").as_os_str().len();
         let relative = |path: &Path| {
-            PathBuf::from(OsStr::from_bytes(
-                path.as_os_str().as_bytes().get(start..).unwrap_or_default(),
-            ))
+            let bytes = path.as_os_str().as_bytes();
+            PathBuf::from(OsStr::from_bytes(bytes.get(start..).unwrap_or_default()))
         };
+
         let mut walk = WalkDir::new(root)
             .min_depth(1)
             .follow_links(true)
@@ -193,15 +200,18 @@ impl Snapshot {
                         .filter(|path| !path.as_os_str().is_empty());
                     let is_folder =
                         error.loop_ancestor().is_some() || error.path().is_some_and(Path::is_dir);
-                    if path.map_or(Ok(Verdict::Keep), |path| exclusions.judge(&path, is_folder))?
-                        == Verdict::Keep
-                    {
-                        self.pass_over(&error, role)?;
+                    let verdict = match path {
+                        Some(path) => exclusions.judge(&path, is_folder)?,
+                        None => Verdict::Keep,
+                    };
+                    if verdict == Verdict::Keep {
+                        self.skip_broken_link(&error, role)?;
                     }
                     continue;
                 }
             };
-            let (path, is_folder) = (relative(entry.path()), entry.file_type().is_dir());
+            let path = relative(entry.path());
+            let is_folder = entry.file_type().is_dir();
             match exclusions.judge(&path, is_folder)? {
                 Verdict::Keep => {}
                 Verdict::Skip if is_folder => {
@@ -210,6 +220,7 @@ impl Snapshot {
                 }
                 Verdict::Skip | Verdict::Search => continue,
             }
+
             let path = utf8(&path)?;
             for parent in tree::parents(&path) {
                 empty_folders.remove(parent);
@@ -229,10 +240,14 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Only a link may be left out. In data a broken one stands for a file that is missing, as in git-annex.
-    fn pass_over(&mut self, error: &walkdir::Error, role: &ContentRole) -> anyhow::Result<()> {
-        let is_circle = error.loop_ancestor().is_some();
-        let is_broken = |path: &&Path| path.is_symlink() && (is_circle || !path.exists());
+    /// Only a link may be left out. In data a broken link stands for a file that is missing, as in git-annex.
+    fn skip_broken_link(
+        &mut self,
+        error: &walkdir::Error,
+        role: &ContentRole,
+    ) -> anyhow::Result<()> {
+        let is_loop = error.loop_ancestor().is_some();
+        let is_broken = |path: &&Path| path.is_symlink() && (is_loop || !path.exists());
         let Some(link) = error.path().filter(is_broken).map(Path::display) else {
             bail!(
                 "cannot read all of {}: {error}; make it readable, or list it in .amlignore",
@@ -240,7 +255,7 @@ impl Snapshot {
             )
         };
         ensure!(
-            is_circle || *role != ContentRole::Data,
+            is_loop || *role != ContentRole::Data,
             "the link {link} is broken; fetch the file that it names, or list it in .amlignore"
         );
         self.warnings.push(format!(
@@ -251,7 +266,8 @@ impl Snapshot {
 
     fn add_file(&mut self, path: String) -> anyhow::Result<()> {
         if self.manifest.files.len() == blob::MAX_FILES {
-            let (limit, source) = (blob::MAX_FILES, self.folder.join(path));
+            let limit = blob::MAX_FILES;
+            let source = self.folder.join(path);
             bail!(
                 "a folder may have at most {limit} files, and {} is one more; pack them into archives",
                 source.display()
@@ -280,7 +296,8 @@ impl Snapshot {
                     .iter()
                     .map(|(path, size)| format!("{path} ({})", text::bytes(*size))),
             );
-            let (root, total) = (root.display(), text::bytes(total));
+            let root = root.display();
+            let total = text::bytes(total);
             self.warnings.push(format!(
                 "the code in {root} is {total}: {largest}. List what the job does not need in .amlignore"
             ));
@@ -290,10 +307,8 @@ impl Snapshot {
 
 fn utf8(path: &Path) -> anyhow::Result<String> {
     if path.as_os_str().len() > blob::MAX_PATH_BYTES {
-        let (start, limit) = (
-            text::shorten(&path.to_string_lossy(), 80).into_owned(),
-            blob::MAX_PATH_BYTES,
-        );
+        let start = text::shorten(&path.to_string_lossy(), 80).into_owned();
+        let limit = blob::MAX_PATH_BYTES;
         bail!(
             "the path {start} is longer than {limit} bytes; shorten it, or list it in .amlignore"
         );
@@ -327,10 +342,8 @@ mod tests {
                 .map(|file| &file.path)
                 .eq(["file", "good"])
         );
-        assert_eq!(
-            (snapshot.manifest.empty_folders, snapshot.warnings.len()),
-            (vec!["empty".into()], 2)
-        );
+        assert_eq!(snapshot.manifest.empty_folders, ["empty"]);
+        assert_eq!(snapshot.warnings.len(), 2);
         let refusal = Snapshot::take(folder.path(), &ContentRole::Data, None)
             .err()
             .unwrap()

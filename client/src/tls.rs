@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::ensure;
 use rustls::{
     ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -15,13 +15,13 @@ use sha2::{Digest, Sha256};
 /// certificate locks no agent out.
 pub const PINNED_NAME: &str = "pinned.runyard.invalid";
 
-// It lacks post-quantum key exchange. The provider that has it takes minutes more to compile.
+// This provider lacks post-quantum key exchange. The provider that has it takes minutes more to compile.
 #[allow(deprecated)]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 
-/// For libraries that take the process's provider. It can be repeated.
+/// For libraries that take the process's provider. Calling it again is harmless.
 pub fn install_provider() {
     let _ = Arc::unwrap_or_clone(provider()).install_default();
 }
@@ -44,21 +44,28 @@ pub(crate) fn client_config(fingerprint: &str) -> anyhow::Result<ClientConfig> {
         return Ok(builder.with_root_certificates(roots).with_no_client_auth());
     }
     // OpenSSL prints it in capitals, with colons.
-    let pinned = Some(fingerprint.trim().replace(':', "").to_lowercase())
-        .filter(|digits| runyard_proto::blob::is_hash(digits))
-        .context(
-            "a certificate's fingerprint is 64 hex digits, as `runyard server status` prints it",
-        )?;
+    let digits = fingerprint.trim().replace(':', "").to_lowercase();
+    ensure!(
+        runyard_proto::blob::is_hash(&digits),
+        "a certificate's fingerprint is 64 hex digits, as `runyard server status` prints it"
+    );
+    let verifier = PinnedVerifier {
+        fingerprint: digits,
+        provider: provider(),
+    };
     Ok(builder
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Pin(pinned, provider())))
+        .with_custom_certificate_verifier(Arc::new(verifier))
         .with_no_client_auth())
 }
 
 #[derive(Debug)]
-struct Pin(String, Arc<CryptoProvider>);
+struct PinnedVerifier {
+    fingerprint: String,
+    provider: Arc<CryptoProvider>,
+}
 
-impl ServerCertVerifier for Pin {
+impl ServerCertVerifier for PinnedVerifier {
     fn verify_server_cert(
         &self,
         shown: &CertificateDer<'_>,
@@ -67,7 +74,7 @@ impl ServerCertVerifier for Pin {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if fingerprint(shown) == self.0 {
+        if fingerprint(shown) == self.fingerprint {
             Ok(ServerCertVerified::assertion())
         } else {
             Err(rustls::CertificateError::ApplicationVerificationFailure.into())
@@ -84,7 +91,7 @@ impl ServerCertVerifier for Pin {
             message,
             certificate,
             signature,
-            &self.1.signature_verification_algorithms,
+            &self.provider.signature_verification_algorithms,
         )
     }
 
@@ -98,11 +105,13 @@ impl ServerCertVerifier for Pin {
             message,
             certificate,
             signature,
-            &self.1.signature_verification_algorithms,
+            &self.provider.signature_verification_algorithms,
         )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.1.signature_verification_algorithms.supported_schemes()
+        self.provider
+            .signature_verification_algorithms
+            .supported_schemes()
     }
 }

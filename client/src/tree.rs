@@ -13,29 +13,19 @@ use runyard_proto::{
 };
 use walkdir::WalkDir;
 
-/// Comes before the files. `manifest` has been checked.
+/// Call it before the files are written. `manifest` has been checked.
 pub fn create_folders(root: &Path, manifest: &Manifest) -> io::Result<()> {
     let mut folders: BTreeSet<_> = manifest.empty_folders.iter().map(String::as_str).collect();
-    folders.extend(
-        manifest
-            .empty_folders
-            .iter()
-            .flat_map(|folder| parents(folder)),
-    );
-    folders.extend(
-        manifest
-            .files
-            .iter()
-            .chain(&manifest.others)
-            .flat_map(|entry| parents(&entry.path)),
-    );
-    folders.extend(
-        manifest
-            .others
-            .iter()
-            .filter(|entry| entry.is_folder())
-            .map(|entry| entry.path.as_str()),
-    );
+    for folder in &manifest.empty_folders {
+        folders.extend(parents(folder));
+    }
+    for entry in manifest.files.iter().chain(&manifest.others) {
+        folders.extend(parents(&entry.path));
+    }
+    for entry in manifest.others.iter().filter(|entry| entry.is_folder()) {
+        folders.insert(&entry.path);
+    }
+
     fs::create_dir_all(root)?;
     for folder in folders {
         let path = root.join(local_path(folder));
@@ -45,7 +35,7 @@ pub fn create_folders(root: &Path, manifest: &Manifest) -> io::Result<()> {
     Ok(())
 }
 
-/// Comes after the files, so that nothing is written through a link, and a read-only folder is closed last.
+/// Call it after the files are written, so that nothing is written through a link, and a read-only folder is closed last.
 pub fn add_links_and_modes(root: &Path, manifest: &Manifest) -> io::Result<()> {
     for link in manifest.others.iter().filter(|entry| entry.is_link()) {
         symlink(local_path(&link.target), root.join(local_path(&link.path)))?;
@@ -89,12 +79,17 @@ pub fn open_up(root: &Path, folder_rights: u32) {
             && fs::set_permissions(entry.path(), fs::Permissions::from_mode(mode | needed)).is_ok()
     };
     // Opening one folder shows what is inside it only to the next walk.
-    while WalkDir::new(root)
-        .follow_root_links(false)
-        .into_iter()
-        .flatten()
-        .filter(open)
-        .count()
-        > 0
-    {}
+    loop {
+        let mut has_opened = false;
+        for entry in WalkDir::new(root)
+            .follow_root_links(false)
+            .into_iter()
+            .flatten()
+        {
+            has_opened |= open(&entry);
+        }
+        if !has_opened {
+            break;
+        }
+    }
 }

@@ -36,39 +36,16 @@ pub fn pipe() -> (DuplexStream, DuplexStream) {
 /// or alone if there is none yet.
 pub async fn splice(
     stream: impl AsyncRead + AsyncWrite,
-    mut opening: Option<TunnelOpening>,
+    opening: Option<TunnelOpening>,
     mut incoming: impl Stream<Item = Result<TunnelFrame, Status>> + Unpin,
     outgoing: &mpsc::Sender<TunnelFrame>,
 ) -> Result<(), Status> {
     let (mut reader, mut writer) = tokio::io::split(stream);
-    let (credit, room) = (Semaphore::new(WINDOW_BYTES), Semaphore::new(WINDOW_BYTES));
-    // `room` bounds it.
+    let credit = Semaphore::new(WINDOW_BYTES);
+    let room = Semaphore::new(WINDOW_BYTES);
+    // `room` bounds this channel.
     let (arrive, mut arrived) = mpsc::unbounded_channel();
-    let send = async {
-        let mut buffer = BytesMut::new();
-        loop {
-            buffer.reserve(FRAME_BYTES / 4);
-            let mut limited = (&mut reader).take(FRAME_BYTES as u64);
-            let read = tokio::select! {
-                biased;
-                read = limited.read_buf(&mut buffer) => Some(read.unwrap_or(0)),
-                () = async {}, if opening.is_some() => None,
-            };
-            if let Ok(permits) = credit.acquire_many(buffer.len() as u32).await {
-                permits.forget();
-            }
-            let (open, end) = (opening.take(), read == Some(0));
-            let frame = TunnelFrame {
-                open,
-                data: buffer.split().freeze(),
-                end,
-                ..TunnelFrame::default()
-            };
-            if outgoing.send(frame).await.is_err() || end {
-                return;
-            }
-        }
-    };
+    let send = send_frames(&mut reader, opening, &credit, outgoing);
     let receive = async {
         let arrive = arrive;
         while let Some(frame) = incoming.next().await.transpose()? {
@@ -85,40 +62,21 @@ pub async fn splice(
         }
         Ok(())
     };
-    // Returns whether the other side has only finished sending, and still listens.
-    let deliver = async {
-        let mut passed_on = 0;
-        while let Some(TunnelFrame { data, end, .. }) = arrived.recv().await {
-            if writer.write_all(&data).await.is_err() || writer.flush().await.is_err() {
-                return false;
-            }
-            if end {
-                return writer.shutdown().await.is_ok();
-            }
-            room.add_permits(data.len());
-            passed_on += data.len();
-            if passed_on >= ACKNOWLEDGE_BYTES {
-                let acknowledged = std::mem::take(&mut passed_on) as u32;
-                let _ = outgoing
-                    .send(TunnelFrame {
-                        acknowledged,
-                        ..TunnelFrame::default()
-                    })
-                    .await;
-            }
-        }
-        false
-    };
-    let (mut send, mut receive, mut deliver) = (
-        std::pin::pin!(send),
-        std::pin::pin!(receive),
-        std::pin::pin!(deliver),
-    );
-    let (mut is_sent, mut is_received, mut is_delivered) = (false, false, false);
+    let deliver = deliver_frames(&mut arrived, &mut writer, &room, outgoing);
+
+    let mut send = std::pin::pin!(send);
+    let mut receive = std::pin::pin!(receive);
+    let mut deliver = std::pin::pin!(deliver);
+    let mut is_sent = false;
+    let mut is_received = false;
+    let mut is_delivered = false;
     while !(is_delivered && (is_sent || is_received)) {
         tokio::select! {
             biased;
-            received = &mut receive, if !is_received => is_received = received.map(|()| true)?,
+            received = &mut receive, if !is_received => {
+                received?;
+                is_received = true;
+            }
             still_listens = &mut deliver, if !is_delivered => {
                 is_delivered = true;
                 // An answer that came before the whole request was taken must still get out.
@@ -130,24 +88,84 @@ pub async fn splice(
     Ok(())
 }
 
+/// Reads the stream into frames, no faster than `credit` allows.
+async fn send_frames(
+    reader: &mut (impl AsyncRead + Unpin),
+    mut opening: Option<TunnelOpening>,
+    credit: &Semaphore,
+    outgoing: &mpsc::Sender<TunnelFrame>,
+) {
+    let mut buffer = BytesMut::new();
+    loop {
+        buffer.reserve(FRAME_BYTES / 4);
+        let mut limited = (&mut *reader).take(FRAME_BYTES as u64);
+        let read = tokio::select! {
+            biased;
+            read = limited.read_buf(&mut buffer) => Some(read.unwrap_or(0)),
+            () = async {}, if opening.is_some() => None,
+        };
+        if let Ok(permits) = credit.acquire_many(buffer.len() as u32).await {
+            permits.forget();
+        }
+        let end = read == Some(0);
+        let frame = TunnelFrame {
+            open: opening.take(),
+            data: buffer.split().freeze(),
+            end,
+            ..TunnelFrame::default()
+        };
+        if outgoing.send(frame).await.is_err() || end {
+            return;
+        }
+    }
+}
+
+/// Writes the frames that arrive to the stream, and acknowledges them. Returns whether the other side has only
+/// finished sending, and still listens.
+async fn deliver_frames(
+    arrived: &mut mpsc::UnboundedReceiver<TunnelFrame>,
+    writer: &mut (impl AsyncWrite + Unpin),
+    room: &Semaphore,
+    outgoing: &mpsc::Sender<TunnelFrame>,
+) -> bool {
+    let mut unacknowledged = 0;
+    while let Some(TunnelFrame { data, end, .. }) = arrived.recv().await {
+        if writer.write_all(&data).await.is_err() || writer.flush().await.is_err() {
+            return false;
+        }
+        if end {
+            return writer.shutdown().await.is_ok();
+        }
+        room.add_permits(data.len());
+        unacknowledged += data.len();
+        if unacknowledged >= ACKNOWLEDGE_BYTES {
+            let frame = TunnelFrame {
+                acknowledged: unacknowledged as u32,
+                ..TunnelFrame::default()
+            };
+            unacknowledged = 0;
+            let _ = outgoing.send(frame).await;
+        }
+    }
+    false
+}
+
 impl Connection {
     /// The task says why the stream has ended.
     pub async fn tunnel(
         &self,
         open: TunnelOpening,
     ) -> Result<(DuplexStream, JoinHandle<Result<(), Status>>), Status> {
-        let ((outgoing, request), (own, theirs)) = (frames(), pipe());
-        let _ = outgoing
-            .send(TunnelFrame {
-                open: Some(open),
-                ..TunnelFrame::default()
-            })
-            .await;
+        let (outgoing, request) = frames();
+        let (own, theirs) = pipe();
+        let first = TunnelFrame {
+            open: Some(open),
+            ..TunnelFrame::default()
+        };
+        let _ = outgoing.send(first).await;
         let incoming = self.tunnels().open_tunnel(request).await?.into_inner();
-        Ok((
-            theirs,
-            tokio::spawn(async move { splice(own, None, incoming, &outgoing).await }),
-        ))
+        let task = tokio::spawn(async move { splice(own, None, incoming, &outgoing).await });
+        Ok((theirs, task))
     }
 }
 
@@ -157,7 +175,8 @@ mod tests {
 
     /// Two streams that are joined by frames.
     fn joined() -> (DuplexStream, DuplexStream) {
-        let ((to_b, from_a), (to_a, from_b)) = (frames(), frames());
+        let (to_b, from_a) = frames();
+        let (to_a, from_b) = frames();
         let end = |incoming: ReceiverStream<_>, outgoing| {
             let (own, theirs) = pipe();
             tokio::spawn(async move { splice(own, None, incoming.map(Ok), &outgoing).await });
@@ -168,12 +187,10 @@ mod tests {
 
     #[tokio::test]
     async fn many_windows_of_data_arrive_whole_and_each_way_ends_by_itself() {
-        let ((mut near, mut far), sent) = (
-            joined(),
-            (0..5 * WINDOW_BYTES)
-                .map(|at| (at % 251) as u8)
-                .collect::<Vec<_>>(),
-        );
+        let (mut near, mut far) = joined();
+        let sent = (0..5 * WINDOW_BYTES)
+            .map(|at| (at % 251) as u8)
+            .collect::<Vec<_>>();
         let ask = async {
             near.write_all(&sent).await.unwrap();
             near.shutdown().await.unwrap();
@@ -199,15 +216,11 @@ mod tests {
     async fn a_peer_that_ignores_the_window_is_cut_off() {
         let flood = futures::stream::repeat(Ok(TunnelFrame {
             data: vec![0; FRAME_BYTES].into(),
-            ..<_>::default()
+            ..Default::default()
         }));
-        let ((own, _unread), (outgoing, _frames)) = (pipe(), frames());
-        assert_eq!(
-            splice(own, None, flood, &outgoing)
-                .await
-                .unwrap_err()
-                .code(),
-            Code::ResourceExhausted
-        );
+        let (own, _unread) = pipe();
+        let (outgoing, _frames) = frames();
+        let refusal = splice(own, None, flood, &outgoing).await.unwrap_err();
+        assert_eq!(refusal.code(), Code::ResourceExhausted);
     }
 }

@@ -19,7 +19,7 @@ use tonic::{Code, Status};
 
 use crate::{Connection, OnProgress, RetryBudget, Snapshot};
 
-const HASHES_A_CALL: usize = 20_000;
+const MAX_HASHES_PER_CALL: usize = 20_000;
 
 #[derive(Clone)]
 pub enum BlobSource {
@@ -27,7 +27,7 @@ pub enum BlobSource {
         path: PathBuf,
         size: u64,
     },
-    /// It begins with the blob `base`, so only the rest is sent if the scheduler has that.
+    /// A file that begins with the blob `base`, so only the rest is sent if the scheduler has that.
     GrownFile {
         path: PathBuf,
         size: u64,
@@ -48,13 +48,13 @@ impl BlobSource {
 struct Missing {
     hash: String,
     source: BlobSource,
-    /// How much of it the scheduler has already.
+    /// How many bytes the scheduler has already.
     offset: u64,
-    /// The blob that holds that much, unless an earlier upload does.
+    /// The blob that holds those bytes. Empty if they are from an earlier upload.
     base: String,
 }
 
-/// A folder of many files is first asked for as a whole, which spares a question for each.
+/// A folder of many files is first asked for as a whole, which spares asking for each file.
 pub async fn upload_snapshot(
     connection: &Connection,
     snapshot: &Snapshot,
@@ -92,21 +92,18 @@ async fn upload(
     verify: bool,
     on_progress: OnProgress,
 ) -> anyhow::Result<()> {
-    let (mut missing, mut retry_budget) = (
-        find_missing(connection, blobs, verify).await?,
-        RetryBudget::default(),
-    );
+    let mut missing = find_missing(connection, blobs, verify).await?;
+    let mut retry_budget = RetryBudget::default();
     let total = missing.iter().map(|blob| blob.source.size()).sum::<u64>();
     while !missing.is_empty() {
-        let done = total.saturating_sub(
-            missing
-                .iter()
-                .map(|blob| blob.source.size() - blob.offset)
-                .sum(),
-        );
+        let remaining = missing
+            .iter()
+            .map(|blob| blob.source.size() - blob.offset)
+            .sum();
+        let done = total.saturating_sub(remaining);
         let is_resumed = missing.iter().any(|blob| blob.offset > 0);
         let (sender, receiver) = mpsc::channel(4);
-        // The original outlives the call, so that a bar stays up while the scheduler makes the blobs durable.
+        // `on_progress` outlives the call, so that a bar stays up while the scheduler makes the blobs durable.
         let report = on_progress.clone();
         let reading = tokio::task::spawn_blocking(move || {
             read_chunks(missing, &sender, |sent| report(done + sent, total))
@@ -115,6 +112,7 @@ async fn upload(
             .blobs()
             .upload_blobs(ReceiverStream::new(receiver))
             .await;
+
         // A file that could not be read is the cause of the broken upload, so it is reported first.
         let reached = done + reading.await??;
         let mut error = match sent {
@@ -141,10 +139,11 @@ async fn find_missing(
     blobs: &BTreeMap<String, BlobSource>,
     verify: bool,
 ) -> anyhow::Result<Vec<Missing>> {
-    let (mut hashes, mut missing) = (blobs.keys().peekable(), Vec::new());
+    let mut hashes = blobs.keys().peekable();
+    let mut missing = Vec::new();
     while hashes.peek().is_some() {
         let request = FindMissingBlobsRequest {
-            hashes: hashes.by_ref().take(HASHES_A_CALL).cloned().collect(),
+            hashes: hashes.by_ref().take(MAX_HASHES_PER_CALL).cloned().collect(),
             verify,
         };
         let reply = connection
@@ -152,19 +151,18 @@ async fn find_missing(
             .find_missing_blobs(request)
             .await?
             .into_inner();
-        missing.extend(reply.hashes.into_iter().filter_map(|hash| {
-            let source = blobs.get(&hash)?.clone();
-            let offset = reply
-                .partial
-                .get(&hash)
-                .map_or(0, |arrived| source.size().min(*arrived));
-            Some(Missing {
+        for hash in reply.hashes {
+            let Some(source) = blobs.get(&hash).cloned() else {
+                continue;
+            };
+            let arrived = reply.partial.get(&hash).copied().unwrap_or(0);
+            missing.push(Missing {
+                offset: source.size().min(arrived),
                 hash,
                 source,
-                offset,
                 base: String::new(),
-            })
-        }));
+            });
+        }
     }
     use_bases(connection, &mut missing).await?;
     Ok(missing)
@@ -208,13 +206,13 @@ fn read_chunks(
     on_progress: impl Fn(u64),
 ) -> anyhow::Result<u64> {
     let mut sent = 0;
-    for Missing {
-        hash,
-        source,
-        mut offset,
-        mut base,
-    } in blobs
-    {
+    for blob in blobs {
+        let Missing {
+            hash,
+            source,
+            mut offset,
+            mut base,
+        } = blob;
         let failed = || match &source {
             BlobSource::File { path, .. } | BlobSource::GrownFile { path, .. } => {
                 format!("cannot read {}", path.display())
@@ -231,6 +229,7 @@ fn read_chunks(
             }
             BlobSource::Memory(bytes) => Box::new(&bytes[offset as usize..]),
         };
+
         let mut last = false;
         while !last {
             let mut data = Vec::with_capacity(CHUNK_BYTES.min(size as usize));
@@ -252,7 +251,8 @@ fn read_chunks(
             if sender.blocking_send(chunk).is_err() {
                 return Ok(sent);
             }
-            (offset, sent) = (offset + length as u64, sent + length as u64);
+            offset += length as u64;
+            sent += length as u64;
             on_progress(sent);
         }
     }

@@ -17,20 +17,20 @@ use super::{Verdict, matches, patterns_in, read_text};
 
 pub(super) struct Git {
     root: PathBuf,
-    /// Those that the walk is in, the innermost last.
+    /// The repositories that the walk is in, the innermost last.
     repositories: Vec<Repository>,
 }
 
-/// Or a plain folder, which has only `.gitignore` files. Every path here is absolute.
+/// A git repository, or a plain folder that has only `.gitignore` files. Every path here is absolute.
 #[derive(Default)]
 struct Repository {
     top: PathBuf,
-    /// Each with the folder that it starts from. The last one that matches decides.
+    /// The patterns of each ignore file, with the folder that they are relative to. The last pattern that matches decides.
     lists: Vec<(PathBuf, Vec<Pattern>)>,
     case: Case,
-    /// Asked for when it is first needed.
+    /// The tracked paths, read from git when they are first needed.
     tracked: Option<BTreeSet<PathBuf>>,
-    /// The outermost one that the walk is in.
+    /// The outermost ignored folder that the walk is in.
     ignored_folder: Option<PathBuf>,
 }
 
@@ -54,7 +54,7 @@ impl Git {
         for folder in folders.iter().rev() {
             repository.enter(folder)?;
         }
-        repository.spare(&folders)?;
+        repository.unignore_root(&folders)?;
         Ok(Self {
             root,
             repositories: vec![repository],
@@ -90,7 +90,7 @@ fn is_top(folder: &Path) -> bool {
 
 impl Repository {
     fn open(top: &Path) -> anyhow::Result<Self> {
-        let settings = ask(
+        let settings = run_git(
             top,
             &[
                 "config",
@@ -104,11 +104,11 @@ impl Repository {
         let setting = |name: &str| {
             settings
                 .rsplit(|byte| *byte == 0)
-                .find_map(|it| it.strip_prefix(name.as_bytes()))
+                .find_map(|entry| entry.strip_prefix(name.as_bytes()))
         };
-        let of_user = setting("core.excludesfile\n")
+        let user_excludes = setting("core.excludesfile\n")
             .map(|path| top.join(OsStr::from_bytes(path)))
-            .or_else(usual_list);
+            .or_else(default_excludes_file);
         let case = if setting("core.ignorecase\n") == Some(b"true") {
             Case::Fold
         } else {
@@ -119,15 +119,17 @@ impl Repository {
             case,
             ..Self::default()
         };
-        for file in of_user.into_iter().chain([own_list(top)]) {
+        if let Some(file) = user_excludes {
             repository.add_list(top, &file)?;
         }
+        repository.add_list(top, &info_exclude_file(top))?;
         Ok(repository)
     }
 
     fn add_list(&mut self, folder: &Path, file: &Path) -> anyhow::Result<()> {
-        self.lists
-            .extend(read_text(file)?.map(|text| (folder.into(), patterns_in(&text))));
+        if let Some(text) = read_text(file)? {
+            self.lists.push((folder.into(), patterns_in(&text)));
+        }
         Ok(())
     }
 
@@ -138,7 +140,7 @@ impl Repository {
 
     /// Whoever names an ignored folder wants it, so the lines that ignore all of it are dropped. Others, such as
     /// `.env`, still count. `folders` are that folder and those around it.
-    fn spare(&mut self, folders: &[&Path]) -> anyhow::Result<()> {
+    fn unignore_root(&mut self, folders: &[&Path]) -> anyhow::Result<()> {
         let root = folders[0];
         let mut is_ignored = folders.iter().any(|folder| self.ignores(folder, true));
         if !is_ignored {
@@ -152,7 +154,7 @@ impl Repository {
                 paths.all(|path| self.ignores(&path, path.is_dir())) && !self.tracks(root)?;
         }
         if is_ignored {
-            // No line names this one but by a wildcard.
+            // Only a wildcard can match this name.
             let any_file = root.join("\n");
             let case = self.case;
             for (start, patterns) in &mut self.lists {
@@ -203,7 +205,7 @@ impl Repository {
         let last = lists.find_map(|(path, patterns)| {
             patterns
                 .iter()
-                .rfind(|it| matches(it, path, is_folder, self.case))
+                .rfind(|pattern| matches(pattern, path, is_folder, self.case))
         });
         last.is_some_and(|pattern| !pattern.is_negative())
     }
@@ -221,7 +223,7 @@ impl Repository {
         let tracked = match self.tracked.take() {
             Some(tracked) => tracked,
             None => {
-                let listed = ask(&self.top, &["ls-files", "-z"])?;
+                let listed = run_git(&self.top, &["ls-files", "-z"])?;
                 let paths = listed
                     .split(|byte| *byte == 0)
                     .filter(|path| !path.is_empty());
@@ -241,39 +243,32 @@ fn below<'a>(folder: &Path, path: &'a Path) -> Option<&'a Path> {
 }
 
 /// What `core.excludesFile` is by default.
-fn usual_list() -> Option<PathBuf> {
+fn default_excludes_file() -> Option<PathBuf> {
     let given = env::var_os("XDG_CONFIG_HOME")
         .filter(|folder| !folder.is_empty())
         .map(PathBuf::from);
-    Some(
-        given
-            .or_else(|| Some(env::home_dir()?.join(".config")))?
-            .join("git/ignore"),
-    )
+    let config = given.or_else(|| Some(env::home_dir()?.join(".config")))?;
+    Some(config.join("git/ignore"))
 }
 
-/// A worktree and a submodule have it elsewhere.
-fn own_list(top: &Path) -> PathBuf {
+/// The repository's `info/exclude`, which a worktree or a submodule keeps outside its folder.
+fn info_exclude_file(top: &Path) -> PathBuf {
     if top.join(".git").is_dir() {
         return top.join(".git/info/exclude");
     }
-    let path = ask(top, &["rev-parse", "--git-path", "info/exclude"]).unwrap_or_default();
+    let path = run_git(top, &["rev-parse", "--git-path", "info/exclude"]).unwrap_or_default();
     top.join(OsStr::from_bytes(path.trim_ascii_end()))
 }
 
 /// Empty on a machine without git.
-fn ask(top: &Path, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {
+fn run_git(top: &Path, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {
     let mut git = Command::new("git");
     // A hook that submits a job has these set for its own repository.
     git.env_remove("GIT_DIR")
         .env_remove("GIT_WORK_TREE")
         .env_remove("GIT_INDEX_FILE");
-    match git
-        .args(arguments)
-        .current_dir(top)
-        .stdin(Stdio::null())
-        .output()
-    {
+    git.args(arguments).current_dir(top).stdin(Stdio::null());
+    match git.output() {
         Ok(output) if output.status.success() => Ok(output.stdout),
         Ok(output) => bail!(
             "git cannot say which files it tracks in {}, so mend that, or put an .amlignore in the code folder: {}",

@@ -13,12 +13,12 @@ use super::{Verdict, matches, patterns_in};
 pub(super) struct Listed(Vec<Pattern>);
 
 impl Listed {
-    pub fn as_azure_does(text: &str) -> Self {
+    pub fn from_amlignore(text: &str) -> Self {
         Self(patterns_in(text))
     }
 
     /// Docker's patterns start at the root, where git's match at any depth.
-    pub fn as_docker_does(text: &str) -> Self {
+    pub fn from_dockerignore(text: &str) -> Self {
         let anchored = |line: &str| {
             let (sign, pattern) = line
                 .strip_prefix('!')

@@ -45,9 +45,9 @@ impl Exclusions {
         let source = if dockerfile.is_some()
             && let Some(text) = read_text(&root.join(".dockerignore"))?
         {
-            Source::Listed(Listed::as_docker_does(&text))
+            Source::Listed(Listed::from_dockerignore(&text))
         } else if let Some(text) = read_text(&root.join(".amlignore"))? {
-            Source::Listed(Listed::as_azure_does(&text))
+            Source::Listed(Listed::from_amlignore(&text))
         } else if *role == ContentRole::Data {
             // Data is what a .gitignore usually lists.
             Source::Listed(Listed::default())

@@ -30,7 +30,7 @@ fn git(folder: &Path, arguments: &[&str]) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn taken(root: &Path, role: ContentRole) -> Vec<String> {
+fn snapshot_paths(root: &Path, role: ContentRole) -> Vec<String> {
     let manifest = Snapshot::take(root, &role, None).unwrap().manifest;
     let folders = manifest.empty_folders.into_iter().map(|path| path + "/");
     manifest
@@ -41,7 +41,7 @@ fn taken(root: &Path, role: ContentRole) -> Vec<String> {
         .collect()
 }
 
-fn context() -> ContentRole {
+fn build_context() -> ContentRole {
     ContentRole::BuildContext {
         dockerfile: "Dockerfile".into(),
     }
@@ -63,7 +63,7 @@ fn amlignore_replaces_gitignore_and_can_reach_into_an_excluded_folder() {
         ("logs/old/a", ""),
     ]);
     assert_eq!(
-        taken(folder.path(), ContentRole::Code),
+        snapshot_paths(folder.path(), ContentRole::Code),
         ["a.py", "data/deep/notes.md", "data/keep"]
     );
 }
@@ -77,7 +77,10 @@ fn dockerignore_matches_from_the_root_and_spares_the_dockerfile() {
         ("a.md", ""),
         ("docs/b.md", ""),
     ]);
-    assert_eq!(taken(folder.path(), context()), ["Dockerfile", "docs/b.md"]);
+    assert_eq!(
+        snapshot_paths(folder.path(), build_context()),
+        ["Dockerfile", "docs/b.md"]
+    );
 
     let folder = tree(&[
         (".dockerignore", "*\n!**/*.py"),
@@ -85,7 +88,10 @@ fn dockerignore_matches_from_the_root_and_spares_the_dockerfile() {
         ("a/b/c.py", ""),
         ("a/d.txt", ""),
     ]);
-    assert_eq!(taken(folder.path(), context()), ["Dockerfile", "a/b/c.py"]);
+    assert_eq!(
+        snapshot_paths(folder.path(), build_context()),
+        ["Dockerfile", "a/b/c.py"]
+    );
 
     let folder = tree(&[
         (".gitignore", "docker/"),
@@ -96,7 +102,7 @@ fn dockerignore_matches_from_the_root_and_spares_the_dockerfile() {
         dockerfile: "docker/Dockerfile".into(),
     };
     assert_eq!(
-        taken(folder.path(), role),
+        snapshot_paths(folder.path(), role),
         [".gitignore", "docker/Dockerfile"]
     );
 }
@@ -118,7 +124,7 @@ fn a_folder_that_is_itself_ignored_is_taken_without_its_secrets() {
         let folder = tree(&files);
         git(folder.path(), &["init"]);
         assert_eq!(
-            taken(&folder.path().join("build/src"), ContentRole::Code),
+            snapshot_paths(&folder.path().join("build/src"), ContentRole::Code),
             ["b.py", "lib/a.py"],
             "{lines}"
         );
@@ -141,10 +147,10 @@ fn a_repository_within_another_has_rules_of_its_own() {
     fs::create_dir_all(folder.path().join(".git/info")).unwrap();
     fs::write(folder.path().join(".git/info/exclude"), "local\n.gitignore").unwrap();
     assert_eq!(
-        taken(folder.path(), ContentRole::Code),
+        snapshot_paths(folder.path(), ContentRole::Code),
         ["vendor/.gitignore", "vendor/b.json", "z.tmp"]
     );
-    assert_eq!(taken(folder.path(), ContentRole::Data).len(), 7);
+    assert_eq!(snapshot_paths(folder.path(), ContentRole::Data).len(), 7);
 }
 
 #[test]
@@ -200,21 +206,16 @@ fn git_and_the_snapshot_agree_on_random_repositories() {
             ));
             files.extend(NAMES.map(|name| (format!("{folder}{name}"), String::new())));
         }
-        let folder = tree(
-            &files
-                .iter()
-                .map(|(path, content)| (&**path, &**content))
-                .collect::<Vec<_>>(),
-        );
+        let borrowed: Vec<_> = files
+            .iter()
+            .map(|(path, content)| (path.as_str(), content.as_str()))
+            .collect();
+        let folder = tree(&borrowed);
         git(folder.path(), &["init"]);
         let forced = files.sample(&mut random, 4).map(|(path, _)| path.as_str());
-        git(
-            folder.path(),
-            &["--literal-pathspecs", "add", "-f"]
-                .into_iter()
-                .chain(forced)
-                .collect::<Vec<_>>(),
-        );
+        let mut add = vec!["--literal-pathspecs", "add", "-f"];
+        add.extend(forced);
+        git(folder.path(), &add);
 
         for root in [folder.path().to_owned(), folder.path().join("src")] {
             let listed = git(
@@ -229,7 +230,7 @@ fn git_and_the_snapshot_agree_on_random_repositories() {
             );
             let mut expected: Vec<_> = listed.split_terminator('\0').collect();
             expected.sort_unstable();
-            let mut found = taken(&root, ContentRole::Code);
+            let mut found = snapshot_paths(&root, ContentRole::Code);
             found.retain(|path| !path.ends_with('/'));
             assert_eq!(found, expected, "seed {seed}");
         }
