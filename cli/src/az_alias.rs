@@ -16,8 +16,8 @@ use crate::{
 };
 
 const NAME: &str = "az";
-/// What templates do before `az ml`, of which Runyard needs nothing.
-const SET_UP: [&str; 7] = [
+/// Commands that templates run before `az ml`. Runyard needs none of them.
+const SETUP_COMMANDS: [&str; 7] = [
     "login",
     "logout",
     "account set",
@@ -28,7 +28,8 @@ const SET_UP: [&str; 7] = [
 ];
 
 pub fn install(folder: &Path) -> anyhow::Result<()> {
-    let (link, program) = (folder.join(NAME), env::current_exe()?);
+    let link = folder.join(NAME);
+    let program = env::current_exe()?;
     if link.canonicalize().ok() != Some(program.canonicalize()?) {
         if link.symlink_metadata().is_ok() {
             return Err(refused(
@@ -53,44 +54,34 @@ pub fn install(folder: &Path) -> anyhow::Result<()> {
 /// The arguments for Runyard, or `None` if there is nothing left to do.
 pub fn arguments() -> anyhow::Result<Option<Vec<OsString>>> {
     let all: Vec<_> = env::args_os().collect();
-    if all
+    let program_name = all
         .first()
-        .and_then(|program| Path::new(program).file_name())
-        .is_none_or(|name| name != NAME)
-    {
+        .and_then(|program| Path::new(program).file_name());
+    if program_name.is_none_or(|name| name != NAME) {
         return Ok(Some(all));
     }
+
     let words: Vec<_> = all[1..]
         .iter()
         .take(2)
         .map(|word| word.to_string_lossy())
         .collect();
-    let as_runyard = |rest: &[OsString]| Ok(Some([&["runyard".into()], rest].concat()));
     match (words.first().map(AsRef::as_ref), real_az()) {
-        (Some("ml"), _) => as_runyard(&all[2..]),
+        (Some("ml"), _) => Ok(Some([&["runyard".into()], &all[2..]].concat())),
         (Some("configure" | "config"), real)
             if words[0] == "configure" || words.get(1).is_some_and(|verb| verb == "set") =>
         {
-            // Its other commands may count on the defaults too.
-            real.map(|real| Command::new(real).args(&all[1..]).status())
-                .transpose()?;
-            let settings = all[2..]
-                .iter()
-                .filter_map(|word| word.to_str())
-                .filter(|word| word.contains('=') && !word.starts_with('-'));
-            let settings: Vec<_> = settings
-                .map(|setting| setting.trim_start_matches("defaults.").into())
-                .collect();
-            if settings.is_empty() {
-                Ok(None)
-            } else {
-                as_runyard(&[vec!["configure".into(), "--defaults".into()], settings].concat())
+            // The real az's other commands may count on the defaults too.
+            if let Some(real) = real {
+                Command::new(real).args(&all[1..]).status()?;
             }
+            Ok(configure_arguments(&all[2..]))
         }
         (_, Some(real)) => Err(Command::new(&real).args(&all[1..]).exec())
             .with_context(|| format!("cannot run {}", real.display())),
         (Some(first), None)
-            if SET_UP.contains(&first) || SET_UP.contains(&words.join(" ").as_str()) =>
+            if SETUP_COMMANDS.contains(&first)
+                || SETUP_COMMANDS.contains(&words.join(" ").as_str()) =>
         {
             terminal::step(
                 "Skipped",
@@ -108,7 +99,23 @@ pub fn arguments() -> anyhow::Result<Option<Vec<OsString>>> {
     }
 }
 
-/// One that comes after this one, so that two stand-ins cannot call each other for ever.
+/// The `runyard configure` call for the settings among `words`, if there are any.
+fn configure_arguments(words: &[OsString]) -> Option<Vec<OsString>> {
+    let settings: Vec<OsString> = words
+        .iter()
+        .filter_map(|word| word.to_str())
+        .filter(|word| word.contains('=') && !word.starts_with('-'))
+        .map(|setting| setting.trim_start_matches("defaults.").into())
+        .collect();
+    if settings.is_empty() {
+        return None;
+    }
+    let mut arguments = vec!["runyard".into(), "configure".into(), "--defaults".into()];
+    arguments.extend(settings);
+    Some(arguments)
+}
+
+/// The next `az` in PATH after this program, so that two aliases cannot call each other for ever.
 fn real_az() -> Option<PathBuf> {
     let own = env::current_exe().ok()?.canonicalize().ok()?;
     let all: Vec<_> = env::split_paths(&env::var_os("PATH")?)

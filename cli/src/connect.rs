@@ -3,14 +3,15 @@
 use std::{
     cell::Cell,
     env,
+    fs::File,
     io::{Read, Seek, SeekFrom},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     time::Duration,
 };
 
 use anyhow::Context as _;
 use runyard_client::{Connection, RetryBudget, Target};
-use runyard_proto::{GetServerStatusRequest, JoinToken};
+use runyard_proto::GetServerStatusRequest;
 use tokio::sync::Mutex;
 
 use crate::{
@@ -20,15 +21,15 @@ use crate::{
     terminal,
 };
 
-/// Between looks at a scheduler that is starting or stopping.
+/// For polling a scheduler that is starting or stopping.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Context {
     pub workspace: String,
-    /// The command line itself has named it.
+    /// Whether the workspace was named on the command line.
     pub names_workspace: bool,
     pub output: Output,
-    /// For a deployment or an instance to be ready.
+    /// Whether to wait for a deployment or an instance to be ready.
     pub waits: bool,
     /// Set once the scheduler has answered, or may have a run of this command's. Until then a failure is final.
     pub is_committed: Cell<bool>,
@@ -62,20 +63,21 @@ impl Context {
         Ok(current.insert(connection).clone())
     }
 
-    /// A scheduler that was started again may have another port. One that was stopped is not started.
-    pub async fn look_again(&self) {
+    /// Finds the scheduler anew, since it may have another port after a restart. A stopped scheduler is not started.
+    pub async fn rediscover(&self) {
         if let Ok(Some(connection)) = find_scheduler().await {
             *self.connection.lock().await = Some(connection);
         }
     }
 
-    /// Repeats a call through a restart or a takeover. `done` says how far it has come.
+    /// Repeats a call through a restart or a takeover. `done` measures the progress so far.
     pub async fn retry<T>(
         &self,
         done: impl Fn() -> u64,
         call: impl AsyncFn(Connection) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let (mut retry_budget, mut has_warned) = (RetryBudget::default(), false);
+        let mut retry_budget = RetryBudget::default();
+        let mut has_warned = false;
         loop {
             let error = match call(self.connect().await?).await {
                 Ok(value) => return Ok(value),
@@ -87,10 +89,11 @@ impl Context {
                 .map(runyard_client::cause)
                 .unwrap_or_default();
             retry_budget.wait(error, done()).await?;
-            if !std::mem::replace(&mut has_warned, true) {
+            if !has_warned {
+                has_warned = true;
                 terminal::warn(format!("{cause}; trying again for a minute"));
             }
-            self.look_again().await;
+            self.rediscover().await;
         }
     }
 }
@@ -101,23 +104,23 @@ pub fn variable(name: &str) -> Option<String> {
 
 /// The addresses of the scheduler that is used in place of the home's.
 pub fn configured_server() -> Option<Vec<String>> {
-    variable("RUNYARD_SERVER")
-        .map(|text| parse_addresses(&text))
-        .or_else(|| Some(Home::locate().ok()?.login().ok()??.addresses))
+    if let Some(text) = variable("RUNYARD_SERVER") {
+        return Some(parse_addresses(&text));
+    }
+    let home = Home::locate().ok()?;
+    let login = home.login().ok().flatten()?;
+    Some(login.addresses)
 }
 
-/// As this machine reaches it.
+/// The scheduler's URL, as this machine reaches it.
 pub async fn server_url(context: &Context) -> anyhow::Result<String> {
     match configured_server().and_then(|addresses| addresses.into_iter().next()) {
         Some(address) => Ok(address.trim_end_matches('/').into()),
-        None => Ok(context
-            .connect()
-            .await?
-            .server()
-            .get_server_status(GetServerStatusRequest {})
-            .await?
-            .into_inner()
-            .url),
+        None => {
+            let mut server = context.connect().await?.server();
+            let status = server.get_server_status(GetServerStatusRequest {}).await?;
+            Ok(status.into_inner().url)
+        }
     }
 }
 
@@ -144,11 +147,11 @@ pub fn parse_addresses(text: &str) -> Vec<String> {
 
 pub async fn find_scheduler() -> anyhow::Result<Option<Connection>> {
     if let Some(addresses) = variable("RUNYARD_SERVER").map(|text| parse_addresses(&text)) {
-        let missing = || {
-            bad_input(
+        let Some(token) = variable("RUNYARD_TOKEN") else {
+            return Err(bad_input(
                 "RUNYARD_SERVER is set, but RUNYARD_TOKEN is not",
                 "set it to a token from `runyard token create`, or use `runyard login`",
-            )
+            ));
         };
         let fingerprint = variable("RUNYARD_FINGERPRINT").unwrap_or_default();
         let target = Target {
@@ -156,15 +159,16 @@ pub async fn find_scheduler() -> anyhow::Result<Option<Connection>> {
             fingerprint,
             ..Target::default()
         };
-        return Connection::new(&target, &variable("RUNYARD_TOKEN").ok_or_else(missing)?).map(Some);
+        return Connection::new(&target, &token).map(Some);
     }
     let home = Home::locate()?;
     match home.login()? {
-        Some(login) => Connection::with_token(&JoinToken {
-            secret: variable("RUNYARD_TOKEN").unwrap_or(login.secret),
-            ..login
-        })
-        .map(Some),
+        Some(mut login) => {
+            if let Some(token) = variable("RUNYARD_TOKEN") {
+                login.secret = token;
+            }
+            Connection::with_token(&login).map(Some)
+        }
         None => find_local_scheduler(&home).await,
     }
 }
@@ -196,16 +200,28 @@ async fn find_local_scheduler(home: &Home) -> anyhow::Result<Option<Connection>>
     else {
         return Ok(None);
     };
-    let token = variable("RUNYARD_TOKEN").map_or_else(|| home.token(), Ok)?;
-    Connection::new(
-        &Target {
-            addresses,
-            fingerprint,
-            installation,
-        },
-        &token,
-    )
-    .map(Some)
+    let token = match variable("RUNYARD_TOKEN") {
+        Some(token) => token,
+        None => home.token()?,
+    };
+    let target = Target {
+        addresses,
+        fingerprint,
+        installation,
+    };
+    Connection::new(&target, &token).map(Some)
+}
+
+fn spawn_scheduler(home: &Home, log: &File) -> anyhow::Result<Child> {
+    Command::new(env::current_exe()?)
+        .args(["server", "--personal"])
+        .env("RUNYARD_HOME", home.path())
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(log.try_clone()?)
+        .spawn()
+        .context("cannot start a scheduler")
 }
 
 async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
@@ -215,26 +231,19 @@ async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
     let log_path = home.path().join("server.log");
     let opened = runyard_client::open_daemon_log(&log_path);
     let mut log = opened.with_context(|| format!("cannot write {}", log_path.display()))?;
+
     // Of several commands that start at once, one starts the scheduler and the rest find it.
-    let turn = std::fs::File::create(home.path().join("start.lock"))?;
-    turn.lock()?;
+    let start_lock = File::create(home.path().join("start.lock"))?;
+    start_lock.lock()?;
     if let Some(connection) = find_local_scheduler(home).await? {
         return Ok(connection);
     }
+
     let last_address = || std::fs::read_to_string(home.path().join("listen")).ok();
     let address_before = last_address();
     let logged_before = log.metadata()?.len();
-    let mut command = Command::new(env::current_exe()?);
-    command
-        .args(["server", "--personal"])
-        .env("RUNYARD_HOME", home.path())
-        .current_dir("/");
-    let mut server = command
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(log.try_clone()?)
-        .spawn()
-        .context("cannot start a scheduler")?;
+    let mut server = spawn_scheduler(home, &log)?;
+
     loop {
         let has_exited = server.try_wait()?.is_some();
         if let Some(connection) = find_local_scheduler(home).await? {
@@ -245,8 +254,8 @@ async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
                     home.path().display()
                 ),
             );
-            if let Some(before) =
-                address_before.filter(|before| last_address().as_ref() != Some(before))
+            if let Some(before) = address_before
+                && last_address().as_ref() != Some(&before)
             {
                 terminal::warn(format!(
                     "{before} is taken, so it has another port, which earlier nodes and join tokens do not know"
@@ -255,10 +264,10 @@ async fn start_scheduler(home: &Home) -> anyhow::Result<Connection> {
             return Ok(connection);
         }
         if has_exited {
-            let mut said = String::new();
+            let mut logged = String::new();
             log.seek(SeekFrom::Start(logged_before))?;
-            log.read_to_string(&mut said)?;
-            let cause = said
+            log.read_to_string(&mut logged)?;
+            let cause = logged
                 .lines()
                 .find_map(|line| line.strip_prefix("error: "))
                 .unwrap_or("it exited");

@@ -40,6 +40,12 @@ pub fn refused(message: impl Into<String>, hint: impl Into<String>) -> anyhow::E
     .into()
 }
 
+pub fn is_not_found(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<Status>()
+        .is_some_and(|status| status.code() == Code::NotFound)
+}
+
 pub fn report(error: &anyhow::Error) -> ExitCode {
     if error
         .downcast_ref::<io::Error>()
@@ -47,7 +53,12 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
     {
         return BROKEN_PIPE.into();
     }
-    let (message, excerpt, hint, status) = parts(error);
+    let Report {
+        message,
+        excerpt,
+        hint,
+        status,
+    } = report_of(error);
     if crate::connect::variable("RUNYARD_ERRORS").is_some_and(|format| format == "json") {
         let code = match error.downcast_ref::<Status>() {
             Some(status) => status.code(),
@@ -77,39 +88,49 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
 }
 
 pub fn message(error: &anyhow::Error) -> String {
-    parts(error).0
+    report_of(error).message
 }
 
-/// The message, the line of a file, the hint and the exit status.
-fn parts(error: &anyhow::Error) -> (String, Option<String>, Option<String>, u8) {
+struct Report {
+    message: String,
+    /// The line of a file that is at fault.
+    excerpt: Option<String>,
+    hint: Option<String>,
+    /// The exit status.
+    status: u8,
+}
+
+fn report_of(error: &anyhow::Error) -> Report {
     if let Some(diagnostic) = error.downcast_ref::<Diagnostic>() {
-        (
-            diagnostic.to_string(),
-            diagnostic.excerpt(),
-            diagnostic.hint.clone(),
-            BAD_INPUT,
-        )
+        Report {
+            message: diagnostic.to_string(),
+            excerpt: diagnostic.excerpt(),
+            hint: diagnostic.hint.clone(),
+            status: BAD_INPUT,
+        }
     } else if let Some(problem) = error.downcast_ref::<Problem>() {
-        (
-            problem.message.clone(),
-            None,
-            Some(problem.hint.clone()),
-            problem.status,
-        )
+        Report {
+            message: problem.message.clone(),
+            excerpt: None,
+            hint: Some(problem.hint.clone()),
+            status: problem.status,
+        }
     } else if let Some(status) = error.downcast_ref::<Status>() {
         let (message, hint) = describe(status);
-        (
+        let is_bad_input = status.code() == Code::InvalidArgument;
+        Report {
             message,
-            None,
+            excerpt: None,
             hint,
-            if status.code() == Code::InvalidArgument {
-                BAD_INPUT
-            } else {
-                REFUSED
-            },
-        )
+            status: if is_bad_input { BAD_INPUT } else { REFUSED },
+        }
     } else {
-        (format!("{error:#}"), None, None, REFUSED)
+        Report {
+            message: format!("{error:#}"),
+            excerpt: None,
+            hint: None,
+            status: REFUSED,
+        }
     }
 }
 

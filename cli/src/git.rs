@@ -3,55 +3,40 @@
 use std::{
     collections::BTreeMap,
     path::Path,
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
 };
 
 use runyard_proto::text;
 
-/// By the names that Azure ML gives them. Empty outside a repository, and without git.
+/// The code's git properties, named as in Azure ML. Empty outside a repository, and without git.
 pub fn properties(code: &Path) -> BTreeMap<String, String> {
     let code = std::path::absolute(code).unwrap_or_default();
     let Some(folder) = code.ancestors().find(|path| path.is_dir()) else {
         return BTreeMap::new();
     };
-    if !folder
-        .canonicalize()
-        .unwrap_or_default()
+    let real_folder = folder.canonicalize().unwrap_or_default();
+    if !real_folder
         .ancestors()
         .any(|folder| folder.join(".git").exists())
     {
         return BTreeMap::new();
     }
-    let questions = [
-        &["status", "--porcelain=v2", "--branch", "."][..],
-        &["remote", "get-url", "origin"],
-    ];
-    let start = |arguments: &[&str]| {
-        let mut git = Command::new("git");
-        git.arg("--no-optional-locks")
-            .args(arguments)
-            .current_dir(folder);
-        git.stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-    };
-    let [status, origin] = questions.map(start).map(|git| {
-        let output = git
-            .and_then(|git| git.wait_with_output())
-            .ok()
-            .filter(|output| output.status.success());
-        output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
-    });
+
+    // Both commands run at the same time.
+    let status = spawn_git(folder, &["status", "--porcelain=v2", "--branch", "."]);
+    let origin = spawn_git(folder, &["remote", "get-url", "origin"]);
+    let status = status.and_then(output_of);
+    let origin = origin.and_then(output_of);
     let Some(status) = status else {
         return BTreeMap::new();
     };
+
     // A missing commit or branch is a word in parentheses.
     let header = |name| {
         status
             .lines()
             .find_map(|line| line.strip_prefix(name))
-            .filter(|it| !it.starts_with('('))
+            .filter(|value| !value.starts_with('('))
             .map(Into::into)
     };
     let is_dirty = status.lines().any(|line| !line.starts_with('#'));
@@ -70,4 +55,25 @@ pub fn properties(code: &Path) -> BTreeMap<String, String> {
     all.into_iter()
         .filter_map(|(name, value)| Some((name.into(), value?)))
         .collect()
+}
+
+fn spawn_git(folder: &Path, arguments: &[&str]) -> Option<Child> {
+    Command::new("git")
+        .arg("--no-optional-locks")
+        .args(arguments)
+        .current_dir(folder)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .ok()
+}
+
+/// `None` if git fails.
+fn output_of(git: Child) -> Option<String> {
+    let output = git.wait_with_output().ok()?;
+    output
+        .status
+        .success()
+        .then(|| String::from_utf8_lossy(&output.stdout).into_owned())
 }

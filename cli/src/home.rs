@@ -16,18 +16,18 @@ pub enum ServerState {
     Stopped,
     Starting,
     Running(ServerInfo),
-    /// A restore or a migration has the home.
+    /// A restore or a migration holds the home.
     Busy(String),
 }
 
-/// What the process that has a home says of itself.
+/// What the process that holds a home's lock writes about itself.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ServerInfo {
     pub pid: u32,
-    /// Where that id means this process: see [`process_namespace`].
+    /// The namespace in which `pid` is valid: see [`process_namespace`].
     pub namespace: String,
-    /// The command that has the home, if it is not a scheduler.
+    /// The command that holds the home, if the holder is not a scheduler.
     pub busy: Option<String>,
     /// Why the scheduler does not lead, if it does not.
     pub waits_for: Option<String>,
@@ -114,10 +114,9 @@ impl Home {
 
     pub fn token(&self) -> anyhow::Result<String> {
         let path = self.token_file();
-        Ok(fs::read_to_string(&path)
-            .with_context(|| format!("cannot read the token in {}", path.display()))?
-            .trim()
-            .into())
+        let token = fs::read_to_string(&path)
+            .with_context(|| format!("cannot read the token in {}", path.display()))?;
+        Ok(token.trim().into())
     }
 
     /// A running scheduler keeps this file locked, and once it is ready has its [`ServerInfo`] in it.

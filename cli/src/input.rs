@@ -8,7 +8,7 @@ use crate::error::bad_input;
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// Typed unseen, or piped in. As an argument, it would be in the shell's history and in process lists.
+/// Reads a secret that is typed without echo, or piped in. As an argument, it would be in the shell's history and in process lists.
 pub fn read_secret(prompt: &str) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     if io::stdin().is_terminal() {
@@ -27,17 +27,17 @@ pub fn read_secret(prompt: &str) -> anyhow::Result<String> {
             "encode it, as with base64",
         )
     })?;
-    // Editors and `echo` add these.
+    // Editors and `echo` add a byte order mark, or a newline.
     let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
     let line = text.trim_end_matches(['\r', '\n']);
     let text = if line.contains('\n') { text } else { line };
-    match text.is_empty() {
-        true => Err(bad_input(
+    if text.is_empty() {
+        return Err(bad_input(
             format!("{} is missing", prompt.to_lowercase()),
             "type it when asked, or pipe it in",
-        )),
-        false => Ok(text.into()),
+        ));
     }
+    Ok(text.into())
 }
 
 /// `90d`, `12h`, `30m` or `45s`.

@@ -21,8 +21,8 @@ pub fn exit_on_ctrl_c() -> std::io::Result<()> {
     tokio::spawn(async move {
         interrupts.recv().await;
         // Standard error may be that full pipe.
-        let farewell = tokio::task::spawn_blocking(take_leave);
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), farewell).await;
+        let cleanup = tokio::task::spawn_blocking(clean_up_and_report);
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), cleanup).await;
         std::process::exit(INTERRUPTED);
     });
     Ok(())
@@ -41,11 +41,15 @@ pub fn note_download(staging: &Path) {
     let _ = UNFINISHED_DOWNLOAD.set(staging.into());
 }
 
-fn take_leave() {
+fn clean_up_and_report() {
     terminal::say("");
     if let Some(staging) = UNFINISHED_DOWNLOAD.get() {
         // The download goes on meanwhile, and may add a file.
-        let _ = (0..10).any(|_| std::fs::remove_dir_all(staging).is_ok());
+        for _ in 0..10 {
+            if std::fs::remove_dir_all(staging).is_ok() {
+                break;
+            }
+        }
         terminal::say("The download is incomplete.");
     }
     for name in lock(&FOLLOWED).iter() {

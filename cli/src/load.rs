@@ -38,9 +38,10 @@ pub type Flag<'a> = (&'a str, &'a str, Option<String>);
 
 impl Overrides {
     pub fn apply(&self, draft: &mut Draft) -> Result<(), Diagnostic> {
-        self.set
-            .iter()
-            .try_for_each(|assignment| draft.set(assignment))
+        for assignment in &self.set {
+            draft.set(assignment)?;
+        }
+        Ok(())
     }
 
     /// The file, if any, with the flags and then `--set` on top.
@@ -54,7 +55,7 @@ impl Overrides {
         self.load_over(&serde_json::Value::Null, file, flags, tags, kind)
     }
 
-    /// The same, with what there is now in place of a file that is not given.
+    /// Like [`Self::load`], but starts from `current` if no file is given.
     pub fn load_over(
         &self,
         current: &serde_json::Value,
@@ -68,7 +69,7 @@ impl Overrides {
         Ok(document)
     }
 
-    /// The same, short of [accepting](accept) it.
+    /// Like [`Self::load_over`], but does not [`accept`] the document.
     pub fn read(
         &self,
         current: &serde_json::Value,
@@ -85,21 +86,19 @@ impl Overrides {
         validate(&self.edit(draft, flags, tags)?, file, kind)
     }
 
-    /// With the flags and then `--set` on top.
+    /// Applies the flags, the tags and then `--set`.
     pub fn edit(&self, mut draft: Draft, flags: &[Flag], tags: &Tags) -> Result<Draft, Diagnostic> {
         for (flag, key, value) in flags {
-            value
-                .iter()
-                .try_for_each(|value| draft.set_from_flag(flag, key, value))?;
+            if let Some(value) = value {
+                draft.set_from_flag(flag, key, value)?;
+            }
         }
-        for (name, value) in tags
-            .tags
-            .iter()
-            .map(|tag| tag.split_once('=').unwrap_or((tag, "")))
-        {
+        for tag in &tags.tags {
+            let (name, value) = tag.split_once('=').unwrap_or((tag, ""));
             draft.set_tag(name, value)?;
         }
-        self.apply(&mut draft).map(|()| draft)
+        self.apply(&mut draft)?;
+        Ok(draft)
     }
 }
 
@@ -108,58 +107,57 @@ pub fn draft_of(current: &serde_json::Value) -> Result<Draft, Diagnostic> {
 }
 
 pub fn validate(draft: &Draft, file: Option<&Path>, kind: Kind) -> anyhow::Result<Document> {
-    draft
-        .validate(kind, Paths::MustExist)
-        .map_err(|error| match (file, draft.kind()) {
-            (Some(file), Ok(other))
-                if other != kind && draft.validate(other, Paths::Unchecked).is_ok() =>
-            {
-                bad_input(
-                    format!("{} is a {} file", file.display(), other.name()),
-                    format!(
-                        "use `runyard {} create`, or `runyard run`",
-                        other.name().replace('_', "-")
-                    ),
-                )
-            }
-            _ => error.into(),
-        })
+    let error = match draft.validate(kind, Paths::MustExist) {
+        Ok(document) => return Ok(document),
+        Err(error) => error,
+    };
+    if let Some(file) = file
+        && let Ok(other) = draft.kind()
+        && other != kind
+        && draft.validate(other, Paths::Unchecked).is_ok()
+    {
+        let noun = other.name().replace('_', "-");
+        return Err(bad_input(
+            format!("{} is a {} file", file.display(), other.name()),
+            format!("use `runyard {noun} create`, or `runyard run`"),
+        ));
+    }
+    Err(error.into())
 }
 
 /// A path on the command line is relative to the current folder, not to the file.
 pub fn path_flag(path: Option<&PathBuf>) -> anyhow::Result<Option<String>> {
-    let absolute = |path: &PathBuf| {
-        if path.to_string_lossy().contains(":/") {
-            Ok(path.clone())
-        } else {
-            std::path::absolute(path)
-        }
+    let Some(path) = path else {
+        return Ok(None);
     };
-    Ok(path
-        .map(absolute)
-        .transpose()?
-        .map(|path| path.display().to_string()))
+    let is_uri = path.to_string_lossy().contains(":/");
+    let path = if is_uri {
+        path.clone()
+    } else {
+        std::path::absolute(path)?
+    };
+    Ok(Some(path.display().to_string()))
 }
 
 /// Shows the document's warnings, and refuses it if part of it cannot run.
 pub fn accept(document: &Document) -> Result<(), Diagnostic> {
-    document
-        .warnings
-        .iter()
-        .for_each(|warning| terminal::warn(warning.summary()));
-    // Whether it can run is asked of the job that uses it.
+    warn_of(&document.warnings);
+    // Whether a component can run is asked of the job that uses it.
     if matches!(&document.definition, Definition::Asset(asset) if asset.kind() == AssetKind::Component)
     {
-        document
-            .unsupported
-            .iter()
-            .for_each(|warning| terminal::warn(warning.summary()));
+        warn_of(&document.unsupported);
         return Ok(());
     }
     document.unsupported.first().cloned().map_or(Ok(()), Err)
 }
 
-/// For a document that is about to take effect.
+fn warn_of(diagnostics: &[Diagnostic]) {
+    for diagnostic in diagnostics {
+        terminal::warn(diagnostic.summary());
+    }
+}
+
+/// Refuses a document that has restricted keys, unless an admin has waived them. Call it before the document takes effect.
 pub async fn require_waivers(context: &Context, document: &Document) -> anyhow::Result<()> {
     if document.restrictions.is_empty() {
         return Ok(());
@@ -179,13 +177,11 @@ pub async fn require_waivers(context: &Context, document: &Document) -> anyhow::
             refusals.push(refusal.clone());
         }
     }
-    // All at once, since waiving each takes a restart.
+    // All are shown at once, since waiving a key takes a restart.
     let Some(last) = refusals.pop() else {
         return Ok(());
     };
-    refusals
-        .iter()
-        .for_each(|refusal| terminal::warn(refusal.summary()));
+    warn_of(&refusals);
     Err(last.into())
 }
 
@@ -194,23 +190,13 @@ pub async fn complete(context: &Context, mut document: Document) -> anyhow::Resu
     let shown: Vec<_> = document.warnings.iter().map(Diagnostic::summary).collect();
     let mut unpinned = Vec::new();
     while let Some(incomplete) = document.incomplete.take() {
-        let (workspace, asset) = (
-            context.workspace.clone(),
-            Some(incomplete.component.clone()),
-        );
         let request = GetAssetRequest {
-            workspace,
+            workspace: context.workspace.clone(),
             kind: AssetKind::Component.into(),
-            asset,
+            asset: Some(incomplete.component.clone()),
         };
-        document = match context
-            .connect()
-            .await?
-            .assets()
-            .get_asset(request)
-            .await
-            .map(|reply| reply.into_inner())
-        {
+        let reply = context.connect().await?.assets().get_asset(request).await;
+        document = match reply.map(tonic::Response::into_inner) {
             Ok(Asset {
                 name,
                 version,
@@ -224,29 +210,26 @@ pub async fn complete(context: &Context, mut document: Document) -> anyhow::Resu
             }
             Ok(_) => anyhow::bail!("{} is not a component", incomplete.component),
             Err(status) if status.code() == tonic::Code::NotFound => {
-                return Err(incomplete
-                    .error(
-                        status.message(),
-                        "register it with `runyard component create -f FILE`",
-                    )
-                    .into());
+                let hint = "register it with `runyard component create -f FILE`";
+                return Err(incomplete.error(status.message(), hint).into());
             }
             Err(status) => return Err(status.into()),
         };
     }
-    document
-        .warnings
-        .iter()
-        .map(Diagnostic::summary)
-        .filter(|warning| !shown.contains(warning))
-        .for_each(terminal::warn);
+
+    for warning in document.warnings.iter().map(Diagnostic::summary) {
+        if !shown.contains(&warning) {
+            terminal::warn(warning);
+        }
+    }
     require_waivers(context, &document).await?;
     match &mut document.definition {
         Definition::Job(job) => job.unpinned_components = unpinned,
-        Definition::Schedule(schedule) => schedule
-            .job
-            .iter_mut()
-            .for_each(|job| job.unpinned_components = unpinned.clone()),
+        Definition::Schedule(schedule) => {
+            if let Some(job) = &mut schedule.job {
+                job.unpinned_components = unpinned;
+            }
+        }
         _ => {}
     }
     match document.unsupported.first() {
@@ -257,46 +240,52 @@ pub async fn complete(context: &Context, mut document: Document) -> anyhow::Resu
     }
 }
 
+struct Uploaded {
+    role: ContentRole,
+    path: String,
+    content: Content,
+}
+
 /// Replaces each local path by its uploaded manifest. Returns warnings.
 pub async fn upload(
     connection: &Connection,
     contents: Vec<(ContentRole, &mut Content)>,
 ) -> anyhow::Result<Vec<String>> {
-    let (mut warnings, hashes) = (
-        Vec::new(),
-        Home::locate().ok().map(|home| home.path().join("hashes")),
-    );
+    let mut warnings = Vec::new();
+    let hashes = Home::locate().ok().map(|home| home.path().join("hashes"));
     // A pipeline's steps often share a folder.
-    let mut uploaded: Vec<(ContentRole, String, Content)> = Vec::new();
+    let mut uploaded: Vec<Uploaded> = Vec::new();
     for (role, content) in contents {
         let Some(Location::LocalPath(path)) = &content.location.clone() else {
             continue;
         };
-        if let Some((.., same)) = uploaded
+        let earlier = uploaded
             .iter()
-            .find(|(other_role, other, _)| (other_role, other) == (&role, path))
-        {
-            *content = same.clone();
+            .find(|earlier| earlier.role == role && earlier.path == *path);
+        if let Some(earlier) = earlier {
+            *content = earlier.content.clone();
             continue;
         }
+
         let reading = StatusLine::new();
         reading.show(&format!("reading {path}"), 0, 0);
         let snapshot = Snapshot::take(Path::new(path), &role, hashes.as_deref())
             .map_err(|error| bad_input(format!("{error:#}"), "nothing was submitted"))?;
         drop(reading);
-        snapshot.warnings.iter().for_each(terminal::warn);
-        upload_snapshot(
-            connection,
-            &snapshot,
-            terminal::transfer(format!(
-                "uploading {path} ({})",
-                text::counted(snapshot.manifest.files.len(), "file")
-            )),
-        )
-        .await?;
+        for warning in &snapshot.warnings {
+            terminal::warn(warning);
+        }
+
+        let files = text::counted(snapshot.manifest.files.len(), "file");
+        let progress = terminal::transfer(format!("uploading {path} ({files})"));
+        upload_snapshot(connection, &snapshot, progress).await?;
         warnings.extend(snapshot.warnings);
         *content = Content::uploaded(snapshot.hash);
-        uploaded.push((role, path.clone(), content.clone()));
+        uploaded.push(Uploaded {
+            role,
+            path: path.clone(),
+            content: content.clone(),
+        });
     }
     Ok(warnings)
 }
@@ -330,11 +319,12 @@ pub async fn prepare(
         JobPart::PipelineInputs(_) => None,
     });
     if let Some(Location::LocalPath(code)) = code {
-        job.properties = git::properties(code.as_ref())
-            .into_iter()
-            .chain(job.properties)
-            .collect();
+        // The job's own properties win.
+        let mut properties = git::properties(code.as_ref());
+        properties.append(&mut job.properties);
+        job.properties = properties;
     }
+
     // The upload rides out a restart, as the submission after it does.
     context.is_committed.set(true);
     let upload_all = async |connection: Connection| {
@@ -344,8 +334,9 @@ pub async fn prepare(
     };
     let (mut job, upload_warnings) = context.retry(|| 0, upload_all).await?;
     warnings.extend(upload_warnings);
+
     if job.experiment_name.is_empty() {
-        // As in Azure, it is named after the current folder.
+        // As in Azure, the experiment is named after the current folder.
         let folder = std::env::current_dir().unwrap_or_default();
         job.experiment_name = folder
             .file_stem()
@@ -353,17 +344,16 @@ pub async fn prepare(
             .to_string_lossy()
             .replace(' ', "");
     }
-    let (workspace, idempotency_key) = (context.workspace.clone(), idempotency_key());
     Ok(SubmitRunRequest {
-        workspace,
+        workspace: context.workspace.clone(),
         job: Some(job),
-        idempotency_key,
+        idempotency_key: idempotency_key(),
         warnings,
         ..SubmitRunRequest::default()
     })
 }
 
-/// It begins with the time, so that the store adds to the end of its index.
+/// The key begins with the time, so that the store adds to the end of its index.
 pub fn idempotency_key() -> String {
     format!(
         "{:012x}{:020x}",
@@ -384,9 +374,10 @@ pub async fn submit(context: &Context, request: SubmitRunRequest) -> anyhow::Res
     };
     let run = context.retry(|| 0, submit).await?;
     interrupt::note_run(&run.name);
-    run.warnings
-        .iter()
-        .filter(|warning| !request.warnings.contains(warning))
-        .for_each(terminal::warn);
+    for warning in &run.warnings {
+        if !request.warnings.contains(warning) {
+            terminal::warn(warning);
+        }
+    }
     Ok(run)
 }

@@ -62,26 +62,27 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    let run = || {
-        let Some(arguments) = az_alias::arguments()?.map(Arguments::parse_from) else {
-            return Ok(ExitCode::SUCCESS);
-        };
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        runtime
-            .worker_threads(arguments.command.worker_threads())
-            .enable_all();
-        let runtime = runtime.build()?;
-        let mut context = Context::new(arguments.workspace, arguments.output);
-        context.waits = arguments
-            .no_wait
-            .is_none_or(|given| given.eq_ignore_ascii_case("false"));
-        let result = runtime.block_on(arguments.command.run(&context));
-        // Threads are joined, since glibc can crash in detaching one that is exiting. One that still hashes a file
-        // must not hold up the exit, though.
-        runtime.shutdown_timeout(Duration::from_millis(250));
-        result
-    };
     run().unwrap_or_else(|error| error::report(&error))
+}
+
+fn run() -> anyhow::Result<ExitCode> {
+    let Some(arguments) = az_alias::arguments()?.map(Arguments::parse_from) else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(arguments.command.worker_threads())
+        .enable_all()
+        .build()?;
+    let mut context = Context::new(arguments.workspace, arguments.output);
+    context.waits = arguments
+        .no_wait
+        .is_none_or(|given| given.eq_ignore_ascii_case("false"));
+
+    let result = runtime.block_on(arguments.command.run(&context));
+    // Threads are joined, since glibc can crash in detaching one that is exiting. A thread that still hashes a file
+    // must not hold up the exit, though.
+    runtime.shutdown_timeout(Duration::from_millis(250));
+    result
 }
 
 #[cfg(test)]

@@ -12,9 +12,9 @@ use crate::Arguments;
 
 struct Page {
     path: PathBuf,
-    /// With no fenced blocks.
+    /// The text outside fenced blocks.
     prose: String,
-    /// Each with its language.
+    /// The language and the body of each fenced block.
     blocks: Vec<(String, String)>,
 }
 
@@ -53,7 +53,7 @@ fn pages() -> Vec<Page> {
         .chain(within("docs"))
         .chain(within("examples").map(|folder| folder.join("README.md")));
     paths
-        .filter(|path| path.extension().is_some_and(|it| it == "md"))
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
         .map(page)
         .collect()
 }
@@ -66,7 +66,7 @@ impl Page {
             .map(|(_, body)| body.as_str())
     }
 
-    /// As GitHub makes them.
+    /// Anchors are made from headings as GitHub makes them.
     fn has_anchor(&self, anchor: &str) -> bool {
         let headings = self.prose.lines().filter_map(|line| line.strip_prefix('#'));
         let is_kept = |c: &char| c.is_alphanumeric() || "-_".contains(*c);
@@ -83,31 +83,31 @@ impl Page {
     }
 }
 
-/// `check` gives what is wrong with each thing that it has looked at, if anything.
+/// `check` returns an entry for each thing that it has checked on a page: the fault, if there is one.
 fn assert_all_hold(at_least: usize, check: impl Fn(&Page) -> Vec<Option<String>>) {
-    let of_page = |page: Page| {
-        check(&page)
-            .into_iter()
-            .map(move |it| Some(format!("{}: {}", page.path.display(), it?)))
-    };
-    let all: Vec<_> = pages().into_iter().flat_map(of_page).collect();
-    let faults: Vec<_> = all.iter().flatten().cloned().collect();
+    let mut count = 0;
+    let mut faults = Vec::new();
+    for page in pages() {
+        let results = check(&page);
+        count += results.len();
+        for fault in results.into_iter().flatten() {
+            faults.push(format!("{}: {fault}", page.path.display()));
+        }
+    }
     assert!(
-        faults.is_empty() && all.len() >= at_least,
-        "of {}:\n{}",
-        all.len(),
+        faults.is_empty() && count >= at_least,
+        "of {count}:\n{}",
         faults.join("\n")
     );
 }
 
 /// The words of the first call of the program in a line of shell.
 fn call_in(line: &str) -> Option<Vec<String>> {
-    let words = shlex::split(
-        &line
-            .replace("$(", " ")
-            .replace(')', " ; ")
-            .replace(['[', ']'], ""),
-    )?;
+    let line = line
+        .replace("$(", " ")
+        .replace(')', " ; ")
+        .replace(['[', ']'], "");
+    let words = shlex::split(&line)?;
     let start = words
         .windows(2)
         .position(|pair| pair[0] == "runyard" && !pair[1].contains('/'))?;
@@ -126,7 +126,7 @@ fn every_command_that_is_shown_is_one_that_the_program_takes() {
     let check = |line: &str, allowed: &[ErrorKind]| {
         let refusal = Arguments::try_parse_from(call_in(line)?)
             .err()
-            .filter(|it| !allowed.contains(&it.kind()));
+            .filter(|error| !allowed.contains(&error.kind()));
         Some(refusal.map(|refusal| format!("{line}: {}", refusal.kind())))
     };
     // In a sentence, a command may lack its values.
@@ -146,18 +146,19 @@ fn every_command_that_is_shown_is_one_that_the_program_takes() {
             .split('`')
             .skip(1)
             .step_by(2)
-            .filter(|it| it.starts_with("runyard ") && !it.contains("COMMAND"));
+            .filter(|span| span.starts_with("runyard ") && !span.contains("COMMAND"));
         scripts
             .lines()
             .filter_map(|line| check(line, &[]))
-            .chain(inline.filter_map(|it| check(it, &partial)))
+            .chain(inline.filter_map(|span| check(span, &partial)))
             .collect()
     });
 }
 
 #[test]
 fn every_command_is_in_the_reference() {
-    let (reference, mut program) = (page("docs/cli.md").prose, Arguments::command());
+    let reference = page("docs/cli.md").prose;
+    let mut program = Arguments::command();
     program.build();
     let rows: Vec<_> = reference
         .lines()
@@ -169,11 +170,11 @@ fn every_command_is_in_the_reference() {
     };
     let all: String = pages()
         .into_iter()
-        .flat_map(|it| {
-            it.blocks
+        .flat_map(|page| {
+            page.blocks
                 .into_iter()
                 .map(|(_, body)| body)
-                .chain([it.prose])
+                .chain([page.prose])
         })
         .collect();
     let is_shown =
@@ -181,16 +182,17 @@ fn every_command_is_in_the_reference() {
     let mut missing = Vec::new();
     for command in program.get_subcommands().filter(is_shown) {
         let noun = command.get_name();
-        missing.extend((!rows.iter().any(|row| has(row, noun))).then(|| noun.to_owned()));
+        if !rows.iter().any(|row| has(row, noun)) {
+            missing.push(noun.to_owned());
+        }
         for verb in command
             .get_subcommands()
             .filter(is_shown)
             .map(clap::Command::get_name)
         {
-            missing.extend(
-                (!all.lines().any(|line| has(line, noun) && has(line, verb)))
-                    .then(|| format!("{noun} {verb}")),
-            );
+            if !all.lines().any(|line| has(line, noun) && has(line, verb)) {
+                missing.push(format!("{noun} {verb}"));
+            }
         }
     }
     assert_eq!(missing, [""; 0]);
@@ -212,7 +214,11 @@ fn every_whole_file_that_is_shown_is_valid() {
             .map(|fault| fault.summary());
         let is_a_part =
             |fault: &String| fault.contains("does not exist") || fault.contains(" needs `");
-        Some(fault).filter(|fault| !fault.as_ref().is_some_and(is_a_part))
+        if fault.as_ref().is_some_and(is_a_part) {
+            None
+        } else {
+            Some(fault)
+        }
     };
     assert_all_hold(5, |page| page.blocks_of("yaml").filter_map(check).collect());
 }
@@ -242,17 +248,12 @@ fn the_configuration_is_as_described() {
         .skip(1)
         .step_by(2)
         .collect();
-    let is_described = |key: &&&str| {
-        [format!("`{key}`"), format!("`[{key}]`")]
-            .iter()
-            .any(|it| described.contains(it))
+    let is_described = |key: &str| {
+        described.contains(&format!("`{key}`")) || described.contains(&format!("`[{key}]`"))
     };
-    assert_eq!(
-        keys.iter()
-            .filter(|key| !is_described(key))
-            .collect::<Vec<_>>(),
-        [&""; 0]
-    );
+    let undescribed: Vec<_> = keys.iter().filter(|key| !is_described(key)).collect();
+    assert_eq!(undescribed, [&""; 0]);
+
     let rows = described
         .split_once("## config.toml")
         .unwrap()

@@ -15,14 +15,14 @@ use crate::{
 
 struct Candidate {
     file: PathBuf,
-    /// It was not named, so it may be something else: a conda file, or a script's own settings.
+    /// The file was found in a folder and not named, so it may be something else: a conda file, or a script's own settings.
     in_folder: bool,
     kind: Option<Kind>,
     document: Result<Document, Diagnostic>,
 }
 
-/// Every file is checked before anything is done. They come in the order of their kinds, jobs last.
-pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Document>> {
+/// In the order of their kinds, and without the files that another file refers to.
+fn find_candidates(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Candidate>> {
     let mut candidates = Vec::new();
     for path in paths {
         let in_folder = path.is_dir();
@@ -37,17 +37,25 @@ pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Docu
                 .map(|file| Candidate::read(file, in_folder, overrides)),
         );
     }
+
     let valid = candidates.iter().flat_map(|candidate| &candidate.document);
     let referenced: Vec<_> = valid
         .flat_map(|document| &document.referenced_files)
         .flat_map(fs::canonicalize)
         .collect();
-    candidates.retain(|it| {
-        !(it.in_folder && fs::canonicalize(&it.file).is_ok_and(|file| referenced.contains(&file)))
+    candidates.retain(|candidate| {
+        !(candidate.in_folder
+            && fs::canonicalize(&candidate.file).is_ok_and(|file| referenced.contains(&file)))
     });
     candidates.sort_by_key(|candidate| candidate.kind);
+    Ok(candidates)
+}
 
-    let (mut documents, mut left_out) = (Vec::new(), Vec::new());
+/// Every file is checked before anything is done. The documents come in the order of their kinds, jobs last.
+pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Document>> {
+    let candidates = find_candidates(paths, overrides)?;
+    let mut documents = Vec::new();
+    let mut left_out = Vec::new();
     // A broken job hides what it refers to, which may not be valid alone. So its error comes first.
     for Candidate {
         file,
@@ -62,6 +70,7 @@ pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Docu
             Err(error) => return Err(error.into()),
         }
     }
+
     for file in left_out {
         terminal::step(
             "Skipped",
@@ -74,7 +83,9 @@ pub fn load(paths: &[PathBuf], overrides: &Overrides) -> anyhow::Result<Vec<Docu
             "`runyard init DIR` writes an example",
         ));
     }
-    documents.iter().try_for_each(load::accept)?;
+    for document in &documents {
+        load::accept(document)?;
+    }
     Ok(documents)
 }
 
@@ -82,7 +93,8 @@ impl Candidate {
     fn read(file: PathBuf, in_folder: bool, overrides: &Overrides) -> Self {
         let mut kind = None;
         let document = Draft::from_file(&file).and_then(|mut draft| {
-            let found = *kind.insert(draft.kind()?);
+            let found = draft.kind()?;
+            kind = Some(found);
             if found == Kind::Job {
                 overrides.apply(&mut draft)?;
             }

@@ -1,6 +1,6 @@
 //! Running a script on another machine with the user's own `ssh`, and so with their keys, agent, jump hosts and known hosts.
 
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 
 use runyard_proto::{SshHost, text};
 use tokio::{io::AsyncWriteExt, process::Command};
@@ -23,6 +23,7 @@ pub async fn run(host: &SshHost, script: &str) -> anyhow::Result<String> {
     } = host;
     runyard_spec::names::ssh_destination(destination)
         .map_err(|rule| bad_input(rule, "give a port with `--ssh-port`"))?;
+
     let mut command = Command::new("ssh");
     command.args([
         "-T",
@@ -31,14 +32,18 @@ pub async fn run(host: &SshHost, script: &str) -> anyhow::Result<String> {
         "-o",
         "ServerAliveInterval=15",
     ]);
-    command
-        .args((*port > 0).then(|| format!("-p{port}")))
-        .args((!identity_file.is_empty()).then(|| format!("-i{identity_file}")));
+    if *port > 0 {
+        command.arg(format!("-p{port}"));
+    }
+    if !identity_file.is_empty() {
+        command.arg(format!("-i{identity_file}"));
+    }
     command
         .args(["--", destination, "sh"])
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
+
     let mut child = command.kill_on_drop(true).spawn().map_err(|error| {
         refused(
             format!("cannot run ssh: {error}"),
@@ -46,34 +51,39 @@ pub async fn run(host: &SshHost, script: &str) -> anyhow::Result<String> {
         )
     })?;
     if let Some(mut stdin) = child.stdin.take() {
-        // If it is not read, the exit status says why.
+        // If the script is not read, the exit status says why.
         let _ = stdin.write_all(script.as_bytes()).await;
     }
     let output = child.wait_with_output().await?;
-    let said = text::printable(&String::from_utf8_lossy(&output.stderr));
-    let marked = |mark: &'static str| said.lines().filter_map(move |line| line.strip_prefix(mark));
-    marked("warning: ").for_each(|warning| terminal::warn(format!("{destination}: {warning}")));
-    let last = said
+    read_result(destination, &output)
+}
+
+fn read_result(destination: &str, output: &Output) -> anyhow::Result<String> {
+    let stderr = text::printable(&String::from_utf8_lossy(&output.stderr));
+    let marked = |mark: &'static str| {
+        stderr
+            .lines()
+            .filter_map(move |line| line.strip_prefix(mark))
+    };
+    for warning in marked("warning: ") {
+        terminal::warn(format!("{destination}: {warning}"));
+    }
+    let last_line = stderr
         .lines()
         .rfind(|line| !line.trim().is_empty())
         .unwrap_or("it said nothing");
     match output.status.code() {
         Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
         Some(SSH_FAILED) | None => Err(refused(
-            format!("{destination}: connecting over SSH: {last}"),
-            remedy(last, destination),
+            format!("{destination}: connecting over SSH: {last_line}"),
+            remedy(last_line, destination),
         )),
         Some(_) => {
             let hint = marked("hint: ")
                 .next_back()
                 .unwrap_or("`runyard doctor` on that machine checks it");
-            Err(refused(
-                format!(
-                    "{destination}: {}",
-                    marked("error: ").next_back().unwrap_or(last)
-                ),
-                hint,
-            ))
+            let cause = marked("error: ").next_back().unwrap_or(last_line);
+            Err(refused(format!("{destination}: {cause}"), hint))
         }
     }
 }

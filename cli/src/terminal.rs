@@ -24,21 +24,19 @@ pub fn warn(message: impl Display) {
     ));
 }
 
-/// One step of what a command is doing, under a word that names it.
-pub fn step(word: &str, message: impl Display) {
-    say(step_line(word, message));
+/// One step of what a command is doing, under a label that names it.
+pub fn step(label: &str, message: impl Display) {
+    say(step_line(label, message));
 }
 
-pub fn step_line(word: &str, message: impl Display) -> String {
-    let styled = style(format!("{word:>10}")).bold().for_stderr();
-    format!(
-        "{} {message}",
-        if matches!(word, "Failed" | "Canceled") {
-            styled.red()
-        } else {
-            styled.green()
-        }
-    )
+pub fn step_line(label: &str, message: impl Display) -> String {
+    let styled = style(format!("{label:>10}")).bold().for_stderr();
+    let colored = if matches!(label, "Failed" | "Canceled") {
+        styled.red()
+    } else {
+        styled.green()
+    };
+    format!("{colored} {message}")
 }
 
 /// The bottom line of a terminal: a spinner, how long it has been there, and what is under way.
@@ -57,15 +55,16 @@ impl StatusLine {
 
     /// A `total` of 0 is unknown. With no `done` either, only the message shows.
     pub fn show(&self, message: &str, done: u64, total: u64) {
+        if self.0.is_hidden() {
+            return;
+        }
         let amount = match (done, total) {
-            _ if self.0.is_hidden() => return,
             (0, 0) => "",
             (_, 0) => " {binary_bytes}",
             _ => " [{bar:20}] {binary_bytes}/{binary_total_bytes}",
         };
-        if let Ok(style) = ProgressStyle::with_template(
-            &["{elapsed:>8} {spinner:.green} {wide_msg}", amount].concat(),
-        ) {
+        let template = ["{elapsed:>8} {spinner:.green} {wide_msg}", amount].concat();
+        if let Ok(style) = ProgressStyle::with_template(&template) {
             self.0.set_style(style.progress_chars("=> "));
         }
         self.0.update(|state| {
@@ -75,19 +74,17 @@ impl StatusLine {
         self.0.set_message(message.to_owned());
     }
 
-    /// Each is cut to the terminal's width, and the spinner is before the first.
+    /// Each line is cut to the terminal's width, and the spinner is before the first.
     pub fn show_lines(&self, lines: &[String]) {
         if let Ok(style) = ProgressStyle::with_template("\n{spinner:.green} {msg}") {
             self.0.set_style(style);
         }
         let width = usize::from(console::Term::stderr().size().1).saturating_sub(3);
-        self.0.set_message(
-            lines
-                .iter()
-                .map(|line| console::truncate_str(line, width, "…"))
-                .collect::<Vec<_>>()
-                .join("\n  "),
-        );
+        let lines: Vec<_> = lines
+            .iter()
+            .map(|line| console::truncate_str(line, width, "…"))
+            .collect();
+        self.0.set_message(lines.join("\n  "));
     }
 
     pub fn say_above(&self, line: &str) {

@@ -88,6 +88,7 @@ pub async fn run(arguments: Arguments) -> Exit {
     if arguments.is_daemon() {
         daemon::start_logging();
     }
+
     let token = arguments.join.as_deref().and_then(JoinToken::from_text);
     let folder = match (arguments.dir, token) {
         (Some(folder), _) => absolute(folder)?,
@@ -120,6 +121,7 @@ pub async fn run(arguments: Arguments) -> Exit {
             command: arguments.power_off_with,
         }),
     };
+
     if arguments.install {
         return install(&options, arguments.without_docker).await;
     }
@@ -141,11 +143,17 @@ pub async fn run(arguments: Arguments) -> Exit {
         runyard_agent::init_pod(&options.folder).context("cannot prepare the pod's volume")?;
         return DONE;
     }
-    let (signal, winding_down) = (daemon::stop_signal()?, CancellationToken::new());
+    run_until_stopped(options).await
+}
+
+async fn run_until_stopped(options: Options) -> Exit {
+    let is_in_pod = options.is_in_pod;
+    let signal = daemon::stop_signal()?;
+    let winding_down = CancellationToken::new();
     let stop = async {
         signal.await;
-        // A pod's files go with it, so its agent stores them for as long as Kubernetes lets it.
-        if arguments.pod.is_some() {
+        // A pod's files are deleted with the pod, so the agent goes on storing them until Kubernetes kills it.
+        if is_in_pod {
             winding_down.cancel();
             std::future::pending().await
         }
@@ -157,21 +165,21 @@ pub async fn run(arguments: Arguments) -> Exit {
     DONE
 }
 
-async fn install(options: &Options, without_docker: bool) -> Exit {
-    let docker = if without_docker {
-        None
-    } else {
-        Some(doctor::docker().await)
-    };
-    for Finding {
-        check,
-        verdict,
-        detail,
-        remedy,
-    } in docker
-        .into_iter()
-        .chain([doctor::gpus(&options.gpus)?, doctor::disk(&options.folder)])
-    {
+async fn check_machine(options: &Options, without_docker: bool) -> anyhow::Result<()> {
+    let mut findings = Vec::new();
+    if !without_docker {
+        findings.push(doctor::docker().await);
+    }
+    findings.push(doctor::gpus(&options.gpus)?);
+    findings.push(doctor::disk(&options.folder));
+
+    for finding in findings {
+        let Finding {
+            check,
+            verdict,
+            detail,
+            remedy,
+        } = finding;
         match verdict {
             Verdict::Ok => {}
             Verdict::Failed if check == "docker" => {
@@ -188,16 +196,24 @@ async fn install(options: &Options, without_docker: bool) -> Exit {
             Verdict::Warning => terminal::warn(format!("{detail}: {remedy}")),
         }
     }
+    Ok(())
+}
+
+async fn install(options: &Options, without_docker: bool) -> Exit {
+    check_machine(options, without_docker).await?;
+
     let installed = service::install(options)
         .await
         .context("installing the agent")?;
-    let (folder, node) = (options.folder.display(), installed.node);
+    let folder = options.folder.display();
+    let node = installed.node;
     terminal::step(
         "Installed",
         format!(
             "node {node} in {folder}; `{folder}/runyard agent --uninstall --dir {folder}` removes it"
         ),
     );
+
     let service = match installed.keeper {
         InitSystem::Systemd => Some("systemd"),
         InitSystem::Cron => Some("cron"),
@@ -208,11 +224,9 @@ async fn install(options: &Options, without_docker: bool) -> Exit {
             "neither systemd nor cron can be used here, so after a reboot {folder}/start must be run"
         ));
     }
+
     // On one line, for `compute attach` to find.
-    writeln!(
-        std::io::stdout(),
-        "{}",
-        serde_json::json!({"node": node, "dir": folder.to_string(), "service": service})
-    )?;
+    let result = serde_json::json!({"node": node, "dir": folder.to_string(), "service": service});
+    writeln!(std::io::stdout(), "{result}")?;
     DONE
 }

@@ -34,38 +34,27 @@ impl NamedNode {
 }
 
 async fn link(context: &Context, place: Place, service: String) -> anyhow::Result<String> {
-    let page = context
-        .connect()
-        .await?
-        .tunnels()
-        .open_page(OpenPageRequest {
-            place: Some(place),
-            service,
-        })
-        .await?;
+    let request = OpenPageRequest {
+        place: Some(place),
+        service,
+    };
+    let mut tunnels = context.connect().await?.tunnels();
+    let page = tunnels.open_page(request).await?.into_inner();
     let server = server_url(context).await?;
     let host = server
         .rsplit_once(':')
         .filter(|(_, port)| port.parse::<u16>().is_ok())
         .map_or(&*server, |(host, _)| host);
-    Ok(format!(
-        "{host}:{}{}",
-        page.get_ref().port,
-        page.get_ref().path
-    ))
+    Ok(format!("{host}:{}{}", page.port, page.path))
 }
 
-pub async fn open_instance(context: &Context, instance: String, only_prints: bool) -> Exit {
-    let link = link(
-        context,
-        Place {
-            instance,
-            ..Place::default()
-        },
-        String::new(),
-    )
-    .await?;
-    if only_prints || !ui::open(&link) {
+pub async fn open_instance(context: &Context, instance: String, print_only: bool) -> Exit {
+    let place = Place {
+        instance,
+        ..Place::default()
+    };
+    let link = link(context, place, String::new()).await?;
+    if print_only || !ui::open(&link) {
         writeln!(std::io::stdout(), "{link}")?;
     }
     DONE
@@ -90,15 +79,19 @@ pub async fn show_services(context: &Context, node: NamedNode) -> anyhow::Result
         .into_iter()
         .flat_map(|command| &command.services);
     let mut shown = Map::new();
-    for (name, service) in services.filter(|(_, it)| node.node_index == 0 || it.on_all_nodes) {
-        let endpoint = match service.r#type().is_page() {
-            true => link(context, node.place(context), name.clone()).await,
-            false => Ok(format!(
+    for (name, service) in services {
+        if node.node_index != 0 && !service.on_all_nodes {
+            continue;
+        }
+        let endpoint = if service.r#type().is_page() {
+            link(context, node.place(context), name.clone()).await
+        } else {
+            Ok(format!(
                 "runyard job connect-ssh -n {} -i {}",
                 node.name, node.node_index
-            )),
+            ))
         };
-        // A viewer may open some, and not others.
+        // A viewer may open some services, and not others.
         let error = endpoint.as_ref().err().map(crate::error::message);
         shown.insert(
             name.clone(),

@@ -38,7 +38,7 @@ pub enum Command<F: Args> {
         overrides: Overrides,
     },
     /// Print a version [default: the latest]
-    Show(Chosen),
+    Show(VersionSelector),
     /// List the latest version of each, or every version of one
     List {
         #[arg(short, long)]
@@ -53,9 +53,9 @@ pub enum Command<F: Args> {
     /// Change a version's labels, description, tags or stage [default: the latest]
     Update(Update),
     /// Hide a version, or all versions, from lists and from @latest
-    Archive(Chosen),
+    Archive(VersionSelector),
     /// Undo archiving
-    Restore(Chosen),
+    Restore(VersionSelector),
 }
 
 #[derive(Subcommand)]
@@ -65,7 +65,7 @@ pub enum WithFiles<F: Args> {
     /// Download a version's files [default: the latest]
     Download {
         #[command(flatten)]
-        asset: Chosen,
+        asset: VersionSelector,
         /// Gets a folder with the asset's name
         #[arg(short = 'p', long, default_value = ".", value_name = "DIR")]
         download_path: PathBuf,
@@ -76,7 +76,7 @@ pub enum WithFiles<F: Args> {
 }
 
 #[derive(Args)]
-pub struct Chosen {
+pub struct VersionSelector {
     #[arg(short, long)]
     name: String,
     #[arg(short, long)]
@@ -89,7 +89,7 @@ pub struct Chosen {
 #[derive(Args)]
 pub struct Update {
     #[command(flatten)]
-    asset: Chosen,
+    asset: VersionSelector,
     /// Lets jobs name this version as NAME@LABEL. It is taken from any other version
     #[arg(long, value_name = "LABEL", num_args = 1..)]
     add_label: Vec<String>,
@@ -105,7 +105,7 @@ pub struct Update {
     stage: Option<String>,
 }
 
-impl Chosen {
+impl VersionSelector {
     fn reference(self) -> AssetRef {
         let label = self
             .label
@@ -136,8 +136,9 @@ impl Chosen {
 }
 
 pub async fn run<F: KindFlags>(context: &Context, command: Command<F>) -> Exit {
-    let (workspace, kind) = (context.workspace.clone(), F::KINDS.1.into());
-    let restore = matches!(command, Command::Restore(_));
+    let workspace = context.workspace.clone();
+    let kind = F::KINDS.1.into();
+
     let asset = match command {
         Command::Create {
             file,
@@ -153,21 +154,15 @@ pub async fn run<F: KindFlags>(context: &Context, command: Command<F>) -> Exit {
                 ("--version", "version", version),
                 ("--description", "description", description),
             ];
-            let document = overrides.load(
-                file.as_deref(),
-                &[common, flags.flags()?].concat(),
-                &tags,
-                F::KINDS.0,
-            )?;
+            let flags = [common, flags.flags()?].concat();
+            let document = overrides.load(file.as_deref(), &flags, &tags, F::KINDS.0)?;
             let Definition::Asset(asset) = document.definition else {
                 unreachable!("it was validated as an asset")
             };
-            load::create_asset(context, *asset)
-                .await?
-                .asset
-                .unwrap_or_default()
+            let created = load::create_asset(context, *asset).await?;
+            created.asset.unwrap_or_default()
         }
-        Command::Show(chosen) => chosen.get::<F>(context).await?,
+        Command::Show(selector) => selector.get::<F>(context).await?,
         Command::Update(update) => {
             let request = UpdateAssetRequest {
                 workspace,
@@ -194,59 +189,62 @@ pub async fn run<F: KindFlags>(context: &Context, command: Command<F>) -> Exit {
                 name: name.unwrap_or_default(),
                 include_archived: include_archived || archived_only,
             };
-            let assets = context
-                .connect()
-                .await?
-                .assets()
-                .list_assets(request)
-                .await?
-                .into_inner()
-                .assets;
-            let listed = assets
-                .iter()
-                .filter(|asset| asset.archived || !archived_only)
-                .take(max_results.unwrap_or(usize::MAX));
-            let columns = ["name", "version", "labels", F::COLUMN, "created_at"];
-            return context
-                .output
-                .print(listed.map(json::asset).collect(), |all| {
-                    table::rows(all, &columns)
-                })
-                .and(DONE);
+            return list::<F>(context, request, archived_only, max_results).await;
         }
-        Command::Archive(chosen) | Command::Restore(chosen) => {
-            let name = chosen.name.clone();
-            let version = if chosen.label.is_some() {
-                Some(chosen.get::<F>(context).await?.version)
-            } else {
-                chosen.version
-            };
-            let which = version
-                .as_ref()
-                .map_or(format!("every version of {name}"), |version| {
-                    format!("{name}:{version}")
-                });
-            let request = ArchiveAssetRequest {
-                workspace,
-                kind,
-                name,
-                version: version.unwrap_or_default(),
-                restore,
-            };
-            context
-                .connect()
-                .await?
-                .assets()
-                .archive_asset(request)
-                .await?;
-            terminal::step(if restore { "Restored" } else { "Archived" }, which);
-            return DONE;
-        }
+        Command::Archive(selector) => return archive::<F>(context, selector, false).await,
+        Command::Restore(selector) => return archive::<F>(context, selector, true).await,
     };
     context
         .output
         .print(json::asset(&asset), table::fields)
         .and(DONE)
+}
+
+async fn list<F: KindFlags>(
+    context: &Context,
+    request: ListAssetsRequest,
+    archived_only: bool,
+    max_results: Option<usize>,
+) -> Exit {
+    let mut client = context.connect().await?.assets();
+    let assets = client.list_assets(request).await?.into_inner().assets;
+    let shown = assets
+        .iter()
+        .filter(|asset| asset.archived || !archived_only)
+        .take(max_results.unwrap_or(usize::MAX))
+        .map(json::asset)
+        .collect();
+    let columns = ["name", "version", "labels", F::COLUMN, "created_at"];
+    context.output.print_rows(shown, &columns)?;
+    DONE
+}
+
+async fn archive<F: KindFlags>(
+    context: &Context,
+    selector: VersionSelector,
+    restore: bool,
+) -> Exit {
+    let name = selector.name.clone();
+    let version = if selector.label.is_some() {
+        Some(selector.get::<F>(context).await?.version)
+    } else {
+        selector.version
+    };
+    let described = match &version {
+        Some(version) => format!("{name}:{version}"),
+        None => format!("every version of {name}"),
+    };
+    let request = ArchiveAssetRequest {
+        workspace: context.workspace.clone(),
+        kind: F::KINDS.1.into(),
+        name,
+        version: version.unwrap_or_default(),
+        restore,
+    };
+    let mut assets = context.connect().await?.assets();
+    assets.archive_asset(request).await?;
+    terminal::step(if restore { "Restored" } else { "Archived" }, described);
+    DONE
 }
 
 pub async fn run_with_files<F: KindFlags>(context: &Context, command: WithFiles<F>) -> Exit {
@@ -278,12 +276,6 @@ pub async fn run_with_files<F: KindFlags>(context: &Context, command: WithFiles<
 
 impl Update {
     fn into_request(self) -> anyhow::Result<UpdateAssetRequest> {
-        let fixed = |key: &str| {
-            bad_input(
-                format!("`{key}` cannot be changed"),
-                "description, stage and tags.KEY can; other changes need a new version",
-            )
-        };
         let mut request = UpdateAssetRequest {
             asset: Some(self.asset.reference()),
             add_labels: self.add_label,
@@ -292,26 +284,33 @@ impl Update {
             ..UpdateAssetRequest::default()
         };
         for assignment in &self.set {
-            let unassigned = || {
-                bad_input(
+            let Some((key, value)) = assignment.split_once('=') else {
+                return Err(bad_input(
                     format!("`{assignment}` has no `=`"),
                     "write it as in `--set tags.team=vision`",
-                )
+                ));
             };
-            match assignment.split_once('=').ok_or_else(unassigned)? {
-                ("description", text) => request.description = Some(text.into()),
-                ("stage", stage) => request.stage = Some(stage.into()),
-                (key, value) => drop(request.set_tags.insert(
-                    key.strip_prefix("tags.").ok_or_else(|| fixed(key))?.into(),
-                    value.into(),
-                )),
+            match key {
+                "description" => request.description = Some(value.into()),
+                "stage" => request.stage = Some(value.into()),
+                _ => {
+                    request.set_tags.insert(tag_name(key)?, value.into());
+                }
             }
         }
         for key in &self.remove {
-            request
-                .remove_tags
-                .push(key.strip_prefix("tags.").ok_or_else(|| fixed(key))?.into());
+            request.remove_tags.push(tag_name(key)?);
         }
         Ok(request)
+    }
+}
+
+fn tag_name(key: &str) -> anyhow::Result<String> {
+    match key.strip_prefix("tags.") {
+        Some(name) => Ok(name.into()),
+        None => Err(bad_input(
+            format!("`{key}` cannot be changed"),
+            "description, stage and tags.KEY can; other changes need a new version",
+        )),
     }
 }

@@ -18,17 +18,15 @@ pub struct Arguments {
 }
 
 pub async fn run(context: &Context, Arguments { user, since }: Arguments) -> Exit {
-    let (mut people, mut list) = (
-        context.connect().await?.people(),
-        context.output.list(&[
-            "happened_at",
-            "user",
-            "workspace",
-            "action",
-            "target",
-            "outcome",
-        ]),
-    );
+    let mut people = context.connect().await?.people();
+    let mut list = context.output.list(&[
+        "happened_at",
+        "user",
+        "workspace",
+        "action",
+        "target",
+        "outcome",
+    ]);
     let mut request = ListAuditRequest {
         workspace: context.workspace.clone(),
         all_workspaces: user.is_some() && !context.names_workspace,
@@ -52,9 +50,9 @@ pub async fn run(context: &Context, Arguments { user, since }: Arguments) -> Exi
                 "workspace": json::optional(&entry.workspace),
             }))?;
         }
-        let Some(last) = entries.last().filter(|_| since.is_some()) else {
-            return list.finish().and(DONE);
-        };
-        request.before = last.id;
+        match entries.last() {
+            Some(last) if since.is_some() => request.before = last.id,
+            _ => return list.finish().and(DONE),
+        }
     }
 }

@@ -17,7 +17,7 @@ pub struct Arguments {
     defaults: Vec<String>,
 }
 
-/// Empty for the default one.
+/// The workspace for commands that name none. Empty stands for `default`.
 pub fn default_workspace() -> String {
     let from_variable = ["RUNYARD_WORKSPACE", "AZURE_DEFAULTS_WORKSPACE"]
         .into_iter()
@@ -49,12 +49,10 @@ pub fn run(arguments: &Arguments) -> Exit {
         home.create()?;
         fs::write(home.path().join(WORKSPACE_FILE), name)
             .with_context(|| format!("cannot write in {}", home.path().display()))?;
+        let shown = if name.is_empty() { "default" } else { name };
         terminal::step(
             "Set",
-            format!(
-                "the workspace for later commands to {}",
-                if name.is_empty() { "default" } else { name }
-            ),
+            format!("the workspace for later commands to {shown}"),
         );
     }
     DONE

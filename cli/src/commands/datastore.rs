@@ -72,69 +72,31 @@ pub struct Create {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (workspace, workspaces) = (context.workspace.clone(), async || {
-        anyhow::Ok(context.connect().await?.workspaces())
-    });
+    let workspace = context.workspace.clone();
+    let workspaces = async || anyhow::Ok(context.connect().await?.workspaces());
     match command {
-        Command::Create(Create {
-            file,
-            name,
-            path,
-            datastore_type,
-            tags,
-            overrides,
-        }) => {
-            let of = datastore_type.or(file.is_none().then(|| "folder".into()));
-            let flags = [
-                ("--name", "name", name),
-                ("--type", "type", of),
-                ("--path", "path", path_flag(path.as_ref())?),
-            ];
-            let Definition::Datastore(datastore) = overrides
-                .load(file.as_deref(), &flags, &tags, Kind::Datastore)?
-                .definition
-            else {
-                unreachable!("it was validated as a datastore")
-            };
-            let request = PutDatastoreRequest {
-                workspace,
-                datastore: Some(datastore),
-            };
-            context.output.print(
-                show(workspaces().await?.put_datastore(request).await?.get_ref()),
-                table::fields,
-            )?;
-        }
+        Command::Create(arguments) => create(context, arguments).await?,
         Command::Show(Named { name, .. }) => {
-            let datastore = workspaces()
-                .await?
-                .get_datastore(GetDatastoreRequest { workspace, name })
-                .await?;
+            let request = GetDatastoreRequest { workspace, name };
+            let datastore = workspaces().await?.get_datastore(request).await?;
             context
                 .output
                 .print(show(datastore.get_ref()), table::fields)?;
         }
         Command::List => {
-            let all = workspaces()
-                .await?
-                .list_datastores(ListDatastoresRequest { workspace })
-                .await?
-                .into_inner()
-                .datastores;
+            let request = ListDatastoresRequest { workspace };
+            let listed = workspaces().await?.list_datastores(request).await?;
+            let shown = listed.get_ref().datastores.iter().map(show).collect();
             context
                 .output
-                .print(all.iter().map(show).collect(), |all| {
-                    table::rows(all, &["name", "type", "location"])
-                })?;
+                .print_rows(shown, &["name", "type", "location"])?;
         }
         Command::Delete(Named { name, .. }) => {
-            workspaces()
-                .await?
-                .delete_datastore(GetDatastoreRequest {
-                    workspace,
-                    name: name.clone(),
-                })
-                .await?;
+            let request = GetDatastoreRequest {
+                workspace,
+                name: name.clone(),
+            };
+            workspaces().await?.delete_datastore(request).await?;
             terminal::step("Deleted", format!("datastore {name}"));
         }
         Command::Upload {
@@ -143,35 +105,75 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             target_path,
             overwrite,
         } => {
-            let (mut content, path) = (
-                Content {
-                    location: path_flag(Some(&path))?.map(Location::LocalPath),
-                },
+            upload(
+                context,
+                name,
+                path,
                 target_path.unwrap_or_default(),
-            );
-            load::upload(
-                &context.connect().await?,
-                vec![(ContentRole::Data, &mut content)],
+                overwrite,
             )
-            .await?;
-            let uri = blob::join(
-                &format!("azureml://datastores/{name}/paths/"),
-                path.trim_start_matches('/'),
-            );
-            workspaces()
-                .await?
-                .add_datastore_files(AddDatastoreFilesRequest {
-                    workspace,
-                    name,
-                    path,
-                    content: Some(content),
-                    overwrite,
-                })
-                .await?;
-            terminal::step("Uploaded", format!("to {uri}"));
+            .await?
         }
     }
     DONE
+}
+
+async fn create(context: &Context, arguments: Create) -> anyhow::Result<()> {
+    let Create {
+        file,
+        name,
+        path,
+        mut datastore_type,
+        tags,
+        overrides,
+    } = arguments;
+    if file.is_none() {
+        datastore_type.get_or_insert_with(|| "folder".into());
+    }
+    let flags = [
+        ("--name", "name", name),
+        ("--type", "type", datastore_type),
+        ("--path", "path", path_flag(path.as_ref())?),
+    ];
+    let document = overrides.load(file.as_deref(), &flags, &tags, Kind::Datastore)?;
+    let Definition::Datastore(datastore) = document.definition else {
+        unreachable!("it was validated as a datastore")
+    };
+
+    let request = PutDatastoreRequest {
+        workspace: context.workspace.clone(),
+        datastore: Some(datastore),
+    };
+    let mut workspaces = context.connect().await?.workspaces();
+    let stored = workspaces.put_datastore(request).await?;
+    context.output.print(show(stored.get_ref()), table::fields)
+}
+
+async fn upload(
+    context: &Context,
+    name: String,
+    source: PathBuf,
+    target: String,
+    overwrite: bool,
+) -> anyhow::Result<()> {
+    let mut content = Content {
+        location: path_flag(Some(&source))?.map(Location::LocalPath),
+    };
+    let connection = context.connect().await?;
+    load::upload(&connection, vec![(ContentRole::Data, &mut content)]).await?;
+
+    let root = format!("azureml://datastores/{name}/paths/");
+    let uri = blob::join(&root, target.trim_start_matches('/'));
+    let request = AddDatastoreFilesRequest {
+        workspace: context.workspace.clone(),
+        name,
+        path: target,
+        content: Some(content),
+        overwrite,
+    };
+    connection.workspaces().add_datastore_files(request).await?;
+    terminal::step("Uploaded", format!("to {uri}"));
+    Ok(())
 }
 
 fn show(datastore: &Datastore) -> Value {

@@ -6,14 +6,14 @@ use clap::Args;
 use runyard_agent::doctor::{self, Finding, Verdict};
 use runyard_client::Connection;
 use runyard_proto::JoinToken;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Exit;
 use crate::{
     connect::{Context, find_scheduler},
     error::bad_input,
     home::Home,
-    output::{json::optional, table},
+    output::json::optional,
 };
 
 #[derive(Args)]
@@ -32,10 +32,10 @@ pub struct Arguments {
 }
 
 pub async fn run(context: &Context, Arguments { join, dir }: Arguments) -> Exit {
-    let folder = dir.map_or_else(
-        || Home::locate().map(|home| home.path().into()),
-        |dir| Ok(std::path::absolute(dir)?),
-    )?;
+    let folder = match dir {
+        Some(dir) => std::path::absolute(dir)?,
+        None => Home::locate()?.path().into(),
+    };
     let connection = match (join, doctor::connection_of(&folder)?) {
         (Some(text), _) => {
             let token = JoinToken::from_text(&text)
@@ -51,27 +51,22 @@ pub async fn run(context: &Context, Arguments { join, dir }: Arguments) -> Exit 
         doctor::disk(&folder),
     ];
     findings.extend(doctor::scheduler(connection.as_ref()).await);
-    let show = |Finding {
-                    check,
-                    verdict,
-                    detail,
-                    remedy,
-                }: &Finding| {
-        let status = match verdict {
-            Verdict::Ok => "ok",
-            Verdict::Warning => "warning",
-            Verdict::Failed => "failed",
-        };
-        json!({"check": check, "status": status, "detail": detail, "remedy": optional(remedy)})
-    };
+
+    let shown = findings.iter().map(show).collect();
     context
         .output
-        .print(findings.iter().map(show).collect(), |all| {
-            table::rows(all, &["check", "status", "detail", "remedy"])
-        })?;
-    Ok(ExitCode::from(u8::from(
-        findings
-            .iter()
-            .any(|finding| finding.verdict == Verdict::Failed),
-    )))
+        .print_rows(shown, &["check", "status", "detail", "remedy"])?;
+    let has_failed = findings
+        .iter()
+        .any(|finding| finding.verdict == Verdict::Failed);
+    Ok(ExitCode::from(u8::from(has_failed)))
+}
+
+fn show(finding: &Finding) -> Value {
+    let status = match finding.verdict {
+        Verdict::Ok => "ok",
+        Verdict::Warning => "warning",
+        Verdict::Failed => "failed",
+    };
+    json!({"check": finding.check, "status": status, "detail": finding.detail, "remedy": optional(finding.remedy)})
 }

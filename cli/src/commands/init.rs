@@ -33,9 +33,10 @@ pub struct Arguments {
 
 pub fn run(Arguments { folder }: &Arguments) -> Exit {
     let files = FILES.map(|(path, content)| (folder.join(path), content));
-    if let Some((path, _)) = files.iter().find(|(path, content)| {
+    let conflict = files.iter().find(|(path, content)| {
         path.exists() && fs::read(path).ok().as_deref() != Some(content.as_bytes())
-    }) {
+    });
+    if let Some((path, _)) = conflict {
         return Err(bad_input(
             format!("{} exists, and nothing was written", path.display()),
             "choose another folder",

@@ -5,7 +5,7 @@ use std::{fs, io::Write};
 use anyhow::Context as _;
 use clap::Args;
 use runyard_client::Connection;
-use runyard_proto::{JoinToken, Role, WhoAmIRequest};
+use runyard_proto::{JoinToken, Role, User, WhoAmIRequest};
 
 use super::{DONE, Exit, configure, user};
 use crate::{
@@ -27,82 +27,81 @@ pub struct Arguments {
     fingerprint: Option<String>,
 }
 
-pub async fn log_in(
-    context: &Context,
-    Arguments {
+fn read_login(arguments: Arguments) -> anyhow::Result<JoinToken> {
+    let Arguments {
         server,
         fingerprint,
-    }: Arguments,
-) -> Exit {
-    // Somebody will paste the login itself there.
-    let given = match server.as_deref().and_then(JoinToken::from_text) {
-        Some(login) => login,
-        None => {
-            let secret = input::read_secret("The login or token")?.trim().to_owned();
-            match (
-                JoinToken::from_text(&secret),
-                server.as_deref().map(parse_addresses),
-            ) {
-                (Some(login), addresses) => JoinToken {
-                    addresses: addresses.unwrap_or(login.addresses),
-                    ..login
-                },
-                (None, Some(addresses)) => JoinToken {
-                    addresses,
-                    secret,
-                    fingerprint: fingerprint.unwrap_or_default(),
-                    ..JoinToken::default()
-                },
-                (None, None) => {
-                    return Err(bad_input(
-                        "that is not a whole login",
-                        "copy `login` from `runyard token create`, or name the scheduler of a bare token",
-                    ));
-                }
-            }
-        }
-    };
-    let me = Connection::with_token(&given)?
+    } = arguments;
+    // Somebody will paste the login itself in place of the address.
+    if let Some(login) = server.as_deref().and_then(JoinToken::from_text) {
+        return Ok(login);
+    }
+    let secret = input::read_secret("The login or token")?.trim().to_owned();
+    let addresses = server.as_deref().map(parse_addresses);
+    match (JoinToken::from_text(&secret), addresses) {
+        (Some(login), addresses) => Ok(JoinToken {
+            addresses: addresses.unwrap_or(login.addresses),
+            ..login
+        }),
+        (None, Some(addresses)) => Ok(JoinToken {
+            addresses,
+            secret,
+            fingerprint: fingerprint.unwrap_or_default(),
+            ..JoinToken::default()
+        }),
+        (None, None) => Err(bad_input(
+            "that is not a whole login",
+            "copy `login` from `runyard token create`, or name the scheduler of a bare token",
+        )),
+    }
+}
+
+fn save_login(home: &Home, login: &JoinToken) -> anyhow::Result<()> {
+    // Only its owner can read a temporary file.
+    let mut file = tempfile::NamedTempFile::new_in(home.path())?;
+    file.write_all(login.to_text().as_bytes())?;
+    file.persist(home.login_file())?;
+    Ok(())
+}
+
+pub async fn log_in(context: &Context, arguments: Arguments) -> Exit {
+    let login = read_login(arguments)?;
+    let me = Connection::with_token(&login)?
         .people()
         .who_am_i(WhoAmIRequest {})
         .await?
         .into_inner();
     let home = Home::locate()?;
     home.create()?;
-    let save = || {
-        // Only its owner can read it.
-        let mut file = tempfile::NamedTempFile::new_in(home.path())?;
-        file.write_all(given.to_text().as_bytes())?;
-        anyhow::Ok(file.persist(home.login_file())?)
-    };
-    save().with_context(|| format!("cannot write {}", home.login_file().display()))?;
+    save_login(&home, &login)
+        .with_context(|| format!("cannot write {}", home.login_file().display()))?;
     terminal::step(
         "Logged in",
-        format!("as {} to {}", me.name, given.addresses[0]),
+        format!("as {} to {}", me.name, login.addresses[0]),
     );
-    if variable("RUNYARD_SERVER")
-        .or(variable("RUNYARD_TOKEN"))
-        .is_some()
-    {
+
+    if variable("RUNYARD_SERVER").is_some() || variable("RUNYARD_TOKEN").is_some() {
         terminal::warn("RUNYARD_SERVER or RUNYARD_TOKEN is set, and comes first");
     }
-    let in_use = Some(configure::default_workspace())
-        .filter(|name| !name.is_empty())
-        .unwrap_or("default".into());
-    if let Some((other, _)) = me
-        .roles
-        .iter()
-        .find(|(_, role)| **role != Role::Unspecified as i32)
-        .filter(|_| !me.admin && !me.roles.contains_key(&in_use))
-    {
+    warn_if_no_role(&me);
+    context.output.print(user::show(&me), table::fields)?;
+    DONE
+}
+
+fn warn_if_no_role(user: &User) {
+    let mut in_use = configure::default_workspace();
+    if in_use.is_empty() {
+        in_use = "default".into();
+    }
+    if user.admin || user.roles.contains_key(&in_use) {
+        return;
+    }
+    let has_role = |(_, role): &(&String, &i32)| **role != Role::Unspecified as i32;
+    if let Some((other, _)) = user.roles.iter().find(has_role) {
         terminal::warn(format!(
             "you have no role in the workspace {in_use}; use `runyard configure --defaults workspace={other}`"
         ));
     }
-    context
-        .output
-        .print(user::show(&me), table::fields)
-        .and(DONE)
 }
 
 pub fn log_out() -> Exit {

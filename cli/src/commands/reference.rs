@@ -9,7 +9,7 @@ use super::{DONE, Exit};
 use crate::Arguments;
 
 pub fn completions(shell: clap_complete::Shell) -> Exit {
-    // Straight to a closed pipe, it would panic.
+    // `generate` would panic if it wrote straight to a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "runyard", &mut script);
     std::io::stdout().write_all(&script)?;

@@ -5,15 +5,20 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use console::style;
 use runyard_proto::{
-    ComputeSpec, Datastore, DatastoreType, FileType, FollowRunRequest, GetComputeRequest,
-    GetDatastoreRequest, PutComputeRequest, PutDatastoreRequest, PutWorkspaceRequest, Run,
-    RunStatus, SubmitRunRequest, text,
+    ComputeSpec, Datastore, DatastoreType, Deployment, Endpoint, FileType, FollowRunRequest,
+    GetDatastoreRequest, PutDatastoreRequest, PutWorkspaceRequest, Run, RunStatus,
+    SubmitRunRequest, text,
 };
-use runyard_spec::Definition;
+use runyard_spec::{Definition, Document};
 use serde_json::Value;
 use tonic::Code;
 
-use super::{Exit, compute::instance, endpoint::rollout, job::results};
+use super::{
+    Exit,
+    compute::{attach::attach_missing, get_compute, instance, put_compute},
+    endpoint::rollout,
+    job::results,
+};
 use crate::{
     connect::Context,
     follow::{self, Display, LogTarget},
@@ -36,35 +41,61 @@ pub struct Arguments {
     overrides: Overrides,
 }
 
-pub async fn run(
-    context: &Context,
-    Arguments {
+/// What is left to do once the documents' computes, assets and the like exist.
+#[derive(Default)]
+struct Pending {
+    jobs: Vec<SubmitRunRequest>,
+    endpoints: Vec<Endpoint>,
+    deployments: Vec<Deployment>,
+}
+
+pub async fn run(context: &Context, arguments: Arguments) -> Exit {
+    let Arguments {
         mut paths,
         rebuild,
         mut overrides,
-    }: Arguments,
-) -> Exit {
+    } = arguments;
     // `--set` takes several values, and so also the paths that follow it.
-    paths.extend(
-        overrides
-            .set
-            .extract_if(.., |value| {
-                !value.contains('=') && Path::new(value).exists()
-            })
-            .map(PathBuf::from),
-    );
-    let (mut requests, mut endpoints, mut deployments) = (Vec::new(), Vec::new(), Vec::new());
-    for document in project::load(&paths, &overrides)? {
+    let is_path = |value: &mut String| !value.contains('=') && Path::new(value).exists();
+    paths.extend(overrides.set.extract_if(.., is_path).map(PathBuf::from));
+
+    let documents = project::load(&paths, &overrides)?;
+    let pending = apply(context, documents, rebuild).await?;
+    let submitted = submit_all(context, pending.jobs).await?;
+
+    let log_target = if context.output.is_for_a_person() {
+        LogTarget::Stdout
+    } else {
+        LogTarget::Stderr
+    };
+    let display = Display::with_stages(log_target, submitted.len());
+    let ended = follow_all(context, &submitted, &display).await?;
+    print_results(context, &ended).await?;
+
+    // Deployments come last, since they may serve what the jobs have trained.
+    if ended.iter().all(|run| run.status() == RunStatus::Completed) {
+        rollout::set_up(context, pending.endpoints, pending.deployments).await?;
+    }
+    Ok(follow::exit_code(&ended))
+}
+
+async fn apply(
+    context: &Context,
+    documents: Vec<Document>,
+    rebuild: bool,
+) -> anyhow::Result<Pending> {
+    let mut pending = Pending::default();
+    for document in documents {
         let document = load::complete(context, document).await?;
         match document.definition {
-            Definition::Schedule(schedule) => terminal::step(
-                "Scheduled",
-                super::schedule::put(context, *schedule).await?.name,
-            ),
+            Definition::Schedule(schedule) => {
+                let schedule = super::schedule::put(context, *schedule).await?;
+                terminal::step("Scheduled", schedule.name);
+            }
             Definition::Compute(spec) => get_or_create_compute(context, *spec).await?,
             Definition::Instance(new) => instance::get_or_create(context, *new).await?,
-            Definition::Endpoint(endpoint) => endpoints.push(*endpoint),
-            Definition::Deployment(deployment) => deployments.push(*deployment),
+            Definition::Endpoint(endpoint) => pending.endpoints.push(*endpoint),
+            Definition::Deployment(deployment) => pending.deployments.push(*deployment),
             Definition::Asset(asset) => {
                 let reply = load::create_asset(context, *asset).await?;
                 let asset = reply.asset.unwrap_or_default();
@@ -78,78 +109,73 @@ pub async fn run(
                     "Created",
                     format!("workspace {}; `-w` selects it", workspace.name),
                 );
-                context
-                    .connect()
-                    .await?
-                    .workspaces()
-                    .put_workspace(PutWorkspaceRequest {
-                        workspace: Some(workspace),
-                    })
-                    .await?;
+                let request = PutWorkspaceRequest {
+                    workspace: Some(workspace),
+                };
+                let mut workspaces = context.connect().await?.workspaces();
+                workspaces.put_workspace(request).await?;
             }
             Definition::Datastore(datastore) => get_or_create_datastore(context, datastore).await?,
             Definition::CheckedOnly { .. } => unreachable!("it was refused as unsupported"),
             Definition::Job(job) => {
-                requests.push(SubmitRunRequest {
-                    rebuild,
-                    ..load::prepare(context, *job, &document.warnings).await?
-                });
+                let request = load::prepare(context, *job, &document.warnings).await?;
+                pending.jobs.push(SubmitRunRequest { rebuild, ..request });
             }
         }
     }
-    // If one would be refused, none is submitted. The first needs no trial, since nothing comes before it.
+    Ok(pending)
+}
+
+/// If any job would be refused, none is submitted.
+async fn submit_all(
+    context: &Context,
+    requests: Vec<SubmitRunRequest>,
+) -> anyhow::Result<Vec<Run>> {
+    // The first needs no dry run, since nothing is submitted before it.
     for request in requests.iter().skip(1) {
-        context
-            .connect()
-            .await?
-            .runs()
-            .submit_run(SubmitRunRequest {
-                validate_only: true,
-                ..request.clone()
-            })
-            .await?;
+        let dry_run = SubmitRunRequest {
+            validate_only: true,
+            ..request.clone()
+        };
+        context.connect().await?.runs().submit_run(dry_run).await?;
     }
+
     let mut submitted = Vec::new();
     for request in requests {
         let run = load::submit(context, request).await?;
-        terminal::step(
-            "Submitted",
-            format!("{} to {}", title(&json::run(&run)), run.compute),
-        );
+        let title = title(&json::run(&run));
+        terminal::step("Submitted", format!("{title} to {}", run.compute));
         submitted.push(run);
     }
-    let display = Display::with_stages(
-        if context.output.is_for_a_person() {
-            LogTarget::Stdout
-        } else {
-            LogTarget::Stderr
-        },
-        submitted.len(),
-    );
-    submitted.iter().for_each(|run| display.show_run(run));
-    let request = |run: &Run| FollowRunRequest {
-        name: run.name.clone(),
-        ..FollowRunRequest::default()
-    };
-    let ended = futures::future::try_join_all(
-        submitted
-            .iter()
-            .map(|run| follow::follow(context, request(run), &display)),
-    )
-    .await?;
+    Ok(submitted)
+}
 
+async fn follow_all(
+    context: &Context,
+    runs: &[Run],
+    display: &Display,
+) -> anyhow::Result<Vec<Run>> {
+    for run in runs {
+        display.show_run(run);
+    }
+    let followers = runs.iter().map(|run| {
+        let request = FollowRunRequest {
+            name: run.name.clone(),
+            ..FollowRunRequest::default()
+        };
+        follow::follow(context, request, display)
+    });
+    futures::future::try_join_all(followers).await
+}
+
+async fn print_results(context: &Context, runs: &[Run]) -> anyhow::Result<()> {
     let mut all = Vec::new();
-    for run in &ended {
+    for run in runs {
+        let read_metrics = async |_| results::metrics(context, &run.name, 0, false).await;
+        let read_files = async |_| results::files(context, &run.name, 0).await;
         let mut shown = json::run(run);
-        shown["metrics"] = context
-            .retry(
-                || 0,
-                async |_| results::metrics(context, &run.name, 0, false).await,
-            )
-            .await?;
-        let files = context
-            .retry(|| 0, async |_| results::files(context, &run.name, 0).await)
-            .await?;
+        shown["metrics"] = context.retry(|| 0, read_metrics).await?;
+        let files = context.retry(|| 0, read_files).await?;
         shown["files"] = files
             .iter()
             .filter(|file| file.r#type() != FileType::Folder)
@@ -158,52 +184,39 @@ pub async fn run(
         all.push(shown);
     }
     context.output.print(all.into(), |all| {
-        all.as_array()
+        let summaries: Vec<_> = all
+            .as_array()
             .into_iter()
             .flatten()
             .map(summarize)
-            .collect::<Vec<_>>()
-            .join("\n")
-    })?;
-    // They come last, since they may serve what the jobs have trained.
-    if ended.iter().all(|run| run.status() == RunStatus::Completed) {
-        rollout::set_up(context, endpoints, deployments).await?;
-    }
-    Ok(follow::exit_code(&ended))
+            .collect();
+        summaries.join("\n")
+    })
 }
 
 /// Others may be using a compute that exists, so a job's folder does not change it.
 async fn get_or_create_compute(context: &Context, spec: ComputeSpec) -> anyhow::Result<()> {
-    let mut computes = context.connect().await?.computes();
-    let (word, compute) = match computes
-        .get_compute(GetComputeRequest {
-            name: spec.name.clone(),
-        })
-        .await
-    {
-        Err(status) if status.code() == Code::NotFound => (
-            "Created",
-            computes
-                .put_compute(PutComputeRequest {
-                    compute: Some(spec.clone()),
-                })
-                .await?,
-        ),
+    let connection = context.connect().await?;
+    let (verb, compute) = match get_compute(&connection, &spec.name).await {
+        Err(status) if status.code() == Code::NotFound => {
+            ("Created", put_compute(&connection, spec.clone()).await?)
+        }
         found => ("Found", found?),
     };
-    let actual = compute.into_inner().spec.unwrap_or_default();
-    let described = match actual.is_attached() {
-        true => format!("attached compute {}", actual.name),
-        false => format!(
+    let actual = compute.spec.unwrap_or_default();
+    let described = if actual.is_attached() {
+        format!("attached compute {}", actual.name)
+    } else {
+        format!(
             "cluster {}, of {} to {}",
             actual.name,
             actual.min_instances,
             text::counted(actual.max_instances, "node")
-        ),
+        )
     };
-    terminal::step(word, described);
-    super::compute::attach::attach_missing(&context.connect().await?, spec.hosts.clone(), &actual)
-        .await?;
+    terminal::step(verb, described);
+    attach_missing(&connection, spec.hosts.clone(), &actual).await?;
+
     let policy = |spec: &ComputeSpec| {
         (
             spec.size.to_lowercase(),
@@ -223,18 +236,14 @@ async fn get_or_create_compute(context: &Context, spec: ComputeSpec) -> anyhow::
 
 /// A file in a repository usually has no credentials, and must not take away those that are stored.
 async fn get_or_create_datastore(context: &Context, datastore: Datastore) -> anyhow::Result<()> {
-    let (mut workspaces, workspace, name) = (
-        context.connect().await?.workspaces(),
-        context.workspace.clone(),
-        datastore.name.clone(),
-    );
-    let found = match workspaces
-        .get_datastore(GetDatastoreRequest {
-            workspace: workspace.clone(),
-            name: name.clone(),
-        })
-        .await
-    {
+    let mut workspaces = context.connect().await?.workspaces();
+    let workspace = context.workspace.clone();
+    let name = datastore.name.clone();
+    let request = GetDatastoreRequest {
+        workspace: workspace.clone(),
+        name: name.clone(),
+    };
+    let found = match workspaces.get_datastore(request).await {
         Err(status) if status.code() == Code::NotFound => None,
         found => Some(found?.into_inner()).filter(|found| found.r#type() != DatastoreType::BuiltIn),
     };
@@ -243,14 +252,13 @@ async fn get_or_create_datastore(context: &Context, datastore: Datastore) -> any
         format!("datastore {name}"),
     );
     match found {
-        None => drop(
-            workspaces
-                .put_datastore(PutDatastoreRequest {
-                    workspace,
-                    datastore: Some(datastore),
-                })
-                .await?,
-        ),
+        None => {
+            let request = PutDatastoreRequest {
+                workspace,
+                datastore: Some(datastore),
+            };
+            workspaces.put_datastore(request).await?;
+        }
         Some(found) if found.location == datastore.location => {}
         Some(_) => terminal::warn(format!(
             "{name} differs from its file, and stays as it is; `runyard datastore create -f FILE` changes it"
@@ -261,8 +269,8 @@ async fn get_or_create_datastore(context: &Context, datastore: Datastore) -> any
 
 /// The run's name, and what its file calls it.
 fn title(run: &Value) -> String {
-    let [name, display_name] =
-        ["name", "display_name"].map(|key| run[key].as_str().unwrap_or_default());
+    let name = run["name"].as_str().unwrap_or_default();
+    let display_name = run["display_name"].as_str().unwrap_or_default();
     if name == display_name {
         name.into()
     } else {
@@ -289,11 +297,12 @@ fn summarize(run: &Value) -> String {
             &files.iter().take(MAX_FILES_LISTED).cloned().collect(),
         ));
         let more = files.len().saturating_sub(MAX_FILES_LISTED);
-        sections
-            .extend((more > 0).then(|| format!("… and {more} more: runyard job files -n {name}")));
-        sections.extend(
-            (files.len() > 1).then(|| format!("To get them: runyard job download --all -n {name}")),
-        );
+        if more > 0 {
+            sections.push(format!("… and {more} more: runyard job files -n {name}"));
+        }
+        if files.len() > 1 {
+            sections.push(format!("To get them: runyard job download --all -n {name}"));
+        }
     }
     sections.join("\n\n")
 }

@@ -1,6 +1,6 @@
 //! `runyard schedule`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
@@ -53,44 +53,28 @@ pub struct Named {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (workspace, disable) = (
-        context.workspace.clone(),
-        matches!(command, Command::Disable(_)),
-    );
+    let workspace = context.workspace.clone();
+    let disable = matches!(command, Command::Disable(_));
     let schedules = async || anyhow::Ok(context.connect().await?.schedules());
     let shown = match command {
         Command::Create {
             file,
             name,
             overrides,
-        } => {
-            let document = overrides.load(
-                Some(&file),
-                &[("--name", "name", name)],
-                &Tags::default(),
-                Kind::Schedule,
-            )?;
-            let Definition::Schedule(schedule) =
-                load::complete(context, document).await?.definition
-            else {
-                unreachable!("it was validated as a schedule")
-            };
-            put(context, *schedule).await?
+        } => create(context, &file, name, &overrides).await?,
+        Command::Show(Named { name, .. }) => {
+            let request = ScheduleName { workspace, name };
+            schedules().await?.get_schedule(request).await?.into_inner()
         }
-        Command::Show(Named { name, .. }) => schedules()
-            .await?
-            .get_schedule(ScheduleName { workspace, name })
-            .await?
-            .into_inner(),
-        Command::Enable(Named { name, .. }) | Command::Disable(Named { name, .. }) => schedules()
-            .await?
-            .enable_schedule(EnableScheduleRequest {
+        Command::Enable(Named { name, .. }) | Command::Disable(Named { name, .. }) => {
+            let request = EnableScheduleRequest {
                 workspace,
                 name,
                 disable,
-            })
-            .await?
-            .into_inner(),
+            };
+            let changed = schedules().await?.enable_schedule(request).await?;
+            changed.into_inner()
+        }
         Command::List => {
             let mut list = context
                 .output
@@ -100,9 +84,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 .list_schedules(ListSchedulesRequest { workspace })
                 .await?
                 .into_inner();
-            all.schedules
-                .iter()
-                .try_for_each(|it| list.push(schedule::json(it)))?;
+            for found in &all.schedules {
+                list.push(schedule::json(found))?;
+            }
             return list.finish().and(DONE);
         }
         Command::Trigger(Named { name, .. }) => {
@@ -111,15 +95,8 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 name,
                 idempotency_key: load::idempotency_key(),
             };
-            return print_run(
-                context,
-                schedules()
-                    .await?
-                    .trigger_schedule(request)
-                    .await?
-                    .get_ref(),
-            )
-            .and(DONE);
+            let run = schedules().await?.trigger_schedule(request).await?;
+            return print_run(context, run.get_ref()).and(DONE);
         }
         Command::Delete(Named { name, .. }) => {
             schedules()
@@ -137,6 +114,21 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         .output
         .print(schedule::json(&shown), table::fields)
         .and(DONE)
+}
+
+async fn create(
+    context: &Context,
+    file: &Path,
+    name: Option<String>,
+    overrides: &Overrides,
+) -> anyhow::Result<Schedule> {
+    let flags = [("--name", "name", name)];
+    let document = overrides.load(Some(file), &flags, &Tags::default(), Kind::Schedule)?;
+    let document = load::complete(context, document).await?;
+    let Definition::Schedule(schedule) = document.definition else {
+        unreachable!("it was validated as a schedule")
+    };
+    put(context, *schedule).await
 }
 
 pub async fn put(context: &Context, mut schedule: Schedule) -> anyhow::Result<Schedule> {

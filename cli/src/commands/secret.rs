@@ -43,13 +43,11 @@ pub struct Sharing {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (secrets, workspace) = (
-        async || anyhow::Ok(context.connect().await?.secrets()),
-        context.workspace.clone(),
-    );
+    let secrets = async || anyhow::Ok(context.connect().await?.secrets());
+    let workspace = context.workspace.clone();
     let request = match command {
         Command::Set(Named { name }) => {
-            // It may be NAME=value, so it is not repeated.
+            // The name may be a mistyped NAME=value, so the error does not repeat it.
             runyard_spec::names::secret(&name).map_err(|_| {
                 bad_input(
                     "a secret's name is letters, digits and `_`",
@@ -73,18 +71,11 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             ..SetSecretRequest::default()
         },
         Command::List => {
-            let all = secrets()
-                .await?
-                .list_secrets(ListSecretsRequest { workspace })
-                .await?
-                .into_inner()
-                .secrets;
-            return context
-                .output
-                .print(all.iter().map(show).collect(), |all| {
-                    table::rows(all, &["name", "owner", "shared_with", "updated_at"])
-                })
-                .and(DONE);
+            let request = ListSecretsRequest { workspace };
+            let listed = secrets().await?.list_secrets(request).await?.into_inner();
+            let shown = listed.secrets.iter().map(show).collect();
+            let columns = ["name", "owner", "shared_with", "updated_at"];
+            return context.output.print_rows(shown, &columns).and(DONE);
         }
         Command::Delete(Named { name }) => {
             secrets()

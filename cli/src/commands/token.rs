@@ -54,15 +54,16 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             };
             let made = people.create_token(request).await?.into_inner();
             let mut shown = show(&made.token.unwrap_or_default());
-            // A table would wrap these, and they are to be copied.
-            let for_a_person = format!(
+            // A table would wrap the login and the token, which are to be copied.
+            let text = format!(
                 "{}\n\nFor `runyard login`:\n{}\n\nFor MLflow and RUNYARD_TOKEN:\n{}",
                 table::fields(&shown),
                 made.login,
                 made.secret
             );
-            (shown["token"], shown["login"]) = (made.secret.into(), made.login.into());
-            context.output.print(shown, |_| for_a_person)?;
+            shown["token"] = made.secret.into();
+            shown["login"] = made.login.into();
+            context.output.print(shown, |_| text)?;
         }
         Command::List { user } => {
             let tokens = people
@@ -72,11 +73,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 .await?
                 .into_inner()
                 .tokens;
-            context
-                .output
-                .print(tokens.iter().map(show).collect(), |all| {
-                    table::rows(all, &["id", "user", "description", "expires_at", "expired"])
-                })?;
+            let shown = tokens.iter().map(show).collect();
+            let columns = ["id", "user", "description", "expires_at", "expired"];
+            context.output.print_rows(shown, &columns)?;
         }
         Command::Revoke { id } => {
             let notes = people
@@ -88,7 +87,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 .into_inner()
                 .notes;
             terminal::step("Revoked", format!("token {id}"));
-            notes.iter().for_each(terminal::warn);
+            for note in &notes {
+                terminal::warn(note);
+            }
         }
     }
     DONE

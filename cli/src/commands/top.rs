@@ -19,7 +19,7 @@ use crate::{
     output::{json, table},
 };
 
-const REFRESH: Duration = Duration::from_secs(1);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 /// A table needs its heading, a row, and a line that says what is left out.
 const MIN_LINES: usize = 3;
 
@@ -44,60 +44,54 @@ pub async fn run(context: &Context, Arguments { name, once }: Arguments) -> Exit
         compute: name.unwrap_or_default(),
     };
     let read = async || {
-        anyhow::Ok(
-            context
-                .connect()
-                .await?
-                .computes()
-                .get_overview(request.clone())
-                .await?
-                .into_inner(),
-        )
+        let mut computes = context.connect().await?.computes();
+        let overview = computes.get_overview(request.clone()).await?;
+        anyhow::Ok(overview.into_inner())
     };
     let mut overview = read().await?;
     if once || !(context.output.is_for_a_person() && io::stdout().is_terminal()) {
         let whole = |_: &Value| {
-            [summary(&overview)]
-                .into_iter()
-                .chain(tables(&overview))
-                .collect::<Vec<_>>()
-                .join("\n\n")
+            let mut sections = vec![summary(&overview)];
+            sections.extend(tables(&overview));
+            sections.join("\n\n")
         };
         return context.output.print(as_json(&overview), whole).and(DONE);
     }
+
     context.is_committed.set(true);
     // What is on the screen scrolls away, and is not overwritten.
-    write!(
-        io::stdout(),
-        "{}",
-        "\n".repeat(Term::stdout().size().0.into())
-    )?;
+    let (height, _) = Term::stdout().size();
+    write!(io::stdout(), "{}", "\n".repeat(height.into()))?;
     let mut heading = summary(&overview);
     loop {
         draw(&heading, tables(&overview))?;
-        tokio::time::sleep(REFRESH).await;
+        tokio::time::sleep(REFRESH_INTERVAL).await;
         match read().await {
-            Ok(current) => (heading, overview) = (summary(&current), current),
+            Ok(current) => {
+                heading = summary(&current);
+                overview = current;
+            }
             Err(_) => {
                 heading = style("The scheduler does not answer. This is what it last said.")
                     .red()
                     .to_string();
-                context.look_again().await;
+                context.rediscover().await;
             }
         }
     }
 }
 
 fn as_json(overview: &Overview) -> Value {
-    let compute = |it: &ComputeOverview| {
+    let compute = |compute: &ComputeOverview| {
         json!({
-            "name": it.name,
-            "nodes": it.nodes.iter().map(json::node).collect::<Value>(),
-            "queued_runs": it.queued_runs,
-            "queue": it.queue.iter().map(queued).collect::<Value>(),
+            "name": compute.name,
+            "nodes": compute.nodes.iter().map(json::node).collect::<Value>(),
+            "queued_runs": compute.queued_runs,
+            "queue": compute.queue.iter().map(queued).collect::<Value>(),
         })
     };
-    let user = |it: &UserShare| json!({"name": it.name, "held": it.held, "recent": it.recent});
+    let user =
+        |user: &UserShare| json!({"name": user.name, "held": user.held, "recent": user.recent});
     json!({
         "computes": overview.computes.iter().map(compute).collect::<Value>(),
         "users": overview.users.iter().map(user).collect::<Value>(),
@@ -116,111 +110,147 @@ fn nodes(overview: &Overview) -> impl Iterator<Item = (&ComputeOverview, &Node)>
         .flat_map(|compute| compute.nodes.iter().map(move |node| (compute, node)))
 }
 
-/// Each GPU once, with a node that has its machine, and its number there.
-fn gpus(overview: &Overview) -> Vec<(&Node, usize, &GpuState)> {
+struct ListedGpu<'a> {
+    /// A node on the GPU's machine: the attached node, rather than a pool's part of it.
+    node: &'a Node,
+    /// The GPU's number on its machine.
+    number: usize,
+    state: &'a GpuState,
+}
+
+/// Each GPU once, though several nodes may share its machine.
+fn gpus(overview: &Overview) -> Vec<ListedGpu<'_>> {
     let mut seen = BTreeMap::new();
-    for (_, node) in nodes(overview).filter(|(_, node)| node.capacity.is_some_and(|it| it.gpus > 0))
-    {
-        for (number, gpu) in node.gpu_states.iter().enumerate() {
-            let known = seen
-                .entry((node.machine.as_ref().map(|it| &it.id), &gpu.uuid))
-                .or_insert((node, number, gpu));
-            known.0 = if node.host.is_empty() && !known.0.host.is_empty() {
-                node
-            } else {
-                known.0
-            };
+    for (_, node) in nodes(overview) {
+        if node.capacity.is_none_or(|capacity| capacity.gpus == 0) {
+            continue;
+        }
+        let machine_id = node.machine.as_ref().map(|machine| &machine.id);
+        for (number, state) in node.gpu_states.iter().enumerate() {
+            let known = seen.entry((machine_id, &state.uuid)).or_insert(ListedGpu {
+                node,
+                number,
+                state,
+            });
+            if node.host.is_empty() && !known.node.host.is_empty() {
+                known.node = node;
+            }
         }
     }
     let mut all: Vec<_> = seen.into_values().collect();
-    all.sort_by_key(|(node, number, _)| (&node.name, *number));
+    all.sort_by_key(|gpu| (&gpu.node.name, gpu.number));
     all
 }
 
 fn summary(overview: &Overview) -> String {
-    let (gpus, queued) = (
-        gpus(overview),
-        overview
-            .computes
-            .iter()
-            .map(|it| it.queued_runs)
-            .sum::<u64>(),
-    );
-    let (busy, count) = (
-        nodes(overview)
-            .filter(|(_, node)| !node.runs.is_empty())
-            .count(),
-        nodes(overview).count(),
-    );
-    let held = gpus.iter().filter(|(.., gpu)| !gpu.runs.is_empty()).count();
-    let (nodes, gpus) = (
-        text::counted(count, "node"),
-        text::counted(gpus.len(), "GPU"),
-    );
+    let gpus = gpus(overview);
+    let held = gpus.iter().filter(|gpu| !gpu.state.runs.is_empty()).count();
+    let busy = nodes(overview)
+        .filter(|(_, node)| !node.runs.is_empty())
+        .count();
+    let queued: u64 = overview
+        .computes
+        .iter()
+        .map(|compute| compute.queued_runs)
+        .sum();
     format!(
-        "{busy} of {nodes} busy, {held} of {gpus} given out, {} queued",
+        "{busy} of {} busy, {held} of {} given out, {} queued",
+        text::counted(nodes(overview).count(), "node"),
+        text::counted(gpus.len(), "GPU"),
         text::counted(queued, "run")
     )
 }
 
+fn bytes_used(used: u64, total: u64) -> String {
+    format!("{} of {}", text::bytes(used), text::bytes(total))
+}
+
+fn node_row(compute: &ComputeOverview, node: &Node) -> Value {
+    let usage = if node.host.is_empty() {
+        node.usage.as_ref().zip(node.machine.as_ref())
+    } else {
+        None
+    };
+    let runs = if node.runs.is_empty() {
+        node.reason.clone()
+    } else {
+        text::some_of(&node.runs)
+    };
+    json!({
+        "node": node.name,
+        "compute": compute.name,
+        "state": node.state().name(),
+        "cpus": usage.map(|(used, all)| format!("{:.1} of {}", used.cpus, all.cpus)),
+        "memory": usage.map(|(used, all)| bytes_used(used.memory, all.memory)),
+        "runs": runs,
+    })
+}
+
+fn gpu_row(
+    ListedGpu {
+        node,
+        number,
+        state,
+    }: ListedGpu,
+) -> Value {
+    let gpu = node
+        .machine
+        .iter()
+        .flat_map(|machine| &machine.gpus)
+        .find(|gpu| gpu.uuid == state.uuid);
+    let usage = node
+        .usage
+        .iter()
+        .flat_map(|usage| &usage.gpus)
+        .find(|usage| usage.uuid == state.uuid);
+    let machine = if node.host.is_empty() {
+        &node.name
+    } else {
+        &node.host
+    };
+    let watts = usage.and_then(|usage| usage.power_watts);
+    let degrees = usage.and_then(|usage| usage.temperature_celsius);
+    let runs = if state.withheld.is_empty() {
+        text::some_of(&state.runs)
+    } else {
+        format!("withheld: it {}", state.withheld)
+    };
+    json!({
+        "gpu": format!("{machine}:{number}"),
+        "model": gpu.map(|gpu| &gpu.model),
+        "use": usage.map(|usage| format!("{}%", usage.utilization_percent)),
+        "memory": usage.zip(gpu).map(|(used, all)| bytes_used(used.memory, all.memory)),
+        "power": watts.map(|watts| format!("{watts:.0} W")),
+        "heat": degrees.map(|degrees| format!("{degrees} °C")),
+        "runs": runs,
+    })
+}
+
+fn queue_row(compute: &ComputeOverview, run: &QueuedRun) -> Value {
+    let settings = run.queue_settings.unwrap_or_default();
+    let spot = if settings.spot { ", spot" } else { "" };
+    let priority = format!("{}{spot}", settings.priority().name());
+    json!({"queued": run.name, "compute": compute.name, "owner": run.owner, "priority": priority, "asks_for": run.request})
+}
+
+fn user_row(user: &UserShare) -> Value {
+    json!({"user": user.name, "holds": format!("{:.1}", user.held), "recent_mean": format!("{:.1}", user.recent)})
+}
+
+/// The tables that have any rows.
 fn tables(overview: &Overview) -> Vec<String> {
-    let of_node = |(compute, node): (&ComputeOverview, &Node)| {
-        let used = node
-            .usage
-            .as_ref()
-            .zip(node.machine.as_ref())
-            .filter(|_| node.host.is_empty());
-        json!({
-            "node": node.name,
-            "compute": compute.name,
-            "state": node.state().name(),
-            "cpus": used.map(|(used, all)| format!("{:.1} of {}", used.cpus, all.cpus)),
-            "memory": used.map(|(used, all)| format!("{} of {}", text::bytes(used.memory), text::bytes(all.memory))),
-            "runs": if node.runs.is_empty() { node.reason.clone() } else { text::some_of(&node.runs) },
-        })
-    };
-    let of_gpu = |(node, number, state): (&Node, usize, &GpuState)| {
-        let gpu = node
-            .machine
-            .iter()
-            .flat_map(|it| &it.gpus)
-            .find(|it| it.uuid == state.uuid);
-        let usage = node
-            .usage
-            .iter()
-            .flat_map(|it| &it.gpus)
-            .find(|it| it.uuid == state.uuid);
-        json!({
-            "gpu": format!("{}:{number}", if node.host.is_empty() { &node.name } else { &node.host }),
-            "model": gpu.map(|it| &it.model),
-            "use": usage.map(|it| format!("{}%", it.utilization_percent)),
-            "memory": usage.zip(gpu).map(|(used, all)| format!("{} of {}", text::bytes(used.memory), text::bytes(all.memory))),
-            "power": usage.and_then(|it| it.power_watts).map(|watts| format!("{watts:.0} W")),
-            "heat": usage.and_then(|it| it.temperature_celsius).map(|degrees| format!("{degrees} °C")),
-            "runs": if state.withheld.is_empty() { text::some_of(&state.runs) } else { format!("withheld: it {}", state.withheld) },
-        })
-    };
-    let of_run = |compute: &ComputeOverview, run: &QueuedRun| {
-        let settings = run.queue_settings.unwrap_or_default();
-        let priority = format!(
-            "{}{}",
-            settings.priority().name(),
-            if settings.spot { ", spot" } else { "" }
-        );
-        json!({"queued": run.name, "compute": compute.name, "owner": run.owner, "priority": priority, "asks_for": run.request})
-    };
-    let of_user = |it: &UserShare| json!({"user": it.name, "holds": format!("{:.1}", it.held), "recent_mean": format!("{:.1}", it.recent)});
+    let nodes = nodes(overview).map(|(compute, node)| node_row(compute, node));
     let queue = overview
         .computes
         .iter()
-        .flat_map(|compute| compute.queue.iter().map(move |run| of_run(compute, run)));
+        .flat_map(|compute| compute.queue.iter().map(move |run| queue_row(compute, run)));
     let tables: [(Value, &[&str]); 4] = [
         (
-            nodes(overview).map(of_node).collect(),
+            nodes.collect(),
             &["node", "compute", "state", "cpus", "memory", "runs"],
         ),
         (
-            gpus(overview).into_iter().map(of_gpu).collect(),
+            gpus(overview).into_iter().map(gpu_row).collect(),
             &["gpu", "model", "use", "memory", "power", "heat", "runs"],
         ),
         (
@@ -228,7 +258,7 @@ fn tables(overview: &Overview) -> Vec<String> {
             &["queued", "compute", "owner", "priority", "asks_for"],
         ),
         (
-            overview.users.iter().map(of_user).collect(),
+            overview.users.iter().map(user_row).collect(),
             &["user", "holds", "recent_mean"],
         ),
     ];
@@ -242,38 +272,40 @@ fn tables(overview: &Overview) -> Vec<String> {
 /// The longest tables are cut until all fit the screen.
 fn draw(heading: &str, tables: Vec<String>) -> io::Result<()> {
     let (height, width) = Term::stdout().size();
-    let needed = |most: usize| {
+    let needed = |max_lines: usize| {
         1 + tables
             .iter()
-            .map(|table| 1 + table.lines().count().min(most))
+            .map(|table| 1 + table.lines().count().min(max_lines))
             .sum::<usize>()
     };
-    let most = (MIN_LINES..height.into())
+    let max_lines = (MIN_LINES..height.into())
         .rev()
-        .find(|most| needed(*most) < height.into())
+        .find(|max_lines| needed(*max_lines) < height.into())
         .unwrap_or(MIN_LINES);
+
     let mut lines = vec![heading.to_owned()];
     for table in &tables {
         let count = table.lines().count();
-        let shown = if count > most { most - 1 } else { count };
-        lines.extend(
-            [""].into_iter()
-                .chain(table.lines().take(shown))
-                .map(String::from),
-        );
-        lines.extend(
-            (count > shown)
-                .then(|| format!("… and {} more lines; `--once` prints all", count - shown)),
-        );
+        let shown = if count > max_lines {
+            max_lines - 1
+        } else {
+            count
+        };
+        lines.push(String::new());
+        lines.extend(table.lines().take(shown).map(String::from));
+        if count > shown {
+            lines.push(format!(
+                "… and {} more lines; `--once` prints all",
+                count - shown
+            ));
+        }
     }
-    let lines = lines.iter().take(usize::from(height).saturating_sub(1));
-    let screen: String = lines
-        .map(|line| {
-            format!(
-                "{}\x1b[K\n",
-                console::truncate_str(line, usize::from(width).saturating_sub(1), "…")
-            )
-        })
-        .collect();
-    write!(io::stdout(), "\x1b[H{screen}\x1b[J").and_then(|()| io::stdout().flush())
+
+    let mut screen = String::new();
+    for line in lines.iter().take(usize::from(height).saturating_sub(1)) {
+        screen += &console::truncate_str(line, usize::from(width).saturating_sub(1), "…");
+        screen += "\x1b[K\n";
+    }
+    write!(io::stdout(), "\x1b[H{screen}\x1b[J")?;
+    io::stdout().flush()
 }

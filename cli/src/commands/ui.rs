@@ -29,7 +29,7 @@ pub async fn run(context: &Context, arguments: &Arguments) -> Exit {
     DONE
 }
 
-/// The run is there whatever comes of this, so a failure is only a warning.
+/// The run exists whether or not its page opens, so a failure is only a warning.
 pub async fn show_run(context: &Context, name: &str) {
     match link(context, &format!("runs/{name}")).await {
         Ok(link) if open(&link) => {}
@@ -49,29 +49,23 @@ pub fn page_url(server: &str, workspace: &str) -> String {
 /// The ticket is in the fragment, which a browser sends to nobody.
 async fn link(context: &Context, view: &str) -> anyhow::Result<String> {
     let connection = context.connect().await?;
-    let workspace = connection
-        .workspaces()
-        .get_workspace(GetWorkspaceRequest {
-            name: context.workspace.clone(),
-        })
-        .await?;
+    let request = GetWorkspaceRequest {
+        name: context.workspace.clone(),
+    };
+    let workspace = connection.workspaces().get_workspace(request).await?;
     let ticket = connection
         .people()
         .create_ticket(CreateTicketRequest {})
         .await?
         .into_inner()
         .ticket;
-    Ok(format!(
-        "{}/{view}?ticket={ticket}",
-        page_url(&server_url(context).await?, &workspace.get_ref().name)
-    ))
+    let page = page_url(&server_url(context).await?, &workspace.get_ref().name);
+    Ok(format!("{page}/{view}?ticket={ticket}"))
 }
 
 pub fn open(link: &str) -> bool {
-    let has_screen = variable("DISPLAY")
-        .or(variable("WAYLAND_DISPLAY"))
-        .is_some();
-    let usual = if cfg!(target_os = "macos") {
+    let has_screen = variable("DISPLAY").is_some() || variable("WAYLAND_DISPLAY").is_some();
+    let default_opener = if cfg!(target_os = "macos") {
         Some("open")
     } else {
         has_screen.then_some("xdg-open")
@@ -88,8 +82,8 @@ pub fn open(link: &str) -> bool {
             .spawn()
             .is_ok()
     };
-    let is_open =
-        variable("BROWSER").is_some_and(start) || usual.map(String::from).is_some_and(start);
+    let is_open = variable("BROWSER").is_some_and(start)
+        || default_opener.map(String::from).is_some_and(start);
     if is_open {
         terminal::step("Opened", link.split('?').next().unwrap_or_default());
     } else {

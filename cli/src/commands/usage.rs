@@ -1,7 +1,7 @@
 //! `runyard usage`.
 
 use clap::{Args, ValueEnum};
-use runyard_proto::{GetUsageRequest, Usage, UsageGrouping, UsageRow};
+use runyard_proto::{GetUsageRequest, UsageGrouping, UsageRow};
 use serde_json::{Value, json};
 
 use super::{DONE, Exit};
@@ -63,55 +63,49 @@ pub async fn run(context: &Context, Arguments { by, since, until }: Arguments) -
         "idle_gpu_hours",
         "idle_cost",
     ];
-    context
-        .output
-        .print(rows.iter().map(show).collect(), |_| {
-            table::rows(&rows.iter().map(in_hours).collect(), &columns)
-        })
-        .and(DONE)
+    let shown = rows.iter().map(show).collect();
+    let as_table = |_: &Value| table::rows(&rows.iter().map(in_hours).collect(), &columns);
+    context.output.print(shown, as_table).and(DONE)
 }
 
-fn show(
-    UsageRow {
+fn show(row: &UsageRow) -> Value {
+    let UsageRow {
         name,
         workspace,
         used,
         idle,
-    }: &UsageRow,
-) -> Value {
-    let (used, to_millis) = (used.unwrap_or_default(), |seconds: f64| {
-        (seconds * 1000.0).round() / 1000.0
-    });
+    } = row;
+    let used = used.unwrap_or_default();
+    let to_millis = |seconds: f64| (seconds * 1000.0).round() / 1000.0;
     json!({
         "name": optional(name),
         "workspace": optional(workspace),
         "node_seconds": to_millis(used.node_seconds),
         "gpu_seconds": to_millis(used.gpu_seconds),
         "cost": used.cost,
-        "idle_node_seconds": idle.map(|it| to_millis(it.node_seconds)),
-        "idle_gpu_seconds": idle.map(|it| to_millis(it.gpu_seconds)),
-        "idle_cost": idle.and_then(|it| it.cost),
+        "idle_node_seconds": idle.map(|idle| to_millis(idle.node_seconds)),
+        "idle_gpu_seconds": idle.map(|idle| to_millis(idle.gpu_seconds)),
+        "idle_cost": idle.and_then(|idle| idle.cost),
     })
 }
 
 fn in_hours(row: &UsageRow) -> Value {
-    let mut shown = json!({"name": if row.name.is_empty() { "(all others)" } else { &row.name }, "workspace": optional(&row.workspace)});
-    for (
-        prefix,
-        Usage {
-            node_seconds,
-            gpu_seconds,
-            cost,
-        },
-    ) in [("", row.used), ("idle_", row.idle)]
-        .into_iter()
-        .filter_map(|(prefix, it)| Some((prefix, it?)))
-    {
-        for (key, amount) in [
-            ("node_hours", Some(node_seconds / 3600.0)),
-            ("gpu_hours", Some(gpu_seconds / 3600.0)),
-            ("cost", cost),
-        ] {
+    let name = if row.name.is_empty() {
+        "(all others)"
+    } else {
+        &row.name
+    };
+    let mut shown = json!({"name": name, "workspace": optional(&row.workspace)});
+    for (prefix, usage) in [("", row.used), ("idle_", row.idle)] {
+        let Some(usage) = usage else {
+            continue;
+        };
+        let amounts = [
+            ("node_hours", Some(usage.node_seconds / 3600.0)),
+            ("gpu_hours", Some(usage.gpu_seconds / 3600.0)),
+            ("cost", usage.cost),
+        ];
+        for (key, amount) in amounts {
             shown[format!("{prefix}{key}")] = amount.map(|amount| format!("{amount:.2}")).into();
         }
     }

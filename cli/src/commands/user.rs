@@ -1,5 +1,7 @@
 //! `runyard user` and `whoami`.
 
+use std::collections::BTreeMap;
+
 use clap::{Args, Subcommand, ValueEnum};
 use runyard_proto::{
     CreateUserRequest, ListUsersRequest, Role, SetRoleRequest, UnixAccount, UpdateUserRequest,
@@ -79,7 +81,7 @@ pub enum RoleName {
 }
 
 impl Account {
-    fn given(self) -> Option<UnixAccount> {
+    fn into_unix_account(self) -> Option<UnixAccount> {
         self.uid.map(|uid| UnixAccount {
             uid,
             gid: self.gid.unwrap_or(uid),
@@ -89,7 +91,8 @@ impl Account {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (mut people, workspace) = (context.connect().await?.people(), context.workspace.clone());
+    let mut people = context.connect().await?.people();
+    let workspace = context.workspace.clone();
     let disabled = Some(matches!(command, Command::Disable(_)));
     let user = match command {
         Command::Create {
@@ -99,17 +102,17 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             admin,
             account,
         } => {
-            let roles = Some((workspace, role as i32))
-                .filter(|_| !matches!(role, RoleName::None))
-                .into_iter()
-                .collect();
+            let mut roles = BTreeMap::new();
+            if !matches!(role, RoleName::None) {
+                roles.insert(workspace, role as i32);
+            }
             let user = User {
                 notes: Vec::new(),
                 name,
                 service_account,
                 admin,
                 roles,
-                account: account.given(),
+                account: account.into_unix_account(),
                 disabled: false,
             };
             people
@@ -121,23 +124,21 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             admin,
             account,
         } => {
-            people
-                .update_user(UpdateUserRequest {
-                    name,
-                    admin,
-                    account: account.given(),
-                    disabled: None,
-                })
-                .await?
+            let request = UpdateUserRequest {
+                name,
+                admin,
+                account: account.into_unix_account(),
+                disabled: None,
+            };
+            people.update_user(request).await?
         }
         Command::Disable(Named { name }) | Command::Enable(Named { name }) => {
-            people
-                .update_user(UpdateUserRequest {
-                    name,
-                    disabled,
-                    ..UpdateUserRequest::default()
-                })
-                .await?
+            let request = UpdateUserRequest {
+                name,
+                disabled,
+                ..UpdateUserRequest::default()
+            };
+            people.update_user(request).await?
         }
         Command::Grant {
             user: Named { name },
@@ -153,7 +154,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 "Set",
                 format!("the role of {name} to {}", request.role().name()),
             );
-            notes.iter().for_each(terminal::warn);
+            for note in &notes {
+                terminal::warn(note);
+            }
             return DONE;
         }
         Command::List => {
@@ -163,15 +166,13 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 .into_inner()
                 .users;
             let columns = ["name", "type", "admin", "disabled", "roles", "uid"];
-            return context
-                .output
-                .print(users.iter().map(show).collect(), |all| {
-                    table::rows(all, &columns)
-                })
-                .and(DONE);
+            let shown = users.iter().map(show).collect();
+            return context.output.print_rows(shown, &columns).and(DONE);
         }
     };
-    user.get_ref().notes.iter().for_each(terminal::warn);
+    for note in &user.get_ref().notes {
+        terminal::warn(note);
+    }
     context
         .output
         .print(show(user.get_ref()), table::fields)
@@ -205,8 +206,8 @@ pub fn show(user: &User) -> Value {
         "admin": user.admin,
         "disabled": user.disabled,
         "roles": user.roles.iter().map(role).collect::<Map<_, _>>(),
-        "uid": account.map(|it| it.uid),
-        "gid": account.map(|it| it.gid),
-        "groups": account.map(|it| &it.groups),
+        "uid": account.map(|account| account.uid),
+        "gid": account.map(|account| account.gid),
+        "groups": account.map(|account| &account.groups),
     })
 }

@@ -27,43 +27,46 @@ pub struct Arguments {
 pub fn run(context: &Context, arguments: &Arguments) -> Exit {
     let mut draft = Draft::from_file(&arguments.file)?;
     arguments.overrides.apply(&mut draft)?;
-    let kind = arguments.kind.map_or_else(|| draft.kind(), Ok)?;
-    let document = draft.validate(
-        kind,
-        if arguments.no_paths {
-            Paths::Unchecked
-        } else {
-            Paths::MustExist
-        },
-    )?;
-    let [warnings, mut unsupported] = [&document.warnings, &document.unsupported]
-        .map(|all| all.iter().map(Diagnostic::summary).collect::<Vec<_>>());
-    let refusals = document
-        .restrictions
+    let kind = match arguments.kind {
+        Some(kind) => kind,
+        None => draft.kind()?,
+    };
+    let paths = if arguments.no_paths {
+        Paths::Unchecked
+    } else {
+        Paths::MustExist
+    };
+    let document = draft.validate(kind, paths)?;
+
+    let warnings: Vec<_> = document.warnings.iter().map(Diagnostic::summary).collect();
+    let mut unsupported: Vec<_> = document
+        .unsupported
         .iter()
-        .map(|restriction| restriction.refusal.summary());
-    unsupported.extend(
-        refusals
-            .map(|refusal| format!("{refusal}, unless it is among the scheduler's `waived_keys`")),
-    );
+        .map(Diagnostic::summary)
+        .collect();
+    for restriction in &document.restrictions {
+        let refusal = restriction.refusal.summary();
+        unsupported.push(format!(
+            "{refusal}, unless it is among the scheduler's `waived_keys`"
+        ));
+    }
+
     let verdict = json!({"kind": kind.name(), "type": document.definition.type_name(), "warnings": warnings, "unsupported": unsupported});
     context.output.print(verdict, |_| {
-        let notes = warnings
-            .iter()
-            .map(|note| format!("warning: {note}\n"))
-            .chain(
-                unsupported
-                    .iter()
-                    .map(|note| format!("unsupported: {note}\n")),
-            );
+        let mut notes = String::new();
+        for note in &warnings {
+            notes += &format!("warning: {note}\n");
+        }
+        for note in &unsupported {
+            notes += &format!("unsupported: {note}\n");
+        }
         let but = if unsupported.is_empty() {
             ""
         } else {
             ", but cannot run here"
         };
         text::printable(&format!(
-            "{}{} is a valid {} file{but}.",
-            notes.collect::<String>(),
+            "{notes}{} is a valid {} file{but}.",
             arguments.file.display(),
             kind.name()
         ))

@@ -42,10 +42,8 @@ pub struct Named {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (mut webhooks, workspace) = (
-        context.connect().await?.webhooks(),
-        context.workspace.clone(),
-    );
+    let mut webhooks = context.connect().await?.webhooks();
+    let workspace = context.workspace.clone();
     match command {
         Command::Create {
             name,
@@ -53,19 +51,19 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             events,
             signed,
         } => {
-            let signing_key = signed
-                .then(|| input::read_secret("The signing key"))
-                .transpose()?
-                .unwrap_or_default();
-            let webhook = webhooks
-                .put_webhook(PutWebhookRequest {
-                    workspace,
-                    name,
-                    url,
-                    events,
-                    signing_key,
-                })
-                .await?;
+            let signing_key = if signed {
+                input::read_secret("The signing key")?
+            } else {
+                String::new()
+            };
+            let request = PutWebhookRequest {
+                workspace,
+                name,
+                url,
+                events,
+                signing_key,
+            };
+            let webhook = webhooks.put_webhook(request).await?;
             context
                 .output
                 .print(show(webhook.get_ref()), table::fields)?;
@@ -76,11 +74,9 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 .await?
                 .into_inner()
                 .webhooks;
-            context
-                .output
-                .print(all.iter().map(show).collect(), |all| {
-                    table::rows(all, &["name", "origin", "events", "pending", "last_error"])
-                })?;
+            let shown = all.iter().map(show).collect();
+            let columns = ["name", "origin", "events", "pending", "last_error"];
+            context.output.print_rows(shown, &columns)?;
         }
         Command::Test(Named { name }) => {
             webhooks
@@ -104,15 +100,6 @@ pub async fn run(context: &Context, command: Command) -> Exit {
     DONE
 }
 
-fn show(
-    Webhook {
-        name,
-        origin,
-        events,
-        signed,
-        pending,
-        last_error,
-    }: &Webhook,
-) -> Value {
-    json!({"name": name, "origin": origin, "events": events, "signed": signed, "pending": pending, "last_error": optional(last_error)})
+fn show(webhook: &Webhook) -> Value {
+    json!({"name": webhook.name, "origin": webhook.origin, "events": webhook.events, "signed": webhook.signed, "pending": webhook.pending, "last_error": optional(&webhook.last_error)})
 }

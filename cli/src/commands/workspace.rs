@@ -67,69 +67,30 @@ pub struct Create {
 pub async fn run(context: &Context, command: Command) -> Exit {
     let workspaces = async || anyhow::Ok(context.connect().await?.workspaces());
     let workspace = match command {
-        Command::Create(Create {
-            file,
-            name,
-            display_name,
-            description,
-            tags,
-            overrides,
-            public_network_access,
-            managed_network,
-            ..
-        }) => {
-            let flags = [
-                ("--name", "name", name),
-                ("--display-name", "display_name", display_name),
-                ("--description", "description", description),
-                (
-                    "--public-network-access",
-                    "public_network_access",
-                    public_network_access,
-                ),
-                (
-                    "--managed-network",
-                    "managed_network.isolation_mode",
-                    managed_network,
-                ),
-            ];
-            let document = overrides.load(file.as_deref(), &flags, &tags, Kind::Workspace)?;
-            load::require_waivers(context, &document).await?;
-            let Definition::Workspace(workspace) = document.definition else {
-                unreachable!("it was validated as a workspace")
+        Command::Create(arguments) => {
+            let request = PutWorkspaceRequest {
+                workspace: Some(describe(context, arguments).await?),
             };
-            workspaces()
-                .await?
-                .put_workspace(PutWorkspaceRequest {
-                    workspace: Some(workspace),
-                })
-                .await?
+            workspaces().await?.put_workspace(request).await?
         }
         Command::Show(Named { name }) => {
-            workspaces()
-                .await?
-                .get_workspace(GetWorkspaceRequest {
-                    name: name.unwrap_or(context.workspace.clone()),
-                })
-                .await?
+            let request = GetWorkspaceRequest {
+                name: name.unwrap_or(context.workspace.clone()),
+            };
+            workspaces().await?.get_workspace(request).await?
         }
         Command::List => {
-            let (all, url) = (
-                workspaces()
-                    .await?
-                    .list_workspaces(ListWorkspacesRequest {})
-                    .await?
-                    .into_inner()
-                    .workspaces,
-                server_url(context).await?,
-            );
-            let shown = all.iter().map(|workspace| show(workspace, &url)).collect();
-            return context
-                .output
-                .print(shown, |all| {
-                    table::rows(all, &["name", "description", "mlflow_tracking_uri"])
-                })
-                .and(DONE);
+            let request = ListWorkspacesRequest {};
+            let listed = workspaces().await?.list_workspaces(request).await?;
+            let url = server_url(context).await?;
+            let shown = listed
+                .get_ref()
+                .workspaces
+                .iter()
+                .map(|workspace| show(workspace, &url))
+                .collect();
+            let columns = ["name", "description", "mlflow_tracking_uri"];
+            return context.output.print_rows(shown, &columns).and(DONE);
         }
         Command::Delete { name, .. } => {
             workspaces()
@@ -140,13 +101,35 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             return DONE;
         }
     };
-    context
-        .output
-        .print(
-            show(workspace.get_ref(), &server_url(context).await?),
-            table::fields,
-        )
-        .and(DONE)
+    let shown = show(workspace.get_ref(), &server_url(context).await?);
+    context.output.print(shown, table::fields).and(DONE)
+}
+
+async fn describe(context: &Context, arguments: Create) -> anyhow::Result<Workspace> {
+    let flags = [
+        ("--name", "name", arguments.name),
+        ("--display-name", "display_name", arguments.display_name),
+        ("--description", "description", arguments.description),
+        (
+            "--public-network-access",
+            "public_network_access",
+            arguments.public_network_access,
+        ),
+        (
+            "--managed-network",
+            "managed_network.isolation_mode",
+            arguments.managed_network,
+        ),
+    ];
+    let file = arguments.file.as_deref();
+    let document = arguments
+        .overrides
+        .load(file, &flags, &arguments.tags, Kind::Workspace)?;
+    load::require_waivers(context, &document).await?;
+    let Definition::Workspace(workspace) = document.definition else {
+        unreachable!("it was validated as a workspace")
+    };
+    Ok(workspace)
 }
 
 fn show(workspace: &Workspace, url: &str) -> Value {

@@ -34,11 +34,11 @@ pub struct Display {
 
 #[derive(Default)]
 struct State {
-    /// Each run's status as last shown, and the lines that it has had since it entered that.
+    /// Each run's status as last shown, and the lines shown since the run entered that status.
     stages: HashMap<String, (RunStatus, HashSet<String>)>,
     /// How much of each log is shown. Runs that wait for one build all get its log.
     logs: HashMap<LogPosition, (u64, Lines)>,
-    /// There while a run waits for something, and never while its command has the screen.
+    /// Present while a run waits for something, and never while its command has the screen.
     status_line: Option<StatusLine>,
     /// A parent's children, which take the place of the status line.
     board: Vec<String>,
@@ -78,7 +78,8 @@ impl Display {
     }
 
     pub fn show_run(&self, run: &Run) {
-        let (state, status) = (&mut *self.state.borrow_mut(), run.status());
+        let state = &mut *self.state.borrow_mut();
+        let status = run.status();
         if status.is_final() {
             state.status_line = None;
             let unfinished = state
@@ -92,6 +93,7 @@ impl Display {
         if !self.shows_stages {
             return;
         }
+
         let board = board::lines(run, MAX_BOARD_ROWS);
         if status.is_final() && !board.is_empty() {
             self.say(state, &format!("\n{}\n", board[1..].join("\n")));
@@ -112,48 +114,27 @@ impl Display {
     /// A new stage gets a line of its own. On a terminal, what changes within a stage is redrawn in place.
     fn show_stage(&self, state: &mut State, run: &Run) {
         let status = run.status();
-        let whose = if self.is_shared {
-            format!("{}: ", run.name)
-        } else {
-            String::new()
-        };
-        let word = if status == RunStatus::CancelRequested {
+        let label = if status == RunStatus::CancelRequested {
             "Canceling"
         } else {
             status.name()
         };
-        let reason = run
-            .reason
-            .strip_prefix(word)
-            .and_then(|rest| rest.strip_prefix(' '))
-            .unwrap_or(&run.reason);
-        let mut reason = format!(
-            "{whose}{}",
-            text::printable(reason).replace('\n', "\n           ")
-        );
-        let progress = run
-            .progress
-            .clone()
-            .filter(|_| status != RunStatus::Running);
-        if let Some(progress) = run
-            .progress
-            .as_ref()
-            .filter(|_| status == RunStatus::Running || io::stderr().is_terminal())
-        {
-            reason = reason.replace(&format!(": {}.", progress.activity), ".");
-        }
+        let reason = self.stage_reason(run, label);
+        let progress = if status == RunStatus::Running {
+            None
+        } else {
+            run.progress.clone()
+        };
 
-        let mut shown = state
-            .stages
-            .remove(&run.name)
-            .filter(|(before, _)| *before == status)
-            .unwrap_or_default()
-            .1;
+        let mut shown = match state.stages.remove(&run.name) {
+            Some((before, shown)) if before == status => shown,
+            _ => HashSet::new(),
+        };
         let has_moved_in_queue = status == RunStatus::Queued
             && !shown.is_empty()
             && !shown.contains(&reason)
             && io::stderr().is_terminal();
-        // Storing the results is worth a word only if it takes time.
+        // Storing the results is worth a line only if it takes time.
         let is_quiet =
             has_moved_in_queue || (status == RunStatus::Finalizing && progress.is_none());
         let waits =
@@ -162,9 +143,10 @@ impl Display {
             state.status_line = None;
         }
         if !is_quiet && shown.insert(reason.clone()) {
-            self.say(state, &terminal::step_line(word, &reason));
+            self.say(state, &terminal::step_line(label, &reason));
         }
         state.stages.insert(run.name.clone(), (status, shown));
+
         if waits {
             self.end_line(state);
             let Progress {
@@ -185,17 +167,42 @@ impl Display {
         }
     }
 
+    /// The run's reason, without what the label and the status line already show.
+    fn stage_reason(&self, run: &Run, label: &str) -> String {
+        let prefix = if self.is_shared {
+            format!("{}: ", run.name)
+        } else {
+            String::new()
+        };
+        let reason = run
+            .reason
+            .strip_prefix(label)
+            .and_then(|rest| rest.strip_prefix(' '))
+            .unwrap_or(&run.reason);
+        let indented = text::printable(reason).replace('\n', "\n           ");
+        let reason = format!("{prefix}{indented}");
+        match &run.progress {
+            Some(progress) if run.status() == RunStatus::Running || io::stderr().is_terminal() => {
+                reason.replace(&format!(": {}.", progress.activity), ".")
+            }
+            _ => reason,
+        }
+    }
+
     pub fn show_log(&self, followed: &str, position: &LogPosition, data: &[u8]) -> io::Result<()> {
         let state = &mut *self.state.borrow_mut();
         let is_own_output = position.run == followed
             && !matches!(position.stream(), LogStream::System | LogStream::Mpi);
         if is_own_output && !self.is_shared {
             state.status_line = None;
-            state.is_mid_line = data.last().map_or(state.is_mid_line, |last| *last != b'\n');
+            if let Some(last) = data.last() {
+                state.is_mid_line = *last != b'\n';
+            }
             self.write(data)?;
             state.show_board();
             return Ok(());
         }
+
         let (shown, lines) = state.logs.entry(start_of(position)).or_default();
         let new = data
             .get(shown.saturating_sub(position.offset) as usize..)
@@ -206,13 +213,8 @@ impl Display {
                 state.status_line = None;
                 self.write_labelled(followed, &line)?;
             } else if !line.trim().is_empty() {
-                self.say(
-                    state,
-                    &style(format!("{:>10} {}", "|", text::printable(&line)))
-                        .dim()
-                        .for_stderr()
-                        .to_string(),
-                );
+                let line = format!("{:>10} {}", "|", text::printable(&line));
+                self.say(state, &style(line).dim().for_stderr().to_string());
             }
         }
         Ok(())
@@ -233,23 +235,22 @@ impl Display {
 
     fn say(&self, state: &mut State, line: &str) {
         self.end_line(state);
-        state
-            .status_line
-            .as_ref()
-            .map_or_else(|| terminal::say(line), |status| status.say_above(line));
+        match &state.status_line {
+            Some(status_line) => status_line.say_above(line),
+            None => terminal::say(line),
+        }
     }
 
     fn end_line(&self, state: &mut State) {
-        if std::mem::take(&mut state.is_mid_line)
-            && (self.target == LogTarget::Stderr || outputs_are_one())
-        {
+        let was_mid_line = std::mem::take(&mut state.is_mid_line);
+        if was_mid_line && (self.target == LogTarget::Stderr || stdout_is_stderr()) {
             terminal::say("");
         }
     }
 }
 
 /// Whether standard output and standard error go to the same terminal, pipe or file.
-fn outputs_are_one() -> bool {
+fn stdout_is_stderr() -> bool {
     let identity = |path| {
         std::fs::metadata(path)
             .map(|file| (file.dev(), file.ino()))

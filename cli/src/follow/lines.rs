@@ -61,12 +61,7 @@ mod tests {
         let text = "€".repeat(MAX_LINE_LENGTH);
         let mut lines = Lines::default();
         let pieces = lines.push(text.as_bytes());
-        assert_eq!(
-            (
-                pieces.len(),
-                pieces.concat() + &lines.finish().unwrap() == text
-            ),
-            (2, true)
-        );
+        assert_eq!(pieces.len(), 2);
+        assert!(pieces.concat() + &lines.finish().unwrap() == text);
     }
 }

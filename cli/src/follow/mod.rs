@@ -16,8 +16,9 @@ use crate::{
     interrupt,
 };
 
-const AWAY: &str = "The scheduler is away. The run goes on, and so will this, from the same byte.";
-const RESTART: &str = "\nAny other command, such as `runyard job list`, starts it again.";
+const AWAY_NOTICE: &str =
+    "The scheduler is away. The run goes on, and so will this, from the same byte.";
+const RESTART_HINT: &str = "\nAny other command, such as `runyard job list`, starts it again.";
 const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
 /// Returns the run in its final state.
@@ -27,8 +28,8 @@ pub async fn follow(
     display: &Display,
 ) -> anyhow::Result<Run> {
     request.workspace.clone_from(&context.workspace);
-    // What has been said of the present trouble. Only new bytes show that it is over.
-    let mut told = None;
+    // The last notice about the present outage. Only new bytes show that the outage is over.
+    let mut last_notice = None;
     loop {
         let mut events = context
             .connect()
@@ -57,7 +58,7 @@ pub async fn follow(
                     }
                 }
                 Some(Event::Log(chunk)) => {
-                    told = None;
+                    last_notice = None;
                     let position = chunk.position.unwrap_or_default();
                     display.show_log(&request.name, &position, &chunk.data)?;
                     request
@@ -74,26 +75,25 @@ pub async fn follow(
         if !(context.is_committed.get() && runyard_client::is_transient(&status)) {
             return Err(status.into());
         }
-        // Only the scheduler's own explanations have a hint.
-        let trouble =
-            Some(status.message().to_owned()).filter(|_| refusal::hint(&status).is_some());
-        let notice = trouble.map_or(
-            [
-                AWAY,
-                if configured_server().is_none() {
-                    RESTART
-                } else {
-                    ""
-                },
-            ]
-            .concat(),
-            |trouble| format!("Waiting, since {}", text::printable(&trouble)),
-        );
-        if told.replace(notice.clone()).as_ref() != Some(&notice) {
+
+        let notice = outage_notice(&status);
+        if last_notice.as_ref() != Some(&notice) {
             display.notice(&notice);
+            last_notice = Some(notice);
         }
         tokio::time::sleep(RECONNECT_PAUSE).await;
-        context.look_again().await;
+        context.rediscover().await;
+    }
+}
+
+fn outage_notice(status: &Status) -> String {
+    // Only the scheduler's own explanations have a hint.
+    if refusal::hint(status).is_some() {
+        format!("Waiting, since {}", text::printable(status.message()))
+    } else if configured_server().is_none() {
+        [AWAY_NOTICE, RESTART_HINT].concat()
+    } else {
+        AWAY_NOTICE.into()
     }
 }
 

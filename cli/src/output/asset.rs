@@ -3,7 +3,7 @@
 use runyard_proto::*;
 use serde_json::{Value, json};
 
-use super::json::{optional, time};
+use super::json::{data_path, optional, time};
 
 pub fn asset(asset: &Asset) -> Value {
     let details = match &asset.spec {
@@ -30,7 +30,7 @@ pub fn asset(asset: &Asset) -> Value {
     filled_from(common, details)
 }
 
-/// The first one's fields stand.
+/// Adds the fields of `second` that `first` lacks.
 fn filled_from(mut first: Value, second: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut first, second) {
         for (key, value) in more {
@@ -44,7 +44,7 @@ fn data_spec(asset: &Asset, data: &DataSpec) -> Value {
     let content = data.content.clone().unwrap_or_default();
     json!({
         "type": data.r#type().name(),
-        "path": Some(asset.source.clone()).filter(|source| !source.is_empty()).or(content.external().map(External::shown)),
+        "path": data_path(&asset.source, &content),
         "content_hash": optional(content.manifest()),
         "job_name": optional(&asset.run),
     })
@@ -52,20 +52,16 @@ fn data_spec(asset: &Asset, data: &DataSpec) -> Value {
 
 fn component_spec(component: &ComponentSpec) -> Value {
     let mut definition: Value = serde_json::from_str(&component.definition).unwrap_or_default();
-    let code = component
-        .code
-        .iter()
-        .map(|(pointer, code)| (pointer, json!({"content_hash": code.manifest()})));
-    for (pointer, value) in code.chain(
-        component
-            .environments
-            .iter()
-            .map(|(pointer, spec)| (pointer, environment_spec(spec))),
-    ) {
-        definition
-            .pointer_mut(pointer)
-            .into_iter()
-            .for_each(|place| *place = value.clone());
+    let mut replace = |pointer: &str, value: Value| {
+        if let Some(place) = definition.pointer_mut(pointer) {
+            *place = value;
+        }
+    };
+    for (pointer, code) in &component.code {
+        replace(pointer, json!({"content_hash": code.manifest()}));
+    }
+    for (pointer, spec) in &component.environments {
+        replace(pointer, environment_spec(spec));
     }
     filled_from(json!({"type": component.r#type}), definition)
 }
@@ -79,7 +75,9 @@ pub(super) fn environment_spec(spec: &EnvironmentSpec) -> Value {
                 .collect::<Vec<_>>()
         };
         let mut dependencies = shown(&conda.dependencies);
-        dependencies.extend((!conda.pip.is_empty()).then(|| json!({"pip": shown(&conda.pip)})));
+        if !conda.pip.is_empty() {
+            dependencies.push(json!({"pip": shown(&conda.pip)}));
+        }
         json!({"channels": shown(&conda.channels), "dependencies": dependencies})
     };
     json!({

@@ -16,8 +16,8 @@ pub fn json(row: &BoardRow) -> Value {
     })
 }
 
-/// A summary, and at most `most` rows under their heads. Empty for a run that has no children.
-pub fn lines(run: &Run, most: usize) -> Vec<String> {
+/// A summary, and at most `max_rows` rows under their headings. Empty for a run that has no children.
+pub fn lines(run: &Run, max_rows: usize) -> Vec<String> {
     let Some(board) = run.board.as_ref().filter(|board| !board.rows.is_empty()) else {
         return Vec::new();
     };
@@ -26,12 +26,12 @@ pub fn lines(run: &Run, most: usize) -> Vec<String> {
         .as_ref()
         .and_then(|job| job.objective())
         .map(|objective| objective.primary_metric.as_str());
-    // In a long pipeline, the steps that have completed give way.
-    let spare = board.rows.len().saturating_sub(most);
-    let done = board
+    // In a long pipeline, the steps that have completed are left out first.
+    let hidden = board.rows.len().saturating_sub(max_rows);
+    let skipped = board
         .rows
         .iter()
-        .take(spare)
+        .take(hidden)
         .take_while(|row| metric.is_none() && row.status() == RunStatus::Completed)
         .count();
     let cells = |row: &BoardRow| {
@@ -47,32 +47,36 @@ pub fn lines(run: &Run, most: usize) -> Vec<String> {
             text::printable(&row.detail),
         ]
     };
-    let heads = [
+    let headings = [
         "NAME".into(),
         "STATUS".into(),
         text::printable(metric.unwrap_or_default()),
         String::new(),
     ];
-    let rows: Vec<[String; 4]> = [heads]
-        .into_iter()
-        .chain(board.rows.iter().skip(done).take(most).map(cells))
-        .collect();
-    let [a, b, c] = [0, 1, 2].map(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count() + 2)
-            .max()
-            .filter(|width| *width > 2)
-            .unwrap_or(0)
-    });
-    let rows = rows.iter().map(|[name, status, score, detail]| {
-        format!("{name:a$}{status:b$}{score:c$}{detail}")
-            .trim_end()
-            .into()
-    });
-    let more = (spare > 0).then(|| format!("… and {spare} more: runyard job list -p {}", run.name));
-    [board.summary.clone()]
-        .into_iter()
-        .chain(rows)
-        .chain(more)
-        .collect()
+    let mut rows = vec![headings];
+    rows.extend(board.rows.iter().skip(skipped).take(max_rows).map(cells));
+
+    let width = |column: usize| {
+        let widest = rows.iter().map(|row| row[column].chars().count()).max();
+        match widest {
+            None | Some(0) => 0,
+            Some(widest) => widest + 2,
+        }
+    };
+    let name_width = width(0);
+    let status_width = width(1);
+    let score_width = width(2);
+
+    let mut lines = vec![board.summary.clone()];
+    for [name, status, score, detail] in &rows {
+        let line = format!("{name:name_width$}{status:status_width$}{score:score_width$}{detail}");
+        lines.push(line.trim_end().into());
+    }
+    if hidden > 0 {
+        lines.push(format!(
+            "… and {hidden} more: runyard job list -p {}",
+            run.name
+        ));
+    }
+    lines
 }

@@ -3,7 +3,7 @@
 use runyard_proto::{deployment::Kind, *};
 use serde_json::{Value, json};
 
-use super::json::{input, job_environment, merged, optional, time, word};
+use super::json::{enum_name, input, job_environment, merged, optional, time};
 
 pub fn settings(endpoint: &Endpoint) -> Value {
     let Endpoint {
@@ -16,15 +16,13 @@ pub fn settings(endpoint: &Endpoint) -> Value {
         default_deployment,
         ..
     } = endpoint;
-    merged(
-        json!({"name": name, "description": optional(description), "tags": tags, "auth_mode": endpoint.auth_mode().name()}),
-        match endpoint.is_batch {
-            true => json!({"defaults": {"deployment_name": optional(default_deployment)}}),
-            false => {
-                json!({"traffic": traffic, "mirror_traffic": mirror_traffic, "compute": optional(compute)})
-            }
-        },
-    )
+    let common = json!({"name": name, "description": optional(description), "tags": tags, "auth_mode": endpoint.auth_mode().name()});
+    let specific = if endpoint.is_batch {
+        json!({"defaults": {"deployment_name": optional(default_deployment)}})
+    } else {
+        json!({"traffic": traffic, "mirror_traffic": mirror_traffic, "compute": optional(compute)})
+    };
+    merged(common, specific)
 }
 
 pub fn json(endpoint: &Endpoint, server: &str) -> Value {
@@ -32,14 +30,14 @@ pub fn json(endpoint: &Endpoint, server: &str) -> Value {
         "id": format!("azureml:{}", endpoint.name),
         "provisioning_state": "Succeeded",
         "scoring_uri": (!endpoint.is_batch).then(|| format!("{server}{}", endpoint.scoring_path)),
-        "deployments": endpoint.deployments.iter().map(|it| it.name.as_str()).collect::<Value>(),
+        "deployments": endpoint.deployments.iter().map(|deployment| deployment.name.as_str()).collect::<Value>(),
         "owner": endpoint.owner,
         "created_at": time(endpoint.created_at),
     });
     merged(settings(endpoint), rest)
 }
 
-/// All but its model, code, environment and component.
+/// All of a deployment's settings but its model, code, environment and component.
 pub fn deployment_settings(deployment: &Deployment) -> Value {
     let common = json!({
         "name": deployment.name,
@@ -56,15 +54,15 @@ pub fn deployment_settings(deployment: &Deployment) -> Value {
         Some(Kind::Batch(settings)) => {
             merged(merged(common, of_model), batch(settings, &resources))
         }
-        Some(Kind::Pipeline(it)) => merged(
-            common,
-            json!({"type": "pipeline", "settings": serde_json::from_str::<Value>(&it.settings).ok()}),
-        ),
+        Some(Kind::Pipeline(pipeline)) => {
+            let settings = serde_json::from_str::<Value>(&pipeline.settings).ok();
+            merged(common, json!({"type": "pipeline", "settings": settings}))
+        }
         None => common,
     }
 }
 
-fn share(resources: &JobResources) -> Value {
+fn resource_limits(resources: &JobResources) -> Value {
     let gpus = if resources.gpu_thousandths > 0 {
         f64::from(resources.gpu_thousandths) / 1000.0
     } else {
@@ -87,21 +85,23 @@ fn online(settings: &OnlineSettings, resources: &JobResources) -> Value {
             "failure_threshold": probe.failure_threshold,
         })
     };
+    let scale_settings = if settings.min_instances == settings.max_instances {
+        json!({"type": "default"})
+    } else {
+        json!({
+            "type": "target_utilization",
+            "min_instances": settings.min_instances,
+            "max_instances": settings.max_instances,
+            "polling_interval": settings.polling_seconds,
+            "target_utilization_percentage": settings.target_utilization_percent,
+            "scale_down_delay": settings.scale_down_seconds,
+        })
+    };
     json!({
         "instance_type": optional(&resources.instance_type),
         "instance_count": settings.min_instances,
-        "scale_settings": match settings.min_instances == settings.max_instances {
-            true => json!({"type": "default"}),
-            false => json!({
-                "type": "target_utilization",
-                "min_instances": settings.min_instances,
-                "max_instances": settings.max_instances,
-                "polling_interval": settings.polling_seconds,
-                "target_utilization_percentage": settings.target_utilization_percent,
-                "scale_down_delay": settings.scale_down_seconds,
-            }),
-        },
-        "resources": {"limits": share(resources)},
+        "scale_settings": scale_settings,
+        "resources": {"limits": resource_limits(resources)},
         "request_settings": {
             "request_timeout_ms": settings.request_timeout_milliseconds,
             "max_concurrent_requests_per_instance": settings.max_concurrent_requests,
@@ -117,7 +117,7 @@ fn batch(settings: &BatchSettings, resources: &JobResources) -> Value {
     let nodes = json!({"instance_count": settings.instance_count.max(1), "instance_type": optional(&resources.instance_type)});
     json!({
         "type": "model",
-        "resources": merged(nodes, share(resources)),
+        "resources": merged(nodes, resource_limits(resources)),
         "settings": {
             "mini_batch_size": settings.mini_batch_size,
             "max_concurrency_per_instance": settings.processes,
@@ -131,33 +131,30 @@ fn batch(settings: &BatchSettings, resources: &JobResources) -> Value {
 }
 
 pub fn deployment(deployment: &Deployment) -> Value {
-    let model = |model: DataInput| {
-        model.asset.as_ref().map_or_else(
-            || input(&model.clone().into()),
-            |it| json!(format!("azureml:{it}")),
-        )
+    let model = |model: DataInput| match &model.asset {
+        Some(asset) => json!(format!("azureml:{asset}")),
+        None => input(&model.into()),
     };
-    let replica = |it: &Replica| {
-        let state = word(it.state().as_str_name());
-        json!({"name": it.name, "state": state, "reason": optional(&it.reason), "outdated": it.is_outdated})
+    let replica = |replica: &Replica| {
+        let state = enum_name(replica.state().as_str_name());
+        json!({"name": replica.name, "state": state, "reason": optional(&replica.reason), "outdated": replica.is_outdated})
     };
-    let counts = |it: RequestSpan| {
-        let latency = json!({"p50": it.p50_milliseconds, "p95": it.p95_milliseconds, "p99": it.p99_milliseconds});
-        json!({"count": it.count, "rejected": it.rejected, "failed": it.failed, "latency_ms": latency})
+    let counts = |span: RequestSpan| {
+        let latency = json!({"p50": span.p50_milliseconds, "p95": span.p95_milliseconds, "p99": span.p99_milliseconds});
+        json!({"count": span.count, "rejected": span.rejected, "failed": span.failed, "latency_ms": latency})
     };
-    let component = if let Some(Kind::Pipeline(it)) = &deployment.kind {
-        it.asset.as_ref()
-    } else {
-        None
+    let component = match &deployment.kind {
+        Some(Kind::Pipeline(pipeline)) => pipeline.asset.as_ref(),
+        _ => None,
     };
     let first = json!({
         "name": deployment.name,
-        "provisioning_state": word(deployment.state().as_str_name()),
+        "provisioning_state": enum_name(deployment.state().as_str_name()),
         "reason": optional(&deployment.reason),
         "replicas": deployment.online().map(|_| deployment.replicas.iter().map(replica).collect::<Value>()),
-        "requests_last_hour": deployment.requests.as_ref().and_then(|it| it.total).map(counts),
+        "requests_last_hour": deployment.requests.as_ref().and_then(|requests| requests.total).map(counts),
         "model": deployment.model.clone().map(model),
-        "component": component.map(|it| format!("azureml:{it}")),
+        "component": component.map(|asset| format!("azureml:{asset}")),
         "code_configuration": (!deployment.scoring_script.is_empty()).then(|| json!({"scoring_script": deployment.scoring_script})),
         "environment": deployment.environment.as_ref().map(job_environment),
         "owner": deployment.owner,

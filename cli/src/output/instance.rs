@@ -4,18 +4,18 @@ use runyard_proto::{Instance, Mount, PowerSchedule};
 use serde_json::{Value, json};
 
 use super::{
-    json::{job_environment, merged, optional, time, word},
+    json::{enum_name, job_environment, merged, optional, time},
     schedule::trigger,
 };
 
 /// As in its file, without its environment and its scripts.
 pub fn settings(instance: &Instance) -> Value {
     let compute = instance.compute.clone().unwrap_or_default();
-    let schedule = |it: &PowerSchedule| {
+    let schedule = |schedule: &PowerSchedule| {
         json!({
-            "action": if it.stops { "stop" } else { "start" },
-            "state": if it.disabled { "disabled" } else { "enabled" },
-            "trigger": it.trigger.clone().map(trigger),
+            "action": if schedule.stops { "stop" } else { "start" },
+            "state": if schedule.disabled { "disabled" } else { "enabled" },
+            "trigger": schedule.trigger.clone().map(trigger),
         })
     };
     json!({
@@ -42,7 +42,7 @@ pub fn settings(instance: &Instance) -> Value {
 pub fn json(instance: &Instance) -> Value {
     let first = json!({
         "name": instance.compute.as_ref().map(|compute| &compute.name),
-        "state": word(instance.state().as_str_name()),
+        "state": enum_name(instance.state().as_str_name()),
         "reason": optional(&instance.reason),
         "run": optional(&instance.run),
         "workspace": instance.workspace,

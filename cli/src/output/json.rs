@@ -6,11 +6,11 @@ use serde_json::{Map, Value, json};
 use super::asset::environment_spec;
 
 pub fn time(unix_millis: i64) -> Value {
-    jiff::Timestamp::from_millisecond(unix_millis)
-        .ok()
-        .filter(|_| unix_millis > 0)
-        .map(|time| format!("{time:.3}"))
-        .into()
+    if unix_millis <= 0 {
+        return Value::Null;
+    }
+    let time = jiff::Timestamp::from_millisecond(unix_millis).ok();
+    time.map(|time| format!("{time:.3}")).into()
 }
 
 pub fn optional(text: &str) -> Value {
@@ -32,7 +32,33 @@ pub fn run(run: &Run) -> Value {
     let board = run.board.clone().unwrap_or_default();
     let mut tags = job.tags.clone();
     tags.extend(run.logged_tags.clone());
-    let resources = command.resources.clone().unwrap_or_default();
+    let inputs: Map<_, _> = job
+        .inputs()
+        .iter()
+        .map(|(name, value)| (name.clone(), input(value)))
+        .collect();
+    let outputs: Map<_, _> = job
+        .outputs()
+        .iter()
+        .map(|(name, value)| (name.clone(), output(value, run.registered.get(name))))
+        .collect();
+    let children: Option<Value> = run
+        .board
+        .as_ref()
+        .map(|board| board.rows.iter().map(super::board::json).collect());
+    let objective = job.objective().map(|objective| {
+        let goal = if objective.minimize {
+            "minimize"
+        } else {
+            "maximize"
+        };
+        json!({"primary_metric": objective.primary_metric, "goal": goal})
+    });
+    let search_space = job
+        .command()
+        .map(|command| &command.search_space)
+        .filter(|values| !values.is_empty());
+
     json!({
         "name": run.name,
         "id": format!("azureml:{}", run.name),
@@ -51,31 +77,18 @@ pub fn run(run: &Run) -> Value {
         "reused": run.reused,
         "reuse_reason": optional(&run.reuse_reason),
         "best_child": optional(&board.best_child),
-        "children": run.board.as_ref().map(|board| board.rows.iter().map(super::board::json).collect::<Value>()),
-        "objective": job.objective().map(|it| json!({"primary_metric": it.primary_metric, "goal": if it.minimize { "minimize" } else { "maximize" }})),
-        "search_space": job.command().map(|command| &command.search_space).filter(|values| !values.is_empty()),
+        "children": children,
+        "objective": objective,
+        "search_space": search_space,
         "created_at": time(run.created_at),
         "ended_at": time(run.ended_at),
         "command": optional(&command.command),
         "spark": command.spark.as_ref().map(spark),
         "environment": command.environment.as_ref().map(job_environment),
-        "inputs": job.inputs().iter().map(|(name, value)| (name.clone(), input(value))).collect::<Map<_, _>>(),
-        "outputs": job.outputs().iter().map(|(name, output)| (name.clone(), self::output(output, run.registered.get(name)))).collect::<Map<_, _>>(),
-        "resources": {
-            "cpu": (resources.cpus > 0.0).then(|| cpus(resources.cpus)),
-            "memory": (resources.memory > 0).then_some(resources.memory),
-            "gpu": (resources.gpus > 0).then(|| match resources.gpu_thousandths {
-                0 => json!(resources.gpus),
-                part => json!(f64::from(part) / 1000.0),
-            }),
-            "gpu_model": optional(&resources.gpu_model),
-            "gpu_memory": (resources.gpu_memory > 0).then_some(resources.gpu_memory),
-            "instance_count": (resources.instance_count > 1).then_some(resources.instance_count),
-        },
-        "distribution": command.distribution.map(|it| json!({
-            "type": it.framework().as_str_name().trim_start_matches("FRAMEWORK_").to_lowercase(),
-            "processes": command.layout().processes(),
-        })),
+        "inputs": inputs,
+        "outputs": outputs,
+        "resources": resources(&command.resources.clone().unwrap_or_default()),
+        "distribution": distribution(&command),
         "queue_settings": command.queue_settings.map(queue_settings),
         "retries": (command.retries > 0).then_some(command.retries),
         "used": used(run, &command, &job.properties),
@@ -86,6 +99,27 @@ pub fn run(run: &Run) -> Value {
         "attempts": run.attempts.iter().map(attempt).collect::<Value>(),
         "timeline": run.timeline.iter().map(stage).collect::<Value>(),
     })
+}
+
+fn resources(resources: &JobResources) -> Value {
+    let gpus = (resources.gpus > 0).then(|| match resources.gpu_thousandths {
+        0 => json!(resources.gpus),
+        part => json!(f64::from(part) / 1000.0),
+    });
+    json!({
+        "cpu": (resources.cpus > 0.0).then(|| cpus(resources.cpus)),
+        "memory": (resources.memory > 0).then_some(resources.memory),
+        "gpu": gpus,
+        "gpu_model": optional(&resources.gpu_model),
+        "gpu_memory": (resources.gpu_memory > 0).then_some(resources.gpu_memory),
+        "instance_count": (resources.instance_count > 1).then_some(resources.instance_count),
+    })
+}
+
+fn distribution(command: &CommandJob) -> Option<Value> {
+    let framework = command.distribution?.framework().as_str_name();
+    let name = framework.trim_start_matches("FRAMEWORK_").to_lowercase();
+    Some(json!({"type": name, "processes": command.layout().processes()}))
 }
 
 fn spark(spark: &Spark) -> Value {
@@ -141,7 +175,7 @@ pub fn input(input: &Input) -> Value {
             json!({
                 "type": data.r#type().name(),
                 "asset": data.asset.as_ref().map(AssetRef::to_string),
-                "path": Some(data.source.clone()).filter(|source| !source.is_empty()).or(content.external().map(External::shown)),
+                "path": data_path(&data.source, &content),
                 "content_hash": optional(content.manifest()),
             })
         }
@@ -149,15 +183,28 @@ pub fn input(input: &Input) -> Value {
     }
 }
 
+/// The path as it was written, or else where the content is kept outside the scheduler.
+pub(super) fn data_path(source: &str, content: &Content) -> Option<String> {
+    if source.is_empty() {
+        content.external().map(External::shown)
+    } else {
+        Some(source.into())
+    }
+}
+
 fn output(output: &Output, registered: Option<&AssetRef>) -> Value {
-    let built_in = format!(
-        "azureml://datastores/{}/paths/{}",
-        runyard_spec::uri::DEFAULT_DATASTORE,
-        output.built_in_path
-    );
+    let path = match &output.external {
+        Some(external) => Some(external.shown()),
+        None if output.built_in_path.is_empty() => None,
+        None => Some(format!(
+            "azureml://datastores/{}/paths/{}",
+            runyard_spec::uri::DEFAULT_DATASTORE,
+            output.built_in_path
+        )),
+    };
     json!({
         "type": output.r#type().name(),
-        "path": output.external.as_ref().map(External::shown).or((!output.built_in_path.is_empty()).then_some(built_in)),
+        "path": path,
         "asset": registered.map(AssetRef::to_string),
     })
 }
@@ -178,12 +225,21 @@ fn used(
     let is_dirty = properties
         .get("azureml.git.dirty")
         .map(|dirty| dirty == "True");
+    let commit = is_dirty.map(|dirty| json!({"commit": git("commit"), "branch": git("branch"), "repository": git("repoURL"), "dirty": dirty}));
+    let packages = packages.map(|packages| {
+        let conda: Value = packages
+            .conda
+            .iter()
+            .map(|url| text::conda_package(url))
+            .collect();
+        json!({"conda": conda, "pip": packages.pip})
+    });
     json!({
         "code_hash": command.code.as_ref().map(Content::manifest),
-        "git": is_dirty.map(|dirty| json!({"commit": git("commit"), "branch": git("branch"), "repository": git("repoURL"), "dirty": dirty})),
+        "git": commit,
         "image": image.map(shown),
         "base_image": base.map(shown),
-        "packages": packages.map(|it| json!({"conda": it.conda.iter().map(|url| text::conda_package(url)).collect::<Value>(), "pip": it.pip})),
+        "packages": packages,
     })
 }
 
@@ -197,18 +253,27 @@ pub fn job_environment(environment: &JobEnvironment) -> Value {
 }
 
 pub fn compute(compute: &Compute) -> Value {
-    let (spec, capacity) = (
-        compute.spec.clone().unwrap_or_default(),
-        compute.node_capacity.unwrap_or_default(),
-    );
+    let spec = compute.spec.clone().unwrap_or_default();
+    let capacity = compute.node_capacity.unwrap_or_default();
     let count = |state: NodeState| compute.node_counts.get(&state.name()).copied().unwrap_or(0);
-    let quota = |(user, it): (&String, &Quota)| {
-        (
-            user.clone(),
-            json!({"gpu": it.gpus.map(cpus), "cpu": it.cpus.map(cpus), "runs": it.runs}),
-        )
+    let quota = |quota: &Quota| json!({"gpu": quota.gpus.map(cpus), "cpu": quota.cpus.map(cpus), "runs": quota.runs});
+    let quotas: Map<_, _> = spec
+        .quotas
+        .iter()
+        .map(|(user, limits)| (user.clone(), quota(limits)))
+        .collect();
+    let host =
+        |host: &SshHost| json!({"ssh": host.destination, "node": host.node, "dir": host.folder});
+    let node_counts: Map<_, _> = NodeState::ALL
+        .into_iter()
+        .map(|state| (state.name(), json!(count(state))))
+        .collect();
+    let tier = if spec.low_priority {
+        "low_priority"
+    } else {
+        "dedicated"
     };
-    let of_cluster = |value: Value| {
+    let if_cluster = |value: Value| {
         if spec.is_attached() || spec.kubernetes.is_some() {
             Value::Null
         } else {
@@ -220,12 +285,12 @@ pub fn compute(compute: &Compute) -> Value {
         "id": format!("azureml:{}", spec.name),
         "type": spec.type_name(),
         "provisioning_state": "Succeeded",
-        "size": of_cluster(json!(spec.size)),
-        "min_instances": of_cluster(json!(spec.min_instances)),
+        "size": if_cluster(json!(spec.size)),
+        "min_instances": if_cluster(json!(spec.min_instances)),
         "max_instances": (!spec.is_attached()).then_some(spec.max_instances),
-        "idle_time_before_scale_down": of_cluster(json!(spec.idle_seconds_before_scale_down)),
-        "tier": (!spec.is_attached()).then_some(if spec.low_priority { "low_priority" } else { "dedicated" }),
-        "provider": of_cluster(json!(spec.provider)),
+        "idle_time_before_scale_down": if_cluster(json!(spec.idle_seconds_before_scale_down)),
+        "tier": (!spec.is_attached()).then_some(tier),
+        "provider": if_cluster(json!(spec.provider)),
         "allow_host_environment": spec.allow_host_environment,
         "allow_metadata_service": spec.allow_metadata_service,
         "allow_node_network": spec.allow_node_network,
@@ -236,23 +301,23 @@ pub fn compute(compute: &Compute) -> Value {
         "caches": spec.caches,
         "environment_variables": spec.environment_variables,
         "run_as_submitter": spec.run_as_submitter,
-        "quotas": spec.quotas.iter().map(quota).collect::<Map<_, _>>(),
+        "quotas": quotas,
         "network_interface": optional(&spec.network_interface),
-        "hosts": spec.hosts.iter().map(|host| json!({"ssh": host.destination, "node": host.node, "dir": host.folder})).collect::<Value>(),
+        "hosts": spec.hosts.iter().map(host).collect::<Value>(),
         "description": optional(&spec.description),
         "tags": spec.tags,
         "node_size": {"cpus": cpus(capacity.cpus), "memory": capacity.memory, "gpus": capacity.gpus},
         "node_count": compute.node_counts.values().sum::<u32>(),
-        "node_counts": NodeState::ALL.into_iter().map(|state| (state.name(), json!(count(state)))).collect::<Map<_, _>>(),
+        "node_counts": node_counts,
         "resizing": count(NodeState::Starting) + count(NodeState::Releasing) > 0,
         "queued_runs": compute.queued_runs,
         "provider_error": optional(&compute.provider_error),
     });
     if let Some(Value::Object(settings)) = spec.kubernetes.as_ref().map(super::kubernetes::settings)
     {
-        settings
-            .into_iter()
-            .for_each(|(key, value)| shown[key] = value);
+        for (key, value) in settings {
+            shown[key] = value;
+        }
     }
     shown
 }
@@ -276,12 +341,13 @@ pub fn size(size: &Size) -> Value {
 }
 
 pub fn node(node: &Node) -> Value {
-    let (capacity, machine) = (node.capacity.unwrap_or_default(), node.machine.as_ref());
+    let capacity = node.capacity.unwrap_or_default();
+    let machine = node.machine.as_ref();
     let gpu = |gpu: &Gpu| {
         let GpuState { runs, withheld, .. } = node
             .gpu_states
             .iter()
-            .find(|it| it.uuid == gpu.uuid)
+            .find(|state| state.uuid == gpu.uuid)
             .cloned()
             .unwrap_or_default();
         json!({"uuid": gpu.uuid, "model": gpu.model, "memory": gpu.memory, "runs": runs, "withheld": optional(&withheld)})
@@ -337,18 +403,18 @@ pub fn file(file: &RunFile) -> Value {
     shown
 }
 
-/// The second one's fields win.
+/// Where both have a field, that of `second` wins.
 pub fn merged(mut first: Value, second: Value) -> Value {
-    second
-        .as_object()
-        .into_iter()
-        .flatten()
-        .for_each(|(key, value)| first[key] = value.clone());
+    if let Value::Object(fields) = second {
+        for (key, value) in fields {
+            first[key] = value;
+        }
+    }
     first
 }
 
 /// `PROVISIONING_STATE_CREATING` becomes `Creating`.
-pub fn word(constant: &str) -> String {
+pub fn enum_name(constant: &str) -> String {
     let last = constant.rsplit('_').next().unwrap_or_default();
     last[..1].to_owned() + &last[1..].to_lowercase()
 }

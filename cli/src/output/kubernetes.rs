@@ -5,44 +5,36 @@ use serde_json::{Map, Value, json};
 
 use super::json::optional;
 
+fn toleration(toleration: &Toleration) -> Value {
+    json!({"key": optional(&toleration.key), "operator": optional(&toleration.operator), "value": optional(&toleration.value), "effect": optional(&toleration.effect)})
+}
+
+fn instance_type(spec: &InstanceType) -> Value {
+    json!({
+        "resources": {"requests": spec.requests, "limits": spec.limits},
+        "nodeSelector": spec.node_selector,
+        "tolerations": spec.tolerations.iter().map(toleration).collect::<Value>(),
+    })
+}
+
+fn volume(volume: &Volume) -> String {
+    let mode = if volume.read_only { ":ro" } else { "" };
+    format!("{}:{}{mode}", volume.claim, volume.path)
+}
+
 pub fn settings(spec: &KubernetesSpec) -> Value {
-    let toleration = |Toleration {
-                          key,
-                          operator,
-                          value,
-                          effect,
-                      }: &Toleration| json!({"key": optional(key), "operator": optional(operator), "value": optional(value), "effect": optional(effect)});
-    let instance_type = |(
-        name,
-        InstanceType {
-            requests,
-            limits,
-            node_selector,
-            tolerations,
-        },
-    ): (&String, &_)| {
-        let (resources, tolerations) = (
-            json!({"requests": requests, "limits": limits}),
-            tolerations.iter().map(toleration),
-        );
-        (
-            name.clone(),
-            json!({"resources": resources, "nodeSelector": node_selector, "tolerations": tolerations.collect::<Value>()}),
-        )
-    };
-    let volume =
-        |Volume {
-             claim,
-             path,
-             read_only,
-         }: &Volume| format!("{claim}:{path}{}", if *read_only { ":ro" } else { "" });
+    let instance_types: Map<_, _> = spec
+        .instance_types
+        .iter()
+        .map(|(name, spec)| (name.clone(), instance_type(spec)))
+        .collect();
     json!({
         "namespace": spec.namespace,
         "kubeconfig": optional(&spec.kubeconfig),
         "context": optional(&spec.context),
         "agent_image": spec.agent_image,
         "build_compute": optional(&spec.build_compute),
-        "instance_types": spec.instance_types.iter().map(instance_type).collect::<Map<_, _>>(),
+        "instance_types": instance_types,
         "volumes": spec.volumes.iter().map(volume).collect::<Value>(),
         "image_pull_secrets": spec.image_pull_secrets,
         "service_account": optional(&spec.service_account),

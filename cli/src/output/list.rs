@@ -13,7 +13,7 @@ pub struct List<'a> {
     output: &'a Output,
     columns: &'a [&'a str],
     stdout: BufWriter<Stdout>,
-    /// For a table, or for a query, which needs the whole list.
+    /// Rows held back for a table, or for a query, which needs the whole list.
     held: Vec<Value>,
     count: usize,
 }
@@ -38,27 +38,20 @@ impl List<'_> {
             _ if self.output.query.is_some() => self.held.push(item),
             _ if self.output.is_for_a_person() => {
                 if self.held.len() == TABLE_ROWS {
-                    writeln!(
-                        self.stdout,
-                        "{}",
-                        table::rows(&std::mem::take(&mut self.held).into(), self.columns)
-                    )?;
+                    let rows = std::mem::take(&mut self.held).into();
+                    writeln!(self.stdout, "{}", table::rows(&rows, self.columns))?;
                 }
                 self.held.push(item);
             }
             None | Some(Format::Json) => {
                 let start = if self.count == 1 { "[" } else { "," };
-                write!(
-                    self.stdout,
-                    "{start}\n  {}",
-                    serde_json::to_string_pretty(&item)?.replace('\n', "\n  ")
-                )?;
+                let indented = serde_json::to_string_pretty(&item)?.replace('\n', "\n  ");
+                write!(self.stdout, "{start}\n  {indented}")?;
             }
-            Some(Format::Yaml) => writeln!(
-                self.stdout,
-                "{}",
-                serde_saphyr::to_string(&[item])?.trim_end_matches('\n')
-            )?,
+            Some(Format::Yaml) => {
+                let yaml = serde_saphyr::to_string(&[item])?;
+                writeln!(self.stdout, "{}", yaml.trim_end_matches('\n'))?;
+            }
             Some(Format::Tsv) => writeln!(self.stdout, "{}", tsv(&Value::Array(vec![item])))?,
             Some(Format::Table | Format::None) => {}
         }
@@ -74,8 +67,7 @@ impl List<'_> {
         if is_printed {
             Ok(())
         } else {
-            self.output
-                .print(self.held.into(), |rows| table::rows(rows, self.columns))
+            self.output.print_rows(self.held.into(), self.columns)
         }
     }
 }

@@ -52,11 +52,18 @@ fn check_query(query: &str) -> Result<String, String> {
 
 impl Output {
     pub fn is_for_a_person(&self) -> bool {
-        self.query.is_none()
-            && self.format.map_or_else(
-                || io::stdout().is_terminal(),
-                |format| format == Format::Table,
-            )
+        if self.query.is_some() {
+            return false;
+        }
+        match self.format {
+            Some(format) => format == Format::Table,
+            None => io::stdout().is_terminal(),
+        }
+    }
+
+    /// Prints a list, which a person sees as a table of `columns`.
+    pub fn print_rows(&self, rows: Value, columns: &[&str]) -> anyhow::Result<()> {
+        self.print(rows, |rows| table::rows(rows, columns))
     }
 
     pub fn print(
@@ -65,13 +72,13 @@ impl Output {
         for_a_person: impl FnOnce(&Value) -> String,
     ) -> anyhow::Result<()> {
         if let Some(query) = &self.query {
-            let selected = jmespath::compile(query)?.search(&value);
-            value = serde_json::to_value(&*selected.map_err(|error| {
+            let selected = jmespath::compile(query)?.search(&value).map_err(|error| {
                 crate::error::bad_input(
                     format!("the query failed: {error}"),
                     "see the data with `-o json`",
                 )
-            })?)?;
+            })?;
+            value = serde_json::to_value(&*selected)?;
         }
         let text = match self.format {
             _ if self.is_for_a_person() => for_a_person(&value),
@@ -100,10 +107,10 @@ fn tsv(value: &Value) -> String {
         Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join("\t"),
         other => cell(other),
     };
-    value.as_array().map_or_else(
-        || row(value),
-        |rows| rows.iter().map(row).collect::<Vec<_>>().join("\n"),
-    )
+    match value {
+        Value::Array(rows) => rows.iter().map(row).collect::<Vec<_>>().join("\n"),
+        other => row(other),
+    }
 }
 
 #[cfg(test)]

@@ -31,14 +31,14 @@ pub fn trigger(written: Trigger) -> Value {
         }),
         None => json!({}),
     };
-    (trigger["start_time"], trigger["end_time"]) =
-        (optional(&written.start_time), optional(&written.end_time));
-    trigger["time_zone"] = if written.time_zone.is_empty() {
+    trigger["start_time"] = optional(&written.start_time);
+    trigger["end_time"] = optional(&written.end_time);
+    let time_zone = if written.time_zone.is_empty() {
         "UTC"
     } else {
         &written.time_zone
-    }
-    .into();
+    };
+    trigger["time_zone"] = time_zone.into();
     trigger
 }
 

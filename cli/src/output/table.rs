@@ -5,16 +5,13 @@ use runyard_proto::text;
 use serde_json::{Value, json};
 
 const MAX_CELL_LENGTH: usize = 2000;
-const NARROWEST_WRAPPED: u16 = 40;
+const MIN_WRAP_WIDTH: u16 = 40;
 
-fn blank() -> Table {
+fn new_table() -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     // A terminal that was never given a size reports a width of 0.
-    if table
-        .width()
-        .is_some_and(|width| width >= NARROWEST_WRAPPED)
-    {
+    if table.width().is_some_and(|width| width >= MIN_WRAP_WIDTH) {
         table.set_content_arrangement(ContentArrangement::Dynamic);
     }
     table
@@ -38,19 +35,22 @@ fn is_blank(value: &Value) -> bool {
 }
 
 /// The key says what a number or a string means.
-fn words(key: &str, value: &Value) -> String {
+fn format_value(key: &str, value: &Value) -> String {
     let is_bytes = matches!(key, "size" | "memory" | "gpu_memory" | "disk" | "disk_free");
     match value {
         Value::Null => String::new(),
-        Value::Number(number) if let Some(count) = number.as_u64().filter(|_| is_bytes) => {
+        Value::Number(number) if is_bytes && let Some(count) = number.as_u64() => {
             text::bytes(count)
         }
-        Value::Number(number) if let Some(real) = number.as_f64().filter(|_| number.is_f64()) => {
+        Value::Number(number)
+            if number.is_f64()
+                && let Some(real) = number.as_f64() =>
+        {
             format!("{real:.4e}")
                 .parse::<f64>()
                 .map_or(number.to_string(), |rounded| json!(rounded).to_string())
         }
-        // A user's tag can have such a name too.
+        // A user's tag can end in `_at` too.
         Value::String(time)
             if key.ends_with("_at")
                 && time.ends_with('Z')
@@ -59,19 +59,21 @@ fn words(key: &str, value: &Value) -> String {
             format!("{:.19} UTC", time.replace('T', " "))
         }
         Value::String(text) => text::printable(text),
-        Value::Array(items) => items
-            .iter()
-            .map(|item| words(key, item))
-            .collect::<Vec<_>>()
-            .join(if items.iter().any(Value::is_object) {
+        Value::Array(items) => {
+            let separator = if items.iter().any(Value::is_object) {
                 "\n"
             } else {
                 ", "
-            }),
+            };
+            let items: Vec<_> = items.iter().map(|item| format_value(key, item)).collect();
+            items.join(separator)
+        }
         Value::Object(fields) => {
             let pairs = fields.iter().filter(|(_, value)| !is_blank(value));
             pairs
-                .map(|(key, value)| format!("{}: {}", text::printable(key), words(key, value)))
+                .map(|(key, value)| {
+                    format!("{}: {}", text::printable(key), format_value(key, value))
+                })
                 .collect::<Vec<_>>()
                 .join(", ")
         }
@@ -80,7 +82,7 @@ fn words(key: &str, value: &Value) -> String {
 }
 
 fn cell(key: &str, value: &Value) -> Cell {
-    let cell = Cell::new(text::shorten(&words(key, value), MAX_CELL_LENGTH));
+    let cell = Cell::new(text::shorten(&format_value(key, value), MAX_CELL_LENGTH));
     match (key, value.as_str()) {
         ("status", Some("Completed")) => cell.fg(Color::Green),
         ("status", Some("Failed")) | ("state", Some("unreachable")) => cell.fg(Color::Red),
@@ -96,21 +98,18 @@ fn heading(key: &str) -> Cell {
 
 /// One object, a field a line.
 pub fn fields(value: &Value) -> String {
-    let mut table = blank();
-    for (key, value) in value
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(_, value)| !is_blank(value))
-    {
-        table.add_row([heading(key), cell(key, value)]);
+    let mut table = new_table();
+    for (key, value) in value.as_object().into_iter().flatten() {
+        if !is_blank(value) {
+            table.add_row([heading(key), cell(key, value)]);
+        }
     }
     finish(table)
 }
 
 /// A list of objects, by the given fields.
 pub fn rows(list: &Value, columns: &[&str]) -> String {
-    let mut table = blank();
+    let mut table = new_table();
     table.set_header(columns.iter().map(|column| heading(&column.to_uppercase())));
     for row in list.as_array().into_iter().flatten() {
         table.add_row(columns.iter().map(|column| cell(column, &row[column])));
@@ -129,10 +128,10 @@ pub fn any(value: &Value) -> String {
         (_, Some(first)) => rows(value, &first.keys().map(String::as_str).collect::<Vec<_>>()),
         (Value::Array(items), _) => items
             .iter()
-            .map(|item| words("", item))
+            .map(|item| format_value("", item))
             .collect::<Vec<_>>()
             .join("\n"),
-        (other, _) => words("", other),
+        (other, _) => format_value("", other),
     }
 }
 
@@ -141,11 +140,11 @@ pub fn metrics(all: &Value) -> String {
     let summary = |(name, points): (&String, &Value)| {
         let points = points.as_array().map_or(&[][..], Vec::as_slice);
         let last = points.last().unwrap_or(&Value::Null);
-        let bytes = last["value"]
-            .as_f64()
-            .filter(|_| name.ends_with("_bytes"))
-            .map(|count| json!(text::bytes(count as u64)));
-        json!({"metric": name, "last_value": bytes.as_ref().unwrap_or(&last["value"]), "step": last["step"], "points": points.len()})
+        let last_value = match last["value"].as_f64() {
+            Some(count) if name.ends_with("_bytes") => json!(text::bytes(count as u64)),
+            _ => last["value"].clone(),
+        };
+        json!({"metric": name, "last_value": last_value, "step": last["step"], "points": points.len()})
     };
     rows(
         &all.as_object().into_iter().flatten().map(summary).collect(),
@@ -163,8 +162,8 @@ mod tests {
 
     #[test]
     fn only_a_time_is_shown_as_one() {
-        let shown =
-            ["2030-01-31T04:30:00.123Z", "Tuesday"].map(|value| words("trained_at", &value.into()));
+        let shown = ["2030-01-31T04:30:00.123Z", "Tuesday"]
+            .map(|value| format_value("trained_at", &value.into()));
         assert_eq!(shown, ["2030-01-31 04:30:00 UTC", "Tuesday"]);
     }
 }

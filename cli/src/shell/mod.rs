@@ -43,8 +43,10 @@ pub async fn run(
     place: Place,
     arguments: Arguments,
 ) -> anyhow::Result<ExitCode> {
-    let (connection, command) = (context.connect().await?, arguments.command.join(" "));
-    let (mut stdin, mut first) = (tokio::io::stdin(), Vec::new());
+    let connection = context.connect().await?;
+    let command = arguments.command.join(" ");
+    let mut stdin = tokio::io::stdin();
+    let mut first = Vec::new();
     if command.is_empty() && !io::stdin().is_terminal() {
         (&mut stdin)
             .take(SSH_GREETING.len() as u64)
@@ -54,36 +56,34 @@ pub async fn run(
     let is_ssh = first == SSH_GREETING;
     let input = io::Cursor::new(first).chain(stdin);
     if is_ssh {
-        return proxy::serve(
-            connection,
-            place,
-            tokio::io::join(input, tokio::io::stdout()),
-        )
-        .await
-        .map(|()| ExitCode::SUCCESS);
+        let stream = tokio::io::join(input, tokio::io::stdout());
+        proxy::serve(connection, place, stream).await?;
+        return Ok(ExitCode::SUCCESS);
     }
+
     let (sender, messages) = mpsc::channel(4);
-    let raw = (io::stdin().is_terminal() && io::stdout().is_terminal())
-        .then(RawMode::enter)
-        .transpose()?;
-    if raw.is_some() {
-        sender
-            .send(Message::Terminal(
-                variable("TERM").unwrap_or("xterm".into()),
-            ))
-            .await?;
+    let is_interactive = io::stdin().is_terminal() && io::stdout().is_terminal();
+    let _raw_mode = if is_interactive {
+        Some(RawMode::enter()?)
+    } else {
+        None
+    };
+    if is_interactive {
+        let term = variable("TERM").unwrap_or("xterm".into());
+        sender.send(Message::Terminal(term)).await?;
         sender.send(size()).await?;
     }
     sender.send(Message::Command(command)).await?;
-    tokio::spawn(feed(input, sender));
-    Ok(run_session(
+    tokio::spawn(forward_input(input, sender));
+    let code = run_session(
         &connection,
         place,
         messages,
-        (tokio::io::stdout(), tokio::io::stderr()),
+        tokio::io::stdout(),
+        tokio::io::stderr(),
     )
-    .await?
-    .into())
+    .await?;
+    Ok(code.into())
 }
 
 fn size() -> Message {
@@ -91,11 +91,12 @@ fn size() -> Message {
     Message::Size { rows, columns }
 }
 
-async fn feed(
+async fn forward_input(
     mut input: impl AsyncRead + Unpin,
     sender: mpsc::Sender<Message>,
 ) -> anyhow::Result<()> {
-    let (mut resized, mut buffer) = (signal(SignalKind::window_change())?, vec![0; 64 << 10]);
+    let mut resized = signal(SignalKind::window_change())?;
+    let mut buffer = vec![0; 64 << 10];
     loop {
         tokio::select! {
             _ = resized.recv() => sender.send(size()).await?,
@@ -112,7 +113,8 @@ async fn run_session(
     connection: &Connection,
     place: Place,
     mut messages: mpsc::Receiver<Message>,
-    (mut output, mut errors): (impl AsyncWrite + Unpin, impl AsyncWrite + Unpin),
+    mut output: impl AsyncWrite + Unpin,
+    mut errors: impl AsyncWrite + Unpin,
 ) -> anyhow::Result<u8> {
     let opening = TunnelOpening {
         place: Some(place),
@@ -121,10 +123,13 @@ async fn run_session(
     };
     let (stream, ending) = connection.tunnel(opening).await?;
     let (mut reader, mut writer) = tokio::io::split(stream);
+
     let send = async {
-        while let Some(message) = messages.recv().await
-            && writer.write_all(&message.encode()).await.is_ok()
-        {}
+        while let Some(message) = messages.recv().await {
+            if writer.write_all(&message.encode()).await.is_err() {
+                break;
+            }
+        }
         std::future::pending().await
     };
     let receive = async {
@@ -145,20 +150,20 @@ async fn run_session(
         }
         Ok(None)
     };
+
     let code = tokio::select! {
         code = receive => code?,
         never = send => never,
     };
     drop((reader, writer));
-    match code {
-        Some(code) => Ok(code),
-        None => Err(ending.await?.map_or_else(Into::into, |()| {
-            refused(
-                "the connection has closed",
-                "its run may have ended, or the scheduler or its agent have restarted",
-            )
-        })),
+    if let Some(code) = code {
+        return Ok(code);
     }
+    ending.await??;
+    Err(refused(
+        "the connection has closed",
+        "its run may have ended, or the scheduler or its agent have restarted",
+    ))
 }
 
 /// Until it is dropped, keys go to the shell as they are typed.

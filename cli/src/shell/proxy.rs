@@ -30,17 +30,18 @@ pub async fn serve(
     place: Place,
     stream: impl AsyncStream + 'static,
 ) -> anyhow::Result<()> {
+    let host_key = Ed25519Keypair::from_seed(&host_seed()?);
     let mut config = Config::default();
-    (config.keys, config.inactivity_timeout) =
-        (vec![Ed25519Keypair::from_seed(&host_seed()?).into()], None);
-    // How ssh hangs up is no error.
-    let _ = russh::server::run_stream(Arc::new(config), stream, Proxy { connection, place })
-        .await?
-        .await;
+    config.keys = vec![host_key.into()];
+    config.inactivity_timeout = None;
+    let proxy = Proxy { connection, place };
+    let session = russh::server::run_stream(Arc::new(config), stream, proxy).await?;
+    // However ssh hangs up, that is no error.
+    let _ = session.await;
     Ok(())
 }
 
-/// It is kept, since ssh remembers a host's key.
+/// The seed is stored, since ssh remembers a host's key.
 fn host_seed() -> anyhow::Result<[u8; 32]> {
     let home = Home::locate()?;
     let path = home.path().join("ssh-host-seed");
@@ -60,40 +61,32 @@ fn host_seed() -> anyhow::Result<[u8; 32]> {
 }
 
 impl Proxy {
-    async fn attend(self, channel: Channel<Msg>) {
-        let ((mut requests, answers), (sender, messages)) = (channel.split(), mpsc::channel(4));
+    async fn serve_session(self, channel: Channel<Msg>) {
+        let (mut requests, answers) = channel.split();
+        let (sender, messages) = mpsc::channel(4);
         let translate = async {
-            while let Some(request) = requests
-                .wait()
-                .await
-                .filter(|it| !matches!(it, ChannelMsg::Close))
-            {
+            while let Some(request) = requests.wait().await {
+                if matches!(request, ChannelMsg::Close) {
+                    break;
+                }
                 for message in messages_for(request) {
                     let _ = sender.send(message).await;
                 }
             }
         };
-        let outputs = (
-            answers.make_writer(),
-            answers.make_writer_ext(Some(STANDARD_ERROR)),
-        );
+        let output = Box::pin(answers.make_writer());
+        let errors = Box::pin(answers.make_writer_ext(Some(STANDARD_ERROR)));
         let ended = tokio::select! {
             () = translate => return,
-            ended = super::run_session(&self.connection, self.place, messages, (Box::pin(outputs.0), Box::pin(outputs.1))) => ended,
+            ended = super::run_session(&self.connection, self.place, messages, output, errors) => ended,
         };
         if let Err(why) = &ended {
-            let _ = answers
-                .extended_data_bytes(
-                    STANDARD_ERROR,
-                    format!("runyard: {}\r\n", error::message(why)),
-                )
-                .await;
+            let message = format!("runyard: {}\r\n", error::message(why));
+            let _ = answers.extended_data_bytes(STANDARD_ERROR, message).await;
         }
-        let _ = (
-            answers.exit_status(ended.unwrap_or(255).into()).await,
-            answers.eof().await,
-            answers.close().await,
-        );
+        let _ = answers.exit_status(ended.unwrap_or(255).into()).await;
+        let _ = answers.eof().await;
+        let _ = answers.close().await;
     }
 
     async fn forward(self, channel: Channel<Msg>, port: u32) -> anyhow::Result<()> {
@@ -102,11 +95,11 @@ impl Proxy {
             target: Some(Target::Port(port)),
             attempt: None,
         };
-        let mut near = channel.into_stream();
-        if let Ok((mut far, _)) = self.connection.tunnel(opening).await {
-            tokio::io::copy_bidirectional(&mut near, &mut far).await?;
+        let mut local = channel.into_stream();
+        if let Ok((mut remote, _)) = self.connection.tunnel(opening).await {
+            tokio::io::copy_bidirectional(&mut local, &mut remote).await?;
         }
-        Ok(near.shutdown().await?)
+        Ok(local.shutdown().await?)
     }
 }
 
@@ -156,7 +149,7 @@ impl Handler for Proxy {
         _: &mut Session,
     ) -> Result<(), Self::Error> {
         reply.accept().await;
-        tokio::spawn(self.clone().attend(channel));
+        tokio::spawn(self.clone().serve_session(channel));
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! `runyard compute attach`.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -12,13 +12,15 @@ use runyard_proto::{text::shell_word, *};
 use serde::Deserialize;
 use tonic::Code;
 
-use super::compute_flags::{Described, Request};
+use super::{
+    compute_flags::{Described, Request},
+    get_compute, list_nodes, print_compute, put_compute,
+};
 use crate::{
-    commands::{DONE, Exit},
+    commands::Exit,
     connect::Context,
     error::{bad_input, refused},
     load::{Overrides, Tags},
-    output::{json, table},
     ssh, terminal,
 };
 
@@ -86,159 +88,169 @@ struct Installed {
 }
 
 pub async fn run(context: &Context, arguments: Arguments) -> Exit {
-    let is_described = arguments.file.is_some() || arguments.resource_id.is_some();
-    let (usual_name, usual_type) = match arguments.namespace {
-        Some(_) => ("kubernetes", "kubernetes"),
-        None => (
-            "machines",
-            if is_described {
-                "virtualmachine"
-            } else {
-                "attached"
-            },
-        ),
-    };
-    let kubeconfig = arguments.kubeconfig.map(std::path::absolute).transpose()?;
-    let flags = [
-        (
-            "--name",
-            "name",
-            arguments
-                .name
-                .or(arguments.file.is_none().then(|| usual_name.into())),
-        ),
-        (
-            "--type",
-            "type",
-            arguments
-                .compute_type
-                .or(arguments.file.is_none().then(|| usual_type.into())),
-        ),
-        ("--namespace", "namespace", arguments.namespace),
-        (
-            "--kubeconfig",
-            "kubeconfig",
-            kubeconfig.map(|path| path.display().to_string()),
-        ),
-        ("--context", "context", arguments.context),
-        ("--agent-image", "agent_image", arguments.agent_image),
-        ("--build-compute", "build_compute", arguments.build_compute),
-        ("--resource-id", "resource_id", arguments.resource_id),
-        (
-            "--admin-username",
-            "ssh_settings.admin_username",
-            arguments.admin_username,
-        ),
-    ];
-    let (file, overrides) = (arguments.file.as_deref(), &arguments.overrides);
-    let request = Request {
-        file,
-        flags: &flags,
-        tags: &Tags::default(),
-        overrides,
-        usual_type,
-        must_exist: false,
-    };
-    let Described::Compute(spec) = request.describe(context).await? else {
-        return Err(bad_input(
-            "an instance cannot be attached",
-            "use `runyard compute create`",
-        ));
-    };
-    let mut spec = *spec;
+    let mut spec = arguments.describe(context).await?;
     if spec.kubernetes.is_some() {
         return attach_namespace(context, spec).await;
     }
-    if !arguments.ssh.is_empty() {
-        let like = spec
-            .hosts
-            .first()
-            .filter(|_| spec.r#type() == ComputeType::VirtualMachine)
-            .cloned()
-            .unwrap_or_default();
-        spec.hosts = arguments
-            .ssh
-            .into_iter()
-            .map(|destination| SshHost {
-                destination,
-                ..like.clone()
-            })
-            .collect();
-    }
-    if !spec.is_attached() || spec.hosts.is_empty() {
-        return Err(bad_input(
-            "there is no machine to attach",
-            "give `--ssh user@host`, or a file with `type: attached` and `hosts`",
-        ));
-    }
-    let key = arguments
-        .ssh_private_key_file
-        .map(std::path::absolute)
-        .transpose()?
-        .map(|path| path.display().to_string());
-    for host in &mut spec.hosts {
-        runyard_spec::names::ssh_destination(&host.destination)
-            .map_err(|rule| bad_input(rule, "give a port with `--ssh-port`"))?;
-        host.port = arguments.ssh_port.map_or(host.port, Into::into);
-        host.identity_file = key.clone().unwrap_or(host.identity_file.clone());
-        host.folder = arguments.dir.clone().unwrap_or(host.folder.clone());
-    }
+    arguments.set_hosts(&mut spec)?;
+
     let connection = context.connect().await?;
-    let replaces = is_described || !arguments.overrides.set.is_empty();
-    match connection
-        .computes()
-        .get_compute(GetComputeRequest {
-            name: spec.name.clone(),
-        })
-        .await
-    {
-        Err(status) if status.code() != Code::NotFound => return Err(status.into()),
-        Ok(existing)
-            if !replaces
-                || !existing
-                    .get_ref()
-                    .spec
-                    .as_ref()
-                    .is_some_and(ComputeSpec::is_attached) => {}
-        _ => drop(
-            connection
-                .computes()
-                .put_compute(PutComputeRequest {
-                    compute: Some(spec.clone()),
-                })
-                .await?,
-        ),
+    let replaces = arguments.has_description() || !arguments.overrides.set.is_empty();
+    create_or_replace(&connection, &spec, replaces).await?;
+    attach_hosts(
+        &connection,
+        &spec.name,
+        spec.hosts,
+        &arguments.agent_flags(),
+    )
+    .await?;
+
+    let compute = get_compute(&connection, &spec.name).await?;
+    print_compute(context, &compute)
+}
+
+impl Arguments {
+    fn has_description(&self) -> bool {
+        self.file.is_some() || self.resource_id.is_some()
     }
-    let mut flags = arguments
-        .gpus
-        .map(|list| format!(" --gpus {}", shell_word(&list)))
-        .unwrap_or_default();
-    flags.extend(arguments.without_docker.then_some(" --without-docker"));
-    attach_hosts(&connection, &spec.name, spec.hosts, &flags).await?;
-    let compute = connection
-        .computes()
-        .get_compute(GetComputeRequest { name: spec.name })
-        .await?;
-    context
-        .output
-        .print(json::compute(compute.get_ref()), table::fields)
-        .and(DONE)
+
+    async fn describe(&self, context: &Context) -> anyhow::Result<ComputeSpec> {
+        let (default_name, default_type) = if self.namespace.is_some() {
+            ("kubernetes", "kubernetes")
+        } else if self.has_description() {
+            ("machines", "virtualmachine")
+        } else {
+            ("machines", "attached")
+        };
+        let mut name = self.name.clone();
+        let mut compute_type = self.compute_type.clone();
+        if self.file.is_none() {
+            name.get_or_insert_with(|| default_name.into());
+            compute_type.get_or_insert_with(|| default_type.into());
+        }
+        let kubeconfig = absolute_path(self.kubeconfig.as_deref())?;
+
+        let flags = [
+            ("--name", "name", name),
+            ("--type", "type", compute_type),
+            ("--namespace", "namespace", self.namespace.clone()),
+            ("--kubeconfig", "kubeconfig", kubeconfig),
+            ("--context", "context", self.context.clone()),
+            ("--agent-image", "agent_image", self.agent_image.clone()),
+            (
+                "--build-compute",
+                "build_compute",
+                self.build_compute.clone(),
+            ),
+            ("--resource-id", "resource_id", self.resource_id.clone()),
+            (
+                "--admin-username",
+                "ssh_settings.admin_username",
+                self.admin_username.clone(),
+            ),
+        ];
+        let request = Request {
+            file: self.file.as_deref(),
+            flags: &flags,
+            tags: &Tags::default(),
+            overrides: &self.overrides,
+            default_type,
+            must_exist: false,
+        };
+        match request.describe(context).await? {
+            Described::Compute(spec) => Ok(*spec),
+            Described::Instance(_) => Err(bad_input(
+                "an instance cannot be attached",
+                "use `runyard compute create`",
+            )),
+        }
+    }
+
+    /// Applies `--ssh`, and the flags that hold for every host.
+    fn set_hosts(&self, spec: &mut ComputeSpec) -> anyhow::Result<()> {
+        if !self.ssh.is_empty() {
+            let template = match spec.hosts.first() {
+                Some(host) if spec.r#type() == ComputeType::VirtualMachine => host.clone(),
+                _ => SshHost::default(),
+            };
+            spec.hosts = self
+                .ssh
+                .iter()
+                .map(|destination| SshHost {
+                    destination: destination.clone(),
+                    ..template.clone()
+                })
+                .collect();
+        }
+        if !spec.is_attached() || spec.hosts.is_empty() {
+            return Err(bad_input(
+                "there is no machine to attach",
+                "give `--ssh user@host`, or a file with `type: attached` and `hosts`",
+            ));
+        }
+
+        let key_file = absolute_path(self.ssh_private_key_file.as_deref())?;
+        for host in &mut spec.hosts {
+            runyard_spec::names::ssh_destination(&host.destination)
+                .map_err(|rule| bad_input(rule, "give a port with `--ssh-port`"))?;
+            if let Some(port) = self.ssh_port {
+                host.port = port.into();
+            }
+            if let Some(key_file) = &key_file {
+                host.identity_file.clone_from(key_file);
+            }
+            if let Some(dir) = &self.dir {
+                host.folder.clone_from(dir);
+            }
+        }
+        Ok(())
+    }
+
+    /// Further arguments for `agent --install`, each with a space before it.
+    fn agent_flags(&self) -> String {
+        let mut flags = String::new();
+        if let Some(gpus) = &self.gpus {
+            flags += &format!(" --gpus {}", shell_word(gpus));
+        }
+        if self.without_docker {
+            flags += " --without-docker";
+        }
+        flags
+    }
+}
+
+fn absolute_path(path: Option<&Path>) -> std::io::Result<Option<String>> {
+    let path = path.map(std::path::absolute).transpose()?;
+    Ok(path.map(|path| path.display().to_string()))
+}
+
+/// An existing compute is replaced only if `replaces` is set and it is an attached one.
+async fn create_or_replace(
+    connection: &Connection,
+    spec: &ComputeSpec,
+    replaces: bool,
+) -> anyhow::Result<()> {
+    let should_put = match get_compute(connection, &spec.name).await {
+        Ok(existing) => replaces && existing.spec.as_ref().is_some_and(ComputeSpec::is_attached),
+        Err(status) if status.code() == Code::NotFound => true,
+        Err(status) => return Err(status.into()),
+    };
+    if should_put {
+        put_compute(connection, spec.clone()).await?;
+    }
+    Ok(())
 }
 
 async fn attach_namespace(context: &Context, spec: ComputeSpec) -> Exit {
-    let mut computes = context.connect().await?.computes();
-    let compute = computes
-        .put_compute(PutComputeRequest {
-            compute: Some(spec),
-        })
-        .await?;
-    context
-        .output
-        .print(json::compute(compute.get_ref()), table::fields)
-        .and(DONE)
+    let compute = put_compute(&context.connect().await?, spec).await?;
+    print_compute(context, &compute)
 }
 
-/// Those of a file's hosts that are not nodes yet.
+fn is_same_machine(host: &SshHost, other: &SshHost) -> bool {
+    host.destination == other.destination && host.port == other.port
+}
+
+/// Attaches the hosts in `wanted` that are not nodes yet.
 pub async fn attach_missing(
     connection: &Connection,
     wanted: Vec<SshHost>,
@@ -248,18 +260,13 @@ pub async fn attach_missing(
         !actual
             .hosts
             .iter()
-            .any(|it| (&it.destination, it.port) == (&host.destination, host.port))
+            .any(|known| is_same_machine(known, host))
     };
-    attach_hosts(
-        connection,
-        &actual.name,
-        wanted.into_iter().filter(is_missing).collect(),
-        "",
-    )
-    .await
+    let missing = wanted.into_iter().filter(is_missing).collect();
+    attach_hosts(connection, &actual.name, missing, "").await
 }
 
-/// One at a time, since ssh may ask questions. One that fails does not hold up the rest.
+/// One at a time, since ssh may ask questions. A host that fails does not hold up the rest.
 async fn attach_hosts(
     connection: &Connection,
     compute: &str,
@@ -269,16 +276,15 @@ async fn attach_hosts(
     let mut failures = Vec::new();
     for host in hosts {
         terminal::step("Attaching", &host.destination);
-        failures.extend(
-            attach_host(connection, compute, host, agent_flags)
-                .await
-                .err(),
-        );
+        if let Err(error) = attach_host(connection, compute, host, agent_flags).await {
+            failures.push(error);
+        }
     }
-    last_of(failures)
+    report_failures(failures)
 }
 
-pub(in crate::commands) fn last_of(mut failures: Vec<anyhow::Error>) -> anyhow::Result<()> {
+/// Reports all failures but the last, which is returned for the caller to report.
+pub(in crate::commands) fn report_failures(mut failures: Vec<anyhow::Error>) -> anyhow::Result<()> {
     let last = failures.pop();
     for failure in &failures {
         crate::error::report(failure);
@@ -292,73 +298,76 @@ async fn attach_host(
     host: SshHost,
     agent_flags: &str,
 ) -> anyhow::Result<()> {
-    let mut computes = connection.computes();
-    let current = async || {
-        anyhow::Ok(
-            connection
-                .computes()
-                .get_compute(GetComputeRequest {
-                    name: compute.into(),
-                })
-                .await?
-                .into_inner()
-                .spec
-                .unwrap_or_default(),
-        )
-    };
+    let installed = install_agent(connection, compute, &host, agent_flags).await?;
+
+    let destination = host.destination.clone();
+    let mut spec = current_spec(connection, compute).await?;
+    spec.hosts = vec![SshHost {
+        node: installed.node.clone(),
+        folder: installed.dir.clone(),
+        ..host
+    }];
+    put_compute(connection, spec).await?;
+
+    wait_until_ready(connection, compute, &destination, &installed).await
+}
+
+async fn current_spec(connection: &Connection, compute: &str) -> anyhow::Result<ComputeSpec> {
+    let compute = get_compute(connection, compute).await?;
+    Ok(compute.spec.unwrap_or_default())
+}
+
+async fn install_agent(
+    connection: &Connection,
+    compute: &str,
+    host: &SshHost,
+    agent_flags: &str,
+) -> anyhow::Result<Installed> {
     let request = CreateJoinTokenRequest {
         compute: compute.into(),
         lifetime_seconds: TOKEN_SECONDS,
     };
-    let script = computes
-        .create_join_token(request)
-        .await?
-        .into_inner()
-        .script;
-    let earlier = current()
-        .await?
-        .hosts
-        .into_iter()
-        .find(|it| (&it.destination, it.port) == (&host.destination, host.port));
-    let folder = Some(host.folder.clone())
-        .filter(|folder| !folder.is_empty())
-        .or(earlier.map(|it| it.folder));
-    let folder = folder
-        .map(|folder| format!(" --dir {}", shell_word(folder.trim_start_matches("~/"))))
-        .unwrap_or_default();
-    let printed = ssh::run(
-        &host,
-        &format!("set -- --install{folder}{agent_flags}\n{script}"),
-    )
-    .await?;
-    let destination = host.destination.clone();
+    let token = connection.computes().create_join_token(request).await?;
+    let script = token.into_inner().script;
+
+    let known_hosts = current_spec(connection, compute).await?.hosts;
+    let folder = if host.folder.is_empty() {
+        let earlier = known_hosts
+            .iter()
+            .find(|known| is_same_machine(known, host));
+        earlier.map(|earlier| &earlier.folder)
+    } else {
+        Some(&host.folder)
+    };
+    let dir_flag = match folder {
+        Some(folder) => format!(" --dir {}", shell_word(folder.trim_start_matches("~/"))),
+        None => String::new(),
+    };
+
+    let script = format!("set -- --install{dir_flag}{agent_flags}\n{script}");
+    let printed = ssh::run(host, &script).await?;
     // A login script may have printed something first.
     let installed = printed
         .lines()
         .rev()
         .find_map(|line| serde_json::from_str(line).ok());
-    let Installed { node, dir } = installed.ok_or_else(|| {
+    installed.ok_or_else(|| {
         refused(
-            format!("{destination}: installing: it printed no result"),
+            format!("{}: installing: it printed no result", host.destination),
             "its account must be able to run `sh`",
         )
-    })?;
-    let hosts = vec![SshHost {
-        node: node.clone(),
-        folder: dir.clone(),
-        ..host
-    }];
-    computes
-        .put_compute(PutComputeRequest {
-            compute: Some(ComputeSpec {
-                hosts,
-                ..current().await?
-            }),
-        })
-        .await?;
+    })
+}
+
+async fn wait_until_ready(
+    connection: &Connection,
+    compute: &str,
+    destination: &str,
+    Installed { node, dir }: &Installed,
+) -> anyhow::Result<()> {
     let began = Instant::now();
     loop {
-        let Some(found) = find_node(connection, compute, &node).await? else {
+        let Some(found) = find_node(connection, compute, node).await? else {
             return Err(refused(
                 format!("{destination} is already the node {node} of another compute"),
                 "detach it there first",
@@ -369,14 +378,13 @@ async fn attach_host(
             NodeState::Draining => found.reason.contains("resume"),
             _ => true,
         };
-        if let Some(Capacity { cpus, memory, gpus }) = found.capacity.filter(|_| is_ready) {
-            let (cpus, gpus) = (text::counted(cpus, "CPU"), text::counted(gpus, "GPU"));
+        if is_ready && let Some(capacity) = found.capacity {
+            let cpus = text::counted(capacity.cpus, "CPU");
+            let memory = text::bytes(capacity.memory);
+            let gpus = text::counted(capacity.gpus, "GPU");
             terminal::step(
                 "Attached",
-                format!(
-                    "{destination} as {node}, with {cpus}, {} and {gpus}",
-                    text::bytes(memory)
-                ),
+                format!("{destination} as {node}, with {cpus}, {memory} and {gpus}"),
             );
             return Ok(());
         }
@@ -396,13 +404,6 @@ pub(in crate::commands) async fn find_node(
     compute: &str,
     name: &str,
 ) -> anyhow::Result<Option<Node>> {
-    let nodes = connection
-        .computes()
-        .list_nodes(ListNodesRequest {
-            compute: compute.into(),
-        })
-        .await?
-        .into_inner()
-        .nodes;
+    let nodes = list_nodes(connection, compute).await?;
     Ok(nodes.into_iter().find(|node| node.name == name))
 }

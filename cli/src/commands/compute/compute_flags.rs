@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use runyard_proto::{Compute, ComputeSpec, ComputeType, GetComputeRequest, Instance};
+use runyard_proto::{Compute, ComputeSpec, ComputeType, Instance};
 use runyard_spec::{Definition, Draft, Kind};
 use serde_json::Value;
 use tonic::Code;
@@ -74,16 +74,16 @@ pub struct Description {
     enable_node_public_ip: Option<String>,
 }
 
-fn fixed_type() -> anyhow::Error {
+fn type_change_error() -> anyhow::Error {
     bad_input(
         "a compute cannot become an instance, nor an instance anything else",
         "create another compute",
     )
 }
 
-/// The file that would describe it. Its hosts are left out, since the scheduler keeps those that it has.
+/// The file that would describe the compute. Its hosts are left out, since the scheduler keeps them.
 fn as_file(spec: &ComputeSpec) -> Value {
-    const SHARED: &[&str] = &[
+    const SHARED_KEYS: &[&str] = &[
         "name",
         "type",
         "description",
@@ -93,7 +93,7 @@ fn as_file(spec: &ComputeSpec) -> Value {
         "quotas",
         "network_interface",
     ];
-    const OF_MACHINES: &[&str] = &[
+    const MACHINE_KEYS: &[&str] = &[
         "allow_host_environment",
         "allow_metadata_service",
         "allow_node_network",
@@ -103,41 +103,42 @@ fn as_file(spec: &ComputeSpec) -> Value {
         "mounts",
         "caches",
     ];
-    const ELASTIC: &[&str] = &["max_instances", "tier"];
-    const OF_CLUSTERS: &[&str] = &[
+    const ELASTIC_KEYS: &[&str] = &["max_instances", "tier"];
+    const CLUSTER_KEYS: &[&str] = &[
         "size",
         "min_instances",
         "idle_time_before_scale_down",
         "provider",
     ];
     // A virtual machine's file has none of the settings, and an attached compute's has them all.
-    let like = if spec.is_attached() {
+    let shown_type = if spec.is_attached() {
         ComputeType::Attached
     } else {
         spec.r#type()
     };
-    let shown = shown(ComputeSpec {
-        r#type: like.into(),
+    let spec_as_shown = ComputeSpec {
+        r#type: shown_type.into(),
         ..spec.clone()
+    };
+    let shown = json::compute(&Compute {
+        spec: Some(spec_as_shown),
+        ..Compute::default()
     });
     let (mut file, keys) = match &spec.kubernetes {
-        Some(settings) => (kubernetes::settings(settings), [SHARED, ELASTIC].concat()),
-        None if spec.is_attached() => (Value::Null, [SHARED, OF_MACHINES].concat()),
+        Some(settings) => (
+            kubernetes::settings(settings),
+            [SHARED_KEYS, ELASTIC_KEYS].concat(),
+        ),
+        None if spec.is_attached() => (Value::Null, [SHARED_KEYS, MACHINE_KEYS].concat()),
         None => (
             Value::Null,
-            [SHARED, OF_MACHINES, ELASTIC, OF_CLUSTERS].concat(),
+            [SHARED_KEYS, MACHINE_KEYS, ELASTIC_KEYS, CLUSTER_KEYS].concat(),
         ),
     };
-    keys.into_iter()
-        .for_each(|key| file[key] = shown[key].clone());
+    for key in keys {
+        file[key] = shown[key].clone();
+    }
     file
-}
-
-fn shown(spec: ComputeSpec) -> Value {
-    json::compute(&Compute {
-        spec: Some(spec),
-        ..Compute::default()
-    })
 }
 
 pub enum Described {
@@ -152,72 +153,90 @@ pub struct Request<'a> {
     pub tags: &'a Tags,
     pub overrides: &'a Overrides,
     /// For a new compute that no file describes.
-    pub usual_type: &'a str,
+    pub default_type: &'a str,
     pub must_exist: bool,
 }
 
 impl Request<'_> {
     pub async fn describe(&self, context: &Context) -> anyhow::Result<Described> {
-        let mut draft = self.file.map_or(Ok(Draft::empty()), Draft::from_file)?;
+        let mut draft = match self.file {
+            Some(file) => Draft::from_file(file)?,
+            None => Draft::empty(),
+        };
         let named = self
             .overrides
             .edit(draft.clone(), self.flags, self.tags)?
             .to_json();
         let Some(current) = self.find(context, &named["name"]).await? else {
             if self.file.is_none() {
-                draft.set_from_flag("--type", "type", self.usual_type)?;
+                draft.set_from_flag("--type", "type", self.default_type)?;
             }
             return self.validate(context, draft).await;
         };
-        let named_type = named["type"]
-            .as_str()
-            .map(|name| name.trim().to_lowercase());
         match current {
             Described::Instance(current) => {
-                current
-                    .compute
-                    .iter()
-                    .try_for_each(|compute| require_type(compute, named_type.as_deref()))?;
-                draft.fill_in(&draft_of(&instance::settings(&current))?)?;
-                let Described::Instance(changed) = self.validate(context, draft).await? else {
-                    return Err(fixed_type());
-                };
-                Ok(Described::Instance(Box::new(with_unnamed_files(
-                    *changed, *current, &named,
-                ))))
+                self.change_instance(context, draft, *current, &named).await
             }
             Described::Compute(current) => {
-                require_type(&current, named_type.as_deref())?;
-                let is_virtual_machine = named_type.as_deref() == Some("virtualmachine");
-                if !is_virtual_machine {
-                    draft.fill_in(&draft_of(&as_file(&current))?)?;
-                }
-                let Described::Compute(mut changed) = self.validate(context, draft).await? else {
-                    return Err(fixed_type());
-                };
-                if is_virtual_machine {
-                    // Its file can say no more than this.
-                    let description =
-                        Some(changed.description).filter(|_| !named["description"].is_null());
-                    let description = description.unwrap_or(current.description.clone());
-                    let tags = if named["tags"].is_null() {
-                        current.tags.clone()
-                    } else {
-                        changed.tags
-                    };
-                    *changed = ComputeSpec {
-                        r#type: changed.r#type,
-                        hosts: changed.hosts,
-                        description,
-                        tags,
-                        ..*current
-                    };
-                } else if named_type.is_none() {
-                    changed.r#type = current.r#type;
-                }
-                Ok(Described::Compute(changed))
+                self.change_compute(context, draft, *current, &named).await
             }
         }
+    }
+
+    /// `named` holds the keys that the file and the flags give.
+    async fn change_instance(
+        &self,
+        context: &Context,
+        mut draft: Draft,
+        current: Instance,
+        named: &Value,
+    ) -> anyhow::Result<Described> {
+        if let Some(compute) = &current.compute {
+            require_type(compute, named_type(named).as_deref())?;
+        }
+        draft.fill_in(&draft_of(&instance::settings(&current))?)?;
+        let Described::Instance(changed) = self.validate(context, draft).await? else {
+            return Err(type_change_error());
+        };
+        let changed = with_unnamed_files(*changed, current, named);
+        Ok(Described::Instance(Box::new(changed)))
+    }
+
+    async fn change_compute(
+        &self,
+        context: &Context,
+        mut draft: Draft,
+        current: ComputeSpec,
+        named: &Value,
+    ) -> anyhow::Result<Described> {
+        let named_type = named_type(named);
+        require_type(&current, named_type.as_deref())?;
+        let is_virtual_machine = named_type.as_deref() == Some("virtualmachine");
+        if !is_virtual_machine {
+            draft.fill_in(&draft_of(&as_file(&current))?)?;
+        }
+        let Described::Compute(mut changed) = self.validate(context, draft).await? else {
+            return Err(type_change_error());
+        };
+
+        if is_virtual_machine {
+            // A virtual machine's file can set only these fields.
+            let mut merged = ComputeSpec {
+                r#type: changed.r#type,
+                hosts: changed.hosts,
+                ..current
+            };
+            if !named["description"].is_null() {
+                merged.description = changed.description;
+            }
+            if !named["tags"].is_null() {
+                merged.tags = changed.tags;
+            }
+            *changed = merged;
+        } else if named_type.is_none() {
+            changed.r#type = current.r#type;
+        }
+        Ok(Described::Compute(changed))
     }
 
     async fn find(&self, context: &Context, name: &Value) -> anyhow::Result<Option<Described>> {
@@ -230,28 +249,16 @@ impl Request<'_> {
         if let Some(found) = super::instance::find(context, &name).await? {
             return Ok(Some(Described::Instance(Box::new(found))));
         }
-        match context
-            .connect()
-            .await?
-            .computes()
-            .get_compute(GetComputeRequest { name })
-            .await
-        {
-            Ok(found) => Ok(found
-                .into_inner()
-                .spec
-                .map(|spec| Described::Compute(Box::new(spec)))),
+        match super::get_compute(&context.connect().await?, &name).await {
+            Ok(found) => Ok(found.spec.map(|spec| Described::Compute(Box::new(spec)))),
             Err(status) if status.code() == Code::NotFound && !self.must_exist => Ok(None),
             Err(status) => Err(status.into()),
         }
     }
 
     async fn validate(&self, context: &Context, draft: Draft) -> anyhow::Result<Described> {
-        let document = load::validate(
-            &self.overrides.edit(draft, self.flags, self.tags)?,
-            self.file,
-            Kind::Compute,
-        )?;
+        let draft = self.overrides.edit(draft, self.flags, self.tags)?;
+        let document = load::validate(&draft, self.file, Kind::Compute)?;
         load::accept(&document)?;
         load::require_waivers(context, &document).await?;
         match document.definition {
@@ -262,14 +269,21 @@ impl Request<'_> {
     }
 }
 
+fn named_type(named: &Value) -> Option<String> {
+    named["type"]
+        .as_str()
+        .map(|name| name.trim().to_lowercase())
+}
+
 /// The settings that are kept would not suit another type.
 fn require_type(current: &ComputeSpec, named: Option<&str>) -> anyhow::Result<()> {
-    let (name, its_type) = (&current.name, current.type_name());
+    let name = &current.name;
+    let current_type = current.type_name();
     match named {
         Some("attached" | "virtualmachine") if current.is_attached() => Ok(()),
-        Some(other) if other != its_type => Err(refused(
-            format!("{name} exists, and its type is {its_type}"),
-            format!("give `--type {its_type}`, delete it first, or use another name"),
+        Some(other) if other != current_type => Err(refused(
+            format!("{name} exists, and its type is {current_type}"),
+            format!("give `--type {current_type}`, delete it first, or use another name"),
         )),
         _ => Ok(()),
     }
@@ -334,16 +348,14 @@ impl Description {
                 self.enable_node_public_ip.clone(),
             ),
         ];
-        let (file, tags, overrides) = (self.file.as_deref(), &self.tags, &self.overrides);
-        Request {
-            file,
+        let request = Request {
+            file: self.file.as_deref(),
             flags: &flags,
-            tags,
-            overrides,
-            usual_type: "amlcompute",
+            tags: &self.tags,
+            overrides: &self.overrides,
+            default_type: "amlcompute",
             must_exist,
-        }
-        .describe(context)
-        .await
+        };
+        request.describe(context).await
     }
 }

@@ -9,7 +9,10 @@ use runyard_proto::{text::shell_word, *};
 use crate::{
     commands::{
         DONE, Exit,
-        compute::attach::{find_node, last_of},
+        compute::{
+            attach::{find_node, report_failures},
+            get_compute, list_nodes,
+        },
     },
     connect::Context,
     error::refused,
@@ -43,40 +46,26 @@ pub async fn run(
 ) -> Exit {
     let connection = context.connect().await?;
     let mut computes = connection.computes();
-    let spec = computes
-        .get_compute(GetComputeRequest { name: name.clone() })
-        .await?
-        .into_inner()
-        .spec
-        .unwrap_or_default();
+    let compute = get_compute(&connection, &name).await?;
+    let spec = compute.spec.unwrap_or_default();
     if !spec.is_attached() && spec.kubernetes.is_none() {
         return Err(refused(
             format!("{name} is a cluster"),
             format!("use `runyard compute delete -n {name}`"),
         ));
     }
+
     let nodes = match &node {
         Some(node) => {
-            vec![
-                spec.hosts
-                    .iter()
-                    .find(|host| host.destination == *node)
-                    .map_or(node, |host| &host.node)
-                    .clone(),
-            ]
+            let host = spec.hosts.iter().find(|host| host.destination == *node);
+            vec![host.map_or(node, |host| &host.node).clone()]
         }
-        // Its pods go with their runs.
+        // A Kubernetes compute's pods go with their runs.
         None if spec.kubernetes.is_some() => Vec::new(),
-        None => computes
-            .list_nodes(ListNodesRequest {
-                compute: name.clone(),
-            })
-            .await?
-            .into_inner()
-            .nodes
-            .into_iter()
-            .map(|it| it.name)
-            .collect(),
+        None => {
+            let nodes = list_nodes(&connection, &name).await?;
+            nodes.into_iter().map(|node| node.name).collect()
+        }
     };
     for node in &nodes {
         computes
@@ -87,16 +76,16 @@ pub async fn run(
             })
             .await?;
     }
+
     let mut failures = Vec::new();
     for node in nodes {
         let host = spec.hosts.iter().find(|host| host.node == node);
-        failures.extend(
-            detach_node(&connection, &name, &node, host, force)
-                .await
-                .err(),
-        );
+        if let Err(error) = detach_node(&connection, &name, &node, host, force).await {
+            failures.push(error);
+        }
     }
-    last_of(failures)?;
+    report_failures(failures)?;
+
     if node.is_none() {
         computes
             .delete_compute(DeleteComputeRequest { name: name.clone() })
@@ -113,59 +102,9 @@ async fn detach_node(
     host: Option<&SshHost>,
     force: bool,
 ) -> anyhow::Result<()> {
-    let (status, mut has_said) = (StatusLine::new(), false);
-    while let Some(found) = find_node(connection, compute, node)
-        .await?
-        .filter(|it| !force && !it.runs.is_empty())
-    {
-        if !std::mem::replace(&mut has_said, true) {
-            terminal::step(
-                "Draining",
-                format!("{node}; `--force` would move its runs, and Ctrl-C leaves it drained"),
-            );
-        }
-        status.show(&format!("waiting for {}", text::some_of(&found.runs)), 0, 0);
-        tokio::time::sleep(POLL_INTERVAL).await;
-    }
-    drop(status);
+    wait_for_runs(connection, compute, node, force).await?;
     // The machine comes first, so that a try which cannot reach it can be repeated.
-    let uninstall = |folder: &str| {
-        format!(
-            "{} agent --uninstall --dir {}",
-            shell_word(&format!("{folder}/runyard")),
-            shell_word(folder)
-        )
-    };
-    let left = match host {
-        Some(host) => match ssh::run(
-            host,
-            &format!(
-                "[ ! -e {} ] || {}",
-                shell_word(&format!("{}/start", host.folder)),
-                uninstall(&host.folder)
-            ),
-        )
-        .await
-        {
-            Ok(_) => None,
-            Err(error) if force => Some(format!(
-                "{error}. To clear it, run there: {}",
-                uninstall(&host.folder)
-            )),
-            Err(error) => {
-                return Err(refused(
-                    error.to_string(),
-                    format!(
-                        "{node} stays drained. If the machine is gone for good, give `--force`"
-                    ),
-                ));
-            }
-        },
-        None => Some(format!(
-            "{node} was not attached over SSH. If its agent is installed, run there: {}",
-            uninstall("DIR")
-        )),
-    };
+    let warning = uninstall_agent(node, host, force).await?;
     connection
         .computes()
         .remove_node(RemoveNodeRequest {
@@ -174,7 +113,65 @@ async fn detach_node(
             force: true,
         })
         .await?;
-    left.into_iter().for_each(terminal::warn);
+    if let Some(warning) = warning {
+        terminal::warn(warning);
+    }
     terminal::step("Detached", format!("{node} from {compute}"));
     Ok(())
+}
+
+async fn wait_for_runs(
+    connection: &Connection,
+    compute: &str,
+    node: &str,
+    force: bool,
+) -> anyhow::Result<()> {
+    let status = StatusLine::new();
+    let mut has_announced = false;
+    while let Some(found) = find_node(connection, compute, node).await? {
+        if force || found.runs.is_empty() {
+            break;
+        }
+        if !has_announced {
+            has_announced = true;
+            terminal::step(
+                "Draining",
+                format!("{node}; `--force` would move its runs, and Ctrl-C leaves it drained"),
+            );
+        }
+        status.show(&format!("waiting for {}", text::some_of(&found.runs)), 0, 0);
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+/// Returns a warning if the agent may be left on the machine.
+async fn uninstall_agent(
+    node: &str,
+    host: Option<&SshHost>,
+    force: bool,
+) -> anyhow::Result<Option<String>> {
+    let Some(host) = host else {
+        return Ok(Some(format!(
+            "{node} was not attached over SSH. If its agent is installed, run there: {}",
+            uninstall_command("DIR")
+        )));
+    };
+    let start_script = shell_word(&format!("{}/start", host.folder));
+    let uninstall = uninstall_command(&host.folder);
+    match ssh::run(host, &format!("[ ! -e {start_script} ] || {uninstall}")).await {
+        Ok(_) => Ok(None),
+        Err(error) if force => Ok(Some(format!(
+            "{error}. To clear it, run there: {uninstall}"
+        ))),
+        Err(error) => Err(refused(
+            error.to_string(),
+            format!("{node} stays drained. If the machine is gone for good, give `--force`"),
+        )),
+    }
+}
+
+fn uninstall_command(folder: &str) -> String {
+    let program = shell_word(&format!("{folder}/runyard"));
+    format!("{program} agent --uninstall --dir {}", shell_word(folder))
 }

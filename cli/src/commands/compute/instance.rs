@@ -2,22 +2,20 @@
 
 use clap::Args;
 use runyard_proto::{
-    GetComputeRequest, Instance, InstanceName, InstanceState, PutInstanceRequest,
-    SwitchInstanceRequest,
+    Instance, InstanceName, InstanceState, PutInstanceRequest, SwitchInstanceRequest,
 };
-use tonic::Code;
 
 use crate::{
     commands::{DONE, Exit, endpoint::rollout},
     connect::Context,
-    error::refused,
+    error::{is_not_found, refused},
     load,
     output::{instance, json, table},
     terminal,
 };
 
 #[derive(Args)]
-pub struct Stopping {
+pub struct StopArguments {
     /// The instance's name
     #[arg(short, long)]
     name: String,
@@ -39,18 +37,12 @@ async fn get(context: &Context, name: &str) -> anyhow::Result<Instance> {
 /// `None` if no instance has the name.
 pub async fn find(context: &Context, name: &str) -> anyhow::Result<Option<Instance>> {
     match get(context, name).await {
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|it: &tonic::Status| it.code() == Code::NotFound) =>
-        {
-            Ok(None)
-        }
+        Err(error) if is_not_found(&error) => Ok(None),
         found => found.map(Some),
     }
 }
 
-/// To the instances among these computes that the user may see. Returns whether there are any.
+/// Adds `state` to the instances among these computes that the user may see. Returns whether there are any.
 pub async fn add_states(context: &Context, computes: &mut [serde_json::Value]) -> bool {
     for compute in computes
         .iter_mut()
@@ -71,33 +63,33 @@ fn name_of(instance: &Instance) -> String {
         .unwrap_or_default()
 }
 
-/// Waits until it has started or stopped.
-async fn settle(context: &Context, instance: Instance) -> anyhow::Result<Instance> {
+/// Waits until the instance has started or stopped.
+async fn wait_for_transition(context: &Context, instance: Instance) -> anyhow::Result<Instance> {
     let name = name_of(&instance);
-    let waiting_for = |it: &Instance| match it.state() {
-        InstanceState::Starting => Some(it.reason.clone()),
+    let waiting_for = |instance: &Instance| match instance.state() {
+        InstanceState::Starting => Some(instance.reason.clone()),
         InstanceState::Stopping => Some("It is stopping.".into()),
         _ => None,
     };
     let is_under_way = waiting_for(&instance).is_some();
-    let settled = rollout::wait(
+    let latest = rollout::wait(
         context,
         instance,
         async || get(context, &name).await,
         waiting_for,
     )
     .await?;
-    if is_under_way && settled.state() == InstanceState::Failed {
+    if is_under_way && latest.state() == InstanceState::Failed {
         let hint = format!(
             "see `runyard job logs -n {}`, and then use `runyard compute start -n {name}`",
-            settled.run
+            latest.run
         );
         return Err(refused(
-            format!("{name} has failed. {}", settled.reason),
+            format!("{name} has failed. {}", latest.reason),
             hint,
         ));
     }
-    Ok(settled)
+    Ok(latest)
 }
 
 pub async fn put(context: &Context, mut new: Instance) -> anyhow::Result<Instance> {
@@ -107,53 +99,44 @@ pub async fn put(context: &Context, mut new: Instance) -> anyhow::Result<Instanc
         workspace: context.workspace.clone(),
         instance: Some(new),
     };
-    settle(
-        context,
-        connection
-            .instances()
-            .put_instance(request)
-            .await?
-            .into_inner(),
-    )
-    .await
+    let stored = connection.instances().put_instance(request).await?;
+    wait_for_transition(context, stored.into_inner()).await
 }
 
-/// For `runyard run`, which leaves one that exists as it is.
+/// For `runyard run`, which leaves an existing instance as it is.
 pub async fn get_or_create(context: &Context, new: Instance) -> anyhow::Result<()> {
-    let (name, word) = match find(context, &name_of(&new)).await? {
+    let (name, verb) = match find(context, &name_of(&new)).await? {
         Some(found) => (name_of(&found), "Found"),
         None => (name_of(&put(context, new).await?), "Created"),
     };
     terminal::step(
-        word,
+        verb,
         format!("instance {name}; `runyard compute open -n {name}` opens it"),
     );
     Ok(())
 }
 
 pub async fn start(context: &Context, name: String) -> Exit {
-    switch(
-        context,
-        SwitchInstanceRequest {
-            name,
-            start: true,
-            ..<_>::default()
-        },
-    )
-    .await
+    let request = SwitchInstanceRequest {
+        name,
+        start: true,
+        ..Default::default()
+    };
+    switch(context, request).await
 }
 
-pub async fn stop(context: &Context, Stopping { name, force }: Stopping, start: bool) -> Exit {
-    switch(
-        context,
-        SwitchInstanceRequest {
-            name,
-            stop: true,
-            start,
-            force,
-        },
-    )
-    .await
+pub async fn stop(
+    context: &Context,
+    StopArguments { name, force }: StopArguments,
+    start: bool,
+) -> Exit {
+    let request = SwitchInstanceRequest {
+        name,
+        stop: true,
+        start,
+        force,
+    };
+    switch(context, request).await
 }
 
 async fn switch(context: &Context, request: SwitchInstanceRequest) -> Exit {
@@ -164,42 +147,28 @@ async fn switch(context: &Context, request: SwitchInstanceRequest) -> Exit {
         .switch_instance(request)
         .await?
         .into_inner();
-    print(context, settle(context, switched).await?).await
+    print(context, wait_for_transition(context, switched).await?).await
 }
 
-pub async fn delete(context: &Context, name: &str, is_sure: bool) -> anyhow::Result<()> {
-    if !is_sure {
+pub async fn delete(context: &Context, name: &str, is_confirmed: bool) -> anyhow::Result<()> {
+    if !is_confirmed {
         let hint = format!("add `--yes`, or keep the folder with `runyard compute stop -n {name}`");
         return Err(refused(
             format!("deleting {name} also deletes its home folder"),
             hint,
         ));
     }
-    Ok(context
-        .connect()
-        .await?
-        .instances()
-        .delete_instance(InstanceName { name: name.into() })
-        .await
-        .map(drop)?)
+    let request = InstanceName { name: name.into() };
+    let mut instances = context.connect().await?.instances();
+    instances.delete_instance(request).await?;
+    Ok(())
 }
 
-/// With the fields that every compute has.
+/// The JSON also has the fields that every compute has.
 pub async fn print(context: &Context, shown: Instance) -> Exit {
-    let compute = context
-        .connect()
-        .await?
-        .computes()
-        .get_compute(GetComputeRequest {
-            name: name_of(&shown),
-        })
-        .await?;
+    let compute = super::get_compute(&context.connect().await?, &name_of(&shown)).await?;
     let own = instance::json(&shown);
-    context
-        .output
-        .print(
-            json::merged(json::compute(compute.get_ref()), own.clone()),
-            |_| table::fields(&own),
-        )
-        .and(DONE)
+    let merged = json::merged(json::compute(&compute), own.clone());
+    context.output.print(merged, |_| table::fields(&own))?;
+    DONE
 }

@@ -26,16 +26,14 @@ pub struct Arguments {
     revoke: bool,
 }
 
-/// It prints bare in every format, since that is passed on as it is.
-pub async fn run(
-    context: &Context,
-    Arguments {
+/// The token is printed bare in every format, since it is passed on as it is.
+pub async fn run(context: &Context, arguments: Arguments) -> Exit {
+    let Arguments {
         name,
         expires_in,
         line,
         revoke,
-    }: Arguments,
-) -> Exit {
+    } = arguments;
     let mut computes = context.connect().await?.computes();
     if revoke {
         let count = computes
@@ -51,6 +49,7 @@ pub async fn run(
         );
         return DONE;
     }
+
     let made = computes
         .create_join_token(CreateJoinTokenRequest {
             compute: name,
@@ -58,31 +57,11 @@ pub async fn run(
         })
         .await?
         .into_inner();
-    let JoinToken {
-        addresses, secret, ..
-    } = JoinToken::from_text(&made.token).unwrap_or_default();
-    let is_loopback = |address: &String| {
-        ["://localhost:", "://127.", "://[::1]"]
-            .iter()
-            .any(|it| address.contains(it))
-    };
-    // The one that has worked from here is the likeliest to work from there.
-    let address = configured_server()
-        .into_iter()
-        .flatten()
-        .find(|it| !is_loopback(it))
-        .or(addresses.first().cloned())
-        .unwrap_or_default();
-    let url = text::shell_word(&format!("{}/join.sh", address.trim_end_matches('/')));
-    let pasted = format!(
-        "curl -fsSk --noproxy '*' --pinnedpubkey '{}' -H 'authorization: Bearer {secret}' {url} | sh",
-        made.public_key_pin
-    );
-    writeln!(
-        std::io::stdout(),
-        "{}",
-        if line { pasted } else { made.token }
-    )?;
+    let token = JoinToken::from_text(&made.token).unwrap_or_default();
+    let command = install_command(&token, &made.public_key_pin);
+    let printed = if line { command } else { made.token };
+    writeln!(std::io::stdout(), "{printed}")?;
+
     if std::io::stdout().is_terminal() {
         let usage = if line {
             "Paste it on each machine."
@@ -94,11 +73,33 @@ pub async fn run(
             text::seconds(expires_in)
         ));
     }
-    if addresses.iter().all(is_loopback) {
+    if token.addresses.iter().all(|address| is_loopback(address)) {
         terminal::warn(
             "the scheduler listens on loopback, so only this machine can join. For others, run \
                  `runyard server stop --keep-nodes` and `runyard server --listen 0.0.0.0:7070`, and get a new token",
         );
     }
     DONE
+}
+
+fn is_loopback(address: &str) -> bool {
+    ["://localhost:", "://127.", "://[::1]"]
+        .iter()
+        .any(|host| address.contains(host))
+}
+
+/// The line of shell that fetches Runyard and installs its agent.
+fn install_command(token: &JoinToken, public_key_pin: &str) -> String {
+    // An address that has worked from this machine is the likeliest to work from another.
+    let configured = configured_server().unwrap_or_default();
+    let address = configured
+        .iter()
+        .find(|address| !is_loopback(address))
+        .or(token.addresses.first())
+        .map_or("", String::as_str);
+    let url = text::shell_word(&format!("{}/join.sh", address.trim_end_matches('/')));
+    let secret = &token.secret;
+    format!(
+        "curl -fsSk --noproxy '*' --pinnedpubkey '{public_key_pin}' -H 'authorization: Bearer {secret}' {url} | sh"
+    )
 }

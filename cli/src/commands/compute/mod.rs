@@ -8,10 +8,13 @@ pub(super) mod join_token;
 pub(super) mod prepare;
 
 use clap::{Args, Subcommand};
+use runyard_client::Connection;
 use runyard_proto::{
-    DeleteComputeRequest, DrainNodeRequest, GetComputeRequest, ListComputesRequest,
-    ListNodesRequest, ListSizesRequest, Place, PutComputeRequest, RemoveNodeRequest,
+    Compute, ComputeSpec, DeleteComputeRequest, DrainNodeRequest, GetComputeRequest,
+    ListComputesRequest, ListNodesRequest, ListSizesRequest, Node, Place, PutComputeRequest,
+    RemoveNodeRequest,
 };
+use tonic::Status;
 
 use self::compute_flags::{Described, Description};
 use super::{DONE, Exit, app_proxy};
@@ -44,9 +47,9 @@ pub enum Command {
     /// Start an instance
     Start(Named),
     /// Stop an instance, and release its node. Its home folder stays
-    Stop(instance::Stopping),
+    Stop(instance::StopArguments),
     /// Stop an instance, and start it again
-    Restart(instance::Stopping),
+    Restart(instance::StopArguments),
     /// Open an instance's JupyterLab
     Open {
         #[command(flatten)]
@@ -113,197 +116,190 @@ pub struct NamedNode {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let computes = async || anyhow::Ok(context.connect().await?.computes());
-    let (resume, start) = (
-        matches!(command, Command::Resume(_)),
-        matches!(command, Command::Restart(_)),
-    );
-    let is_update = matches!(command, Command::Update(_));
-    let spec = match command {
-        Command::Start(Named { name }) => return instance::start(context, name).await,
-        Command::Stop(stopping) | Command::Restart(stopping) => {
-            return instance::stop(context, stopping, start).await;
+    match command {
+        Command::Create(description) => {
+            put(context, description.describe(context, false).await?).await
         }
+        Command::Update(description) => {
+            put(context, description.describe(context, true).await?).await
+        }
+        Command::Show(Named { name }) => show(context, &name).await,
+        Command::List { compute_type } => list(context, compute_type).await,
+        Command::ListSizes { .. } => list_sizes(context).await,
+        Command::Start(Named { name }) => instance::start(context, name).await,
+        Command::Stop(arguments) => instance::stop(context, arguments, false).await,
+        Command::Restart(arguments) => instance::stop(context, arguments, true).await,
         Command::Open {
             instance,
             print_url,
-        } => return app_proxy::open_instance(context, instance.name, print_url).await,
+        } => app_proxy::open_instance(context, instance.name, print_url).await,
         Command::ConnectSsh { instance, visit } => {
-            return crate::shell::run(
-                context,
-                Place {
-                    instance: instance.name,
-                    ..Place::default()
-                },
-                visit,
-            )
-            .await;
-        }
-        Command::Create(description) | Command::Update(description) => {
-            match description.describe(context, is_update).await? {
-                Described::Compute(spec) => *spec,
-                Described::Instance(new) => {
-                    return instance::print(context, instance::put(context, *new).await?).await;
-                }
-            }
-        }
-        Command::Show(Named { name }) => {
-            if let Ok(Some(found)) = instance::find(context, &name).await {
-                return instance::print(context, found).await;
-            }
-            context.output.print(
-                json::compute(
-                    computes()
-                        .await?
-                        .get_compute(GetComputeRequest { name })
-                        .await?
-                        .get_ref(),
-                ),
-                table::fields,
-            )?;
-            return DONE;
-        }
-        Command::ListSizes { .. } => {
-            let sizes = computes()
-                .await?
-                .list_sizes(ListSizesRequest {})
-                .await?
-                .into_inner()
-                .sizes;
-            let columns = ["name", "cpus", "memory", "gpus", "gpu_model"];
-            return context
-                .output
-                .print(sizes.iter().map(json::size).collect(), |all| {
-                    table::rows(all, &columns)
-                })
-                .and(DONE);
-        }
-        Command::Prepare(arguments) => return prepare::prepare(context, arguments).await,
-        Command::IsPrepared(arguments) => return prepare::is_prepared(context, arguments).await,
-        Command::List { compute_type } => {
-            let listed = computes()
-                .await?
-                .list_computes(ListComputesRequest {})
-                .await?
-                .into_inner()
-                .computes;
-            let is_wanted = |compute: &serde_json::Value| {
-                compute_type
-                    .as_ref()
-                    .is_none_or(|of| compute["type"] == of.to_lowercase())
+            let place = Place {
+                instance: instance.name,
+                ..Place::default()
             };
-            let mut columns = vec![
-                "name",
-                "type",
-                "size",
-                "node_count",
-                "min_instances",
-                "max_instances",
-                "queued_runs",
-            ];
-            let mut shown: Vec<_> = listed.iter().map(json::compute).filter(is_wanted).collect();
-            if instance::add_states(context, &mut shown).await {
-                columns.push("state");
-            }
-            context
-                .output
-                .print(shown.into(), |all| table::rows(all, &columns))?;
-            return DONE;
+            crate::shell::run(context, place, visit).await
         }
-        Command::ListNodes(Named { name }) => {
-            let nodes = computes()
-                .await?
-                .list_nodes(ListNodesRequest { compute: name })
-                .await?
-                .into_inner()
-                .nodes;
-            let columns = [
-                "name", "host", "state", "cpus", "memory", "gpus", "runtime", "runs", "reason",
-            ];
-            context
-                .output
-                .print(nodes.iter().map(json::node).collect(), |all| {
-                    table::rows(all, &columns)
-                })?;
-            for node in nodes.iter().filter(|_| context.output.is_for_a_person()) {
-                node.machine
-                    .iter()
-                    .flat_map(|machine| &machine.warnings)
-                    .for_each(|warning| terminal::warn(format!("{}: {warning}", node.name)));
-            }
-            return DONE;
-        }
-        Command::JoinToken(arguments) => return join_token::run(context, arguments).await,
-        Command::Attach(arguments) => return attach::run(context, arguments).await,
-        Command::Detach(arguments) => return detach::run(context, arguments).await,
-        Command::Drain(NamedNode { name, node }) | Command::Resume(NamedNode { name, node }) => {
-            computes()
-                .await?
-                .drain_node(DrainNodeRequest {
-                    compute: name,
-                    node: node.clone(),
-                    resume,
-                })
-                .await?;
-            terminal::step(
-                if resume { "Resumed" } else { "Draining" },
-                format!("node {node}"),
-            );
-            return DONE;
-        }
-        Command::RemoveNode {
-            node: NamedNode { name, node },
-            force,
-        } => {
-            computes()
-                .await?
-                .remove_node(RemoveNodeRequest {
-                    compute: name.clone(),
-                    node: node.clone(),
-                    force,
-                })
-                .await?;
-            terminal::step("Removed", format!("node {node} from {name}"));
-            return DONE;
-        }
-        Command::Delete {
-            compute: Named { name },
-            yes,
-        } => {
-            match instance::find(context, &name).await? {
-                Some(_) => instance::delete(context, &name, yes).await?,
-                None => drop(
-                    computes()
-                        .await?
-                        .delete_compute(DeleteComputeRequest { name: name.clone() })
-                        .await?,
-                ),
-            }
-            terminal::step("Deleted", format!("compute {name}"));
-            return DONE;
+        Command::Prepare(arguments) => prepare::prepare(context, arguments).await,
+        Command::IsPrepared(arguments) => prepare::is_prepared(context, arguments).await,
+        Command::ListNodes(Named { name }) => print_nodes(context, &name).await,
+        Command::JoinToken(arguments) => join_token::run(context, arguments).await,
+        Command::Attach(arguments) => attach::run(context, arguments).await,
+        Command::Detach(arguments) => detach::run(context, arguments).await,
+        Command::Drain(node) => drain(context, node, false).await,
+        Command::Resume(node) => drain(context, node, true).await,
+        Command::RemoveNode { node, force } => remove_node(context, node, force).await,
+        Command::Delete { compute, yes } => delete(context, &compute.name, yes).await,
+    }
+}
+
+async fn put(context: &Context, described: Described) -> Exit {
+    let spec = match described {
+        Described::Compute(spec) => *spec,
+        Described::Instance(new) => {
+            let stored = instance::put(context, *new).await?;
+            return instance::print(context, stored).await;
         }
     };
-    let (name, hosts) = (spec.name.clone(), spec.hosts.clone());
-    let mut compute = computes()
-        .await?
-        .put_compute(PutComputeRequest {
-            compute: Some(spec),
-        })
-        .await?;
-    if let Some(actual) = compute
-        .get_ref()
-        .spec
-        .as_ref()
-        .filter(|_| !hosts.is_empty())
+    let name = spec.name.clone();
+    let hosts = spec.hosts.clone();
+    let connection = context.connect().await?;
+    let mut compute = put_compute(&connection, spec).await?;
+    if !hosts.is_empty()
+        && let Some(actual) = &compute.spec
     {
-        attach::attach_missing(&context.connect().await?, hosts, actual).await?;
-        compute = computes()
-            .await?
-            .get_compute(GetComputeRequest { name })
-            .await?;
+        attach::attach_missing(&connection, hosts, actual).await?;
+        compute = get_compute(&connection, &name).await?;
     }
+    print_compute(context, &compute)
+}
+
+async fn show(context: &Context, name: &str) -> Exit {
+    if let Ok(Some(found)) = instance::find(context, name).await {
+        return instance::print(context, found).await;
+    }
+    let compute = get_compute(&context.connect().await?, name).await?;
+    print_compute(context, &compute)
+}
+
+async fn list(context: &Context, compute_type: Option<String>) -> Exit {
+    let mut computes = context.connect().await?.computes();
+    let listed = computes
+        .list_computes(ListComputesRequest {})
+        .await?
+        .into_inner();
+    let mut shown: Vec<_> = listed.computes.iter().map(json::compute).collect();
+    if let Some(wanted) = compute_type {
+        shown.retain(|compute| compute["type"] == wanted.to_lowercase());
+    }
+
+    let mut columns = vec![
+        "name",
+        "type",
+        "size",
+        "node_count",
+        "min_instances",
+        "max_instances",
+        "queued_runs",
+    ];
+    if instance::add_states(context, &mut shown).await {
+        columns.push("state");
+    }
+    context.output.print_rows(shown.into(), &columns)?;
+    DONE
+}
+
+async fn list_sizes(context: &Context) -> Exit {
+    let mut computes = context.connect().await?.computes();
+    let listed = computes.list_sizes(ListSizesRequest {}).await?.into_inner();
+    let shown = listed.sizes.iter().map(json::size).collect();
+    let columns = ["name", "cpus", "memory", "gpus", "gpu_model"];
+    context.output.print_rows(shown, &columns)?;
+    DONE
+}
+
+async fn print_nodes(context: &Context, compute: &str) -> Exit {
+    let nodes = list_nodes(&context.connect().await?, compute).await?;
+    let shown = nodes.iter().map(json::node).collect();
+    let columns = [
+        "name", "host", "state", "cpus", "memory", "gpus", "runtime", "runs", "reason",
+    ];
+    context.output.print_rows(shown, &columns)?;
+    if context.output.is_for_a_person() {
+        for node in &nodes {
+            for warning in node.machine.iter().flat_map(|machine| &machine.warnings) {
+                terminal::warn(format!("{}: {warning}", node.name));
+            }
+        }
+    }
+    DONE
+}
+
+async fn drain(context: &Context, NamedNode { name, node }: NamedNode, resume: bool) -> Exit {
+    let request = DrainNodeRequest {
+        compute: name,
+        node: node.clone(),
+        resume,
+    };
+    let mut computes = context.connect().await?.computes();
+    computes.drain_node(request).await?;
+    let verb = if resume { "Resumed" } else { "Draining" };
+    terminal::step(verb, format!("node {node}"));
+    DONE
+}
+
+async fn remove_node(context: &Context, NamedNode { name, node }: NamedNode, force: bool) -> Exit {
+    let request = RemoveNodeRequest {
+        compute: name.clone(),
+        node: node.clone(),
+        force,
+    };
+    let mut computes = context.connect().await?.computes();
+    computes.remove_node(request).await?;
+    terminal::step("Removed", format!("node {node} from {name}"));
+    DONE
+}
+
+async fn delete(context: &Context, name: &str, is_confirmed: bool) -> Exit {
+    if instance::find(context, name).await?.is_some() {
+        instance::delete(context, name, is_confirmed).await?;
+    } else {
+        let request = DeleteComputeRequest { name: name.into() };
+        let mut computes = context.connect().await?.computes();
+        computes.delete_compute(request).await?;
+    }
+    terminal::step("Deleted", format!("compute {name}"));
+    DONE
+}
+
+pub(super) async fn get_compute(connection: &Connection, name: &str) -> Result<Compute, Status> {
+    let request = GetComputeRequest { name: name.into() };
+    let reply = connection.computes().get_compute(request).await?;
+    Ok(reply.into_inner())
+}
+
+pub(super) async fn put_compute(
+    connection: &Connection,
+    spec: ComputeSpec,
+) -> Result<Compute, Status> {
+    let request = PutComputeRequest {
+        compute: Some(spec),
+    };
+    let reply = connection.computes().put_compute(request).await?;
+    Ok(reply.into_inner())
+}
+
+async fn list_nodes(connection: &Connection, compute: &str) -> Result<Vec<Node>, Status> {
+    let request = ListNodesRequest {
+        compute: compute.into(),
+    };
+    let reply = connection.computes().list_nodes(request).await?;
+    Ok(reply.into_inner().nodes)
+}
+
+fn print_compute(context: &Context, compute: &Compute) -> Exit {
     context
         .output
-        .print(json::compute(compute.get_ref()), table::fields)?;
+        .print(json::compute(compute), table::fields)?;
     DONE
 }

@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use clap::Args;
 use runyard_proto::{
-    CommandJob, FollowRunRequest, JobResources, JobSpec, SubmitRunRequest, job_spec,
+    CommandJob, FollowRunRequest, JobEnvironment, JobResources, JobSpec, SubmitRunRequest, job_spec,
 };
 use runyard_spec::{Definition, Kind, check::MIN_CPUS};
 
 use crate::{
     commands::{DONE, Exit, job::print_run},
     connect::Context,
+    error::bad_input,
     follow::{self, Display, LogTarget},
     load::{self, Overrides, Tags},
 };
@@ -37,14 +38,12 @@ pub struct Prepare {
 }
 
 /// A job that does nothing in the same environment, on as little of a node as can be had.
-async fn request(
-    context: &Context,
-    Arguments {
+async fn request(context: &Context, arguments: Arguments) -> anyhow::Result<SubmitRunRequest> {
+    let Arguments {
         name,
         file,
         overrides,
-    }: Arguments,
-) -> anyhow::Result<SubmitRunRequest> {
+    } = arguments;
     let document = overrides.load(
         Some(&file),
         &[("--name", "compute", name)],
@@ -54,50 +53,16 @@ async fn request(
     let Definition::Job(job) = load::complete(context, document).await?.definition else {
         unreachable!("it was validated as a job")
     };
-    let several = || {
-        crate::error::bad_input(
+    let Some(template) = job.template() else {
+        return Err(bad_input(
             "a pipeline's steps have environments of their own",
             "give a command job for each",
-        )
+        ));
     };
-    let CommandJob {
-        mut environment,
-        resources,
-        spark,
-        ..
-    } = job.template().cloned().ok_or_else(several)?;
-    if let Some(spark) = spark {
-        let environment = environment.get_or_insert_default();
-        let added = match environment.asset {
-            Some(_) => Err(
-                "Spark is added to a registered environment only when a job is submitted".into(),
-            ),
-            None => runyard_spec::spark::add_runtime(environment, &spark.runtime_version),
-        };
-        added.map_err(|why| crate::error::bad_input(why, "run the job once instead"))?;
-    }
-    let JobResources {
-        instance_type,
-        gpus,
-        ..
-    } = resources.unwrap_or_default();
-    // Asking for GPUs chooses another serverless compute, which this must reach without holding one.
-    let instance_type = match job.compute.as_str() {
-        "" | "serverless" if instance_type.is_empty() && gpus > 0 => {
-            runyard_spec::sizes::MACHINE.into()
-        }
-        "" | "serverless" => instance_type,
-        _ => String::new(),
-    };
-    let resources = Some(JobResources {
-        cpus: MIN_CPUS * 10.0,
-        instance_type,
-        ..JobResources::default()
-    });
     let command = CommandJob {
         command: "true".into(),
-        environment,
-        resources,
+        environment: environment_of(template)?,
+        resources: Some(minimal_resources(template, &job.compute)),
         ..CommandJob::default()
     };
     let job = JobSpec {
@@ -113,6 +78,42 @@ async fn request(
     load::prepare(context, job, &[]).await
 }
 
+fn environment_of(job: &CommandJob) -> anyhow::Result<Option<JobEnvironment>> {
+    let mut environment = job.environment.clone();
+    if let Some(spark) = &job.spark {
+        let environment = environment.get_or_insert_default();
+        let added = match environment.asset {
+            Some(_) => Err(
+                "Spark is added to a registered environment only when a job is submitted".into(),
+            ),
+            None => runyard_spec::spark::add_runtime(environment, &spark.runtime_version),
+        };
+        added.map_err(|why| bad_input(why, "run the job once instead"))?;
+    }
+    Ok(environment)
+}
+
+fn minimal_resources(job: &CommandJob, compute: &str) -> JobResources {
+    let JobResources {
+        instance_type,
+        gpus,
+        ..
+    } = job.resources.clone().unwrap_or_default();
+    // Asking for GPUs chooses another serverless compute, which the run must reach without holding a GPU.
+    let instance_type = match compute {
+        "" | "serverless" if instance_type.is_empty() && gpus > 0 => {
+            runyard_spec::sizes::MACHINE.into()
+        }
+        "" | "serverless" => instance_type,
+        _ => String::new(),
+    };
+    JobResources {
+        cpus: MIN_CPUS * 10.0,
+        instance_type,
+        ..JobResources::default()
+    }
+}
+
 pub async fn prepare(context: &Context, Prepare { arguments, detach }: Prepare) -> Exit {
     let run = load::submit(context, request(context, arguments).await?).await?;
     if detach {
@@ -120,15 +121,11 @@ pub async fn prepare(context: &Context, Prepare { arguments, detach }: Prepare) 
     }
     let display = Display::with_stages(LogTarget::Stderr, 1);
     display.show_run(&run);
-    let run = follow::follow(
-        context,
-        FollowRunRequest {
-            name: run.name,
-            ..FollowRunRequest::default()
-        },
-        &display,
-    )
-    .await?;
+    let request = FollowRunRequest {
+        name: run.name,
+        ..FollowRunRequest::default()
+    };
+    let run = follow::follow(context, request, &display).await?;
     print_run(context, &run)?;
     Ok(follow::exit_code(&[run]))
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use runyard_proto::{
-    DEPLOYMENT_PROPERTY, ENDPOINT_PROPERTY, InvokeBatchRequest, ListRunsRequest, Run,
+    DEPLOYMENT_PROPERTY, ENDPOINT_PROPERTY, InvokeBatchRequest, JobSpec, ListRunsRequest, Run,
 };
 use runyard_spec::{Definition, Kind};
 use serde_json::{Value, json};
@@ -57,26 +57,37 @@ pub struct Arguments {
     overrides: Overrides,
 }
 
-pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
-    // Azure's own examples give it so.
-    let file_name = arguments
-        .overrides
+/// Removes `--set output_file_name=NAME`, which is how Azure's own examples give the name.
+fn take_output_file_name(overrides: &mut Overrides) -> Option<String> {
+    let assignment = overrides
         .set
-        .extract_if(.., |it| it.starts_with("output_file_name="))
-        .last();
-    let file_name = file_name.and_then(|assignment| Some(assignment.split_once('=')?.1.to_owned()));
+        .extract_if(.., |assignment| assignment.starts_with("output_file_name="))
+        .last()?;
+    let (_, name) = assignment.split_once('=')?;
+    Some(name.to_owned())
+}
+
+/// Reads the inputs and outputs as those of a job that does nothing.
+fn read_job(arguments: &Arguments) -> anyhow::Result<JobSpec> {
     let is_local = |input: &String| !input.starts_with("azureml:") && !input.contains(":/");
     let input = match arguments.input.clone() {
         Some(path) if is_local(&path) => load::path_flag(Some(&path.into()))?,
         other => other,
     };
-    // They are read as those of a job that does nothing.
     let flags = [
         ("", "command", Some("true".into())),
         ("", "environment", Some("host".into())),
         ("--input", "inputs.data.path", input),
-        ("--input-type", "inputs.data.type", arguments.input_type),
-        ("--output-path", "outputs.score.path", arguments.output_path),
+        (
+            "--input-type",
+            "inputs.data.type",
+            arguments.input_type.clone(),
+        ),
+        (
+            "--output-path",
+            "outputs.score.path",
+            arguments.output_path.clone(),
+        ),
     ];
     let mut document = arguments.overrides.read(
         &Value::Null,
@@ -93,18 +104,24 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
         .unsupported
         .retain(|error| !error.message.starts_with("the job has no "));
     load::accept(&document)?;
-    let Definition::Job(mut job) = document.definition else {
+    let Definition::Job(job) = document.definition else {
         unreachable!("it was validated as a job")
     };
+    Ok(*job)
+}
+
+pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
+    let file_name = take_output_file_name(&mut arguments.overrides);
+    let mut job = read_job(&arguments)?;
     endpoint::get(context, &arguments.name, true).await?;
     load::upload(&context.connect().await?, job.contents_mut()).await?;
-    let no_ports = || {
-        bad_input(
+
+    let Some(command) = job.command().cloned() else {
+        return Err(bad_input(
             "the file is not one of inputs and outputs",
             "remove its `type`",
-        )
+        ));
     };
-    let command = job.command().ok_or_else(no_ports)?.clone();
     let request = InvokeBatchRequest {
         workspace: context.workspace.clone(),
         name: arguments.name,
@@ -113,8 +130,8 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
         output_paths: command
             .outputs
             .into_iter()
-            .map(|(name, it)| (name, it.path))
-            .filter(|it| !it.1.is_empty())
+            .filter(|(_, output)| !output.path.is_empty())
+            .map(|(name, output)| (name, output.path))
             .collect(),
         job_name: arguments.job_name.unwrap_or(job.name),
         experiment_name: arguments.experiment_name.unwrap_or(job.experiment_name),
@@ -124,6 +141,7 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
         environment_variables: command.environment_variables,
         idempotency_key: load::idempotency_key(),
     };
+
     context.is_committed.set(true);
     let invoke = async |connection: runyard_client::Connection| {
         Ok(connection.endpoints().invoke_batch(request.clone()).await?)
@@ -136,25 +154,28 @@ pub async fn run(context: &Context, mut arguments: Arguments) -> Exit {
     job::print_run(context, &run).and(DONE)
 }
 
-pub async fn list_jobs(context: &Context, of: &str, deployment: Option<&str>) -> Exit {
-    let created_at = endpoint::get(context, of, true).await?.created_at;
-    let has = |run: &Run, key, name| {
+pub async fn list_jobs(context: &Context, endpoint_name: &str, deployment: Option<&str>) -> Exit {
+    let created_at = endpoint::get(context, endpoint_name, true)
+        .await?
+        .created_at;
+    let has_property = |run: &Run, key, name| {
         run.job
             .as_ref()
             .and_then(|job| job.properties.get(key))
-            .is_some_and(|it| it == name)
+            .is_some_and(|value| value == name)
     };
-    let is_meant = |run: &&Run| {
-        has(run, ENDPOINT_PROPERTY, of)
-            && deployment.is_none_or(|it| has(run, DEPLOYMENT_PROPERTY, it))
+    let is_wanted = |run: &&Run| {
+        has_property(run, ENDPOINT_PROPERTY, endpoint_name)
+            && deployment.is_none_or(|name| has_property(run, DEPLOYMENT_PROPERTY, name))
     };
-    let (mut found, mut page_token) = (Vec::new(), String::new());
+    let mut found = Vec::new();
+    let mut page_token = String::new();
     loop {
         let request = ListRunsRequest {
             workspace: context.workspace.clone(),
             page_size: 500,
             page_token,
-            ..<_>::default()
+            ..Default::default()
         };
         let page = context
             .connect()
@@ -163,22 +184,19 @@ pub async fn list_jobs(context: &Context, of: &str, deployment: Option<&str>) ->
             .list_runs(request)
             .await?
             .into_inner();
-        found.extend(page.runs.iter().filter(is_meant).map(output::json::run));
+        found.extend(page.runs.iter().filter(is_wanted).map(output::json::run));
         page_token = page.next_page_token;
-        if page_token.is_empty()
-            || found.len() >= MAX_LISTED
-            || page
-                .runs
-                .last()
-                .is_some_and(|it| it.created_at < created_at)
-        {
+        let is_before_endpoint = page
+            .runs
+            .last()
+            .is_some_and(|run| run.created_at < created_at);
+        if page_token.is_empty() || found.len() >= MAX_LISTED || is_before_endpoint {
             break;
         }
     }
+
     found.truncate(MAX_LISTED);
     let columns = ["name", "status", "display_name", "created_at"];
-    context
-        .output
-        .print(json!(found), |all| output::table::rows(all, &columns))
-        .and(DONE)
+    context.output.print_rows(json!(found), &columns)?;
+    DONE
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    Deployment, DeploymentName, Endpoint, JobResources, ProvisioningState, deployment::Kind, text,
+    Deployment, DeploymentName, Endpoint, ProvisioningState, deployment::Kind, text,
 };
 use runyard_spec::Definition;
 use serde_json::Value;
@@ -25,9 +25,9 @@ use crate::{
 #[derive(Subcommand)]
 pub enum Online {
     /// Create a deployment, and wait until it is ready. One that exists is made to match, a replica at a time
-    Create(Serving),
+    Create(OnlineArguments),
     /// Change a deployment. With no file, what is not set stays as it is
-    Update(Serving),
+    Update(OnlineArguments),
     #[command(flatten)]
     Common(Common),
     /// Print the end of a replica's log: the one that failed, or else the newest
@@ -45,9 +45,9 @@ pub enum Online {
 #[derive(Subcommand)]
 pub enum Batch {
     /// Create a deployment. One that exists is made to match
-    Create(Scoring),
+    Create(BatchArguments),
     /// Change a deployment. With no file, what is not set stays as it is
-    Update(Scoring),
+    Update(BatchArguments),
     #[command(flatten)]
     Common(Common),
     /// List the runs that it has made, newest first
@@ -80,7 +80,7 @@ pub struct Named {
 }
 
 #[derive(Args)]
-pub struct Serving {
+pub struct OnlineArguments {
     #[command(flatten)]
     description: Description,
     /// Give it all the endpoint's traffic once it is ready
@@ -89,7 +89,7 @@ pub struct Serving {
 }
 
 #[derive(Args)]
-pub struct Scoring {
+pub struct BatchArguments {
     #[command(flatten)]
     description: Description,
     /// Make it the endpoint's default
@@ -120,8 +120,8 @@ impl Description {
         is_update: bool,
     ) -> anyhow::Result<Deployment> {
         let current = match (&self.file, &self.endpoint_name, &self.name) {
-            (None, Some(of), Some(name)) if is_update => {
-                Some(get(context, of, name, is_batch).await?)
+            (None, Some(endpoint_name), Some(name)) if is_update => {
+                Some(get(context, endpoint_name, name, is_batch).await?)
             }
             _ => None,
         };
@@ -159,139 +159,105 @@ impl Description {
     }
 }
 
-/// What its settings cannot hold stays, unless it has been given.
+/// Carries over from `old` what its settings cannot express, unless `new` gives it.
 fn with_parts_of(old: Deployment, mut new: Deployment) -> Deployment {
     if new.model.is_none() {
-        (new.model, new.model_name, new.model_folder) =
-            (old.model, old.model_name, old.model_folder);
+        new.model = old.model;
+        new.model_name = old.model_name;
+        new.model_folder = old.model_folder;
     }
     if new.scoring_script.is_empty() {
         new.scoring_script = old.scoring_script;
     }
-    (new.code, new.environment) = (new.code.or(old.code), new.environment.or(old.environment));
-    if let Some((
-        new,
-        JobResources {
-            shm_size,
-            docker,
-            gpu_model,
-            gpu_memory,
-            ..
-        },
-    )) = new.resources.as_mut().zip(old.resources)
-    {
-        new.shm_size = if new.shm_size == 0 {
-            shm_size
-        } else {
-            new.shm_size
-        };
-        new.gpu_memory = if new.gpu_memory == 0 {
-            gpu_memory
-        } else {
-            new.gpu_memory
-        };
-        new.gpu_model = if new.gpu_model.is_empty() {
-            gpu_model
-        } else {
-            new.gpu_model.clone()
-        };
-        new.docker = new.docker.take().or(docker);
+    new.code = new.code.or(old.code);
+    new.environment = new.environment.or(old.environment);
+    if let (Some(new), Some(old)) = (&mut new.resources, old.resources) {
+        if new.shm_size == 0 {
+            new.shm_size = old.shm_size;
+        }
+        if new.gpu_memory == 0 {
+            new.gpu_memory = old.gpu_memory;
+        }
+        if new.gpu_model.is_empty() {
+            new.gpu_model = old.gpu_model;
+        }
+        new.docker = new.docker.take().or(old.docker);
     }
     if let (Some(Kind::Pipeline(new)), Some(Kind::Pipeline(old))) = (&mut new.kind, old.kind)
         && new.asset.is_none()
         && new.component.is_none()
     {
-        (new.asset, new.component) = (old.asset, old.component);
+        new.asset = old.asset;
+        new.component = old.component;
     }
     new
 }
 
 pub async fn run_online(context: &Context, command: Online) -> Exit {
-    let is_update = matches!(command, Online::Update(_));
     match command {
-        Online::Create(Serving {
-            description,
-            all_traffic,
-        })
-        | Online::Update(Serving {
-            description,
-            all_traffic,
-        }) => {
-            let done = rollout::deploy(
-                context,
-                description.load(context, false, is_update).await?,
-                all_traffic,
-            )
-            .await?;
-            if !is_update && !all_traffic {
-                let Deployment { endpoint, name, .. } = &done;
-                let give =
-                    format!("`runyard online-endpoint update -n {endpoint} --traffic {name}=100`");
-                terminal::say(format!(
-                    "A new deployment has no traffic until it is given some, as by {give}."
-                ));
-            }
-            print(context, &done)
-        }
+        Online::Create(arguments) => put_online(context, arguments, false).await,
+        Online::Update(arguments) => put_online(context, arguments, true).await,
         Online::Common(command) => run_common(context, command, false).await,
         Online::GetLogs {
-            deployment:
-                Named {
-                    name,
-                    endpoint_name,
-                    ..
-                },
-            lines,
-            ..
-        } => {
-            let found = get(context, &endpoint_name, &name, false).await?;
-            let ended = Some(found.last_replica.clone()).filter(|name| !name.is_empty());
-            let live = found.replicas.last().map(|replica| replica.name.clone());
-            let run = if found.state() == ProvisioningState::Failed {
-                ended
-            } else {
-                live.or(ended)
-            };
-            let hint = format!("see `runyard online-deployment show -e {endpoint_name} -n {name}`");
-            let run = run.ok_or_else(|| refused(format!("{name} has had no replica"), hint))?;
-            if found.replicas.len() > 1 {
-                terminal::say(format!(
-                    "This is the log of {run}. `runyard job logs -n REPLICA` prints another's."
-                ));
-            }
-            results::logs(context, results::Logs::tail_of(run, lines))
-                .await
-                .and(DONE)
+            deployment, lines, ..
+        } => print_log(context, &deployment.endpoint_name, &deployment.name, lines).await,
+    }
+}
+
+async fn put_online(context: &Context, arguments: OnlineArguments, is_update: bool) -> Exit {
+    let new = arguments
+        .description
+        .load(context, false, is_update)
+        .await?;
+    let deployed = rollout::deploy(context, new, arguments.all_traffic).await?;
+    if !is_update && !arguments.all_traffic {
+        let Deployment { endpoint, name, .. } = &deployed;
+        let command =
+            format!("`runyard online-endpoint update -n {endpoint} --traffic {name}=100`");
+        terminal::say(format!(
+            "A new deployment has no traffic until it is given some, as by {command}."
+        ));
+    }
+    print(context, &deployed)
+}
+
+async fn print_log(context: &Context, endpoint_name: &str, name: &str, lines: u64) -> Exit {
+    let found = get(context, endpoint_name, name, false).await?;
+    let ended = (!found.last_replica.is_empty()).then(|| found.last_replica.clone());
+    let live = found.replicas.last().map(|replica| replica.name.clone());
+    let run = if found.state() == ProvisioningState::Failed {
+        ended
+    } else {
+        live.or(ended)
+    };
+    let Some(run) = run else {
+        let hint = format!("see `runyard online-deployment show -e {endpoint_name} -n {name}`");
+        return Err(refused(format!("{name} has had no replica"), hint));
+    };
+    if found.replicas.len() > 1 {
+        terminal::say(format!(
+            "This is the log of {run}. `runyard job logs -n REPLICA` prints another's."
+        ));
+    }
+    results::logs(context, results::Logs::tail_of(run, lines)).await?;
+    DONE
+}
+
+pub async fn run_batch(context: &Context, command: Batch) -> Exit {
+    match command {
+        Batch::Create(arguments) => put_batch(context, arguments, false).await,
+        Batch::Update(arguments) => put_batch(context, arguments, true).await,
+        Batch::Common(command) => run_common(context, command, true).await,
+        Batch::ListJobs(named) => {
+            batch_invoke::list_jobs(context, &named.endpoint_name, Some(&named.name)).await
         }
     }
 }
 
-pub async fn run_batch(context: &Context, command: Batch) -> Exit {
-    let is_update = matches!(command, Batch::Update(_));
-    match command {
-        Batch::Create(Scoring {
-            description,
-            set_default,
-        })
-        | Batch::Update(Scoring {
-            description,
-            set_default,
-        }) => print(
-            context,
-            &rollout::deploy(
-                context,
-                description.load(context, true, is_update).await?,
-                set_default,
-            )
-            .await?,
-        ),
-        Batch::Common(command) => run_common(context, command, true).await,
-        Batch::ListJobs(Named {
-            name,
-            endpoint_name,
-            ..
-        }) => batch_invoke::list_jobs(context, &endpoint_name, Some(&name)).await,
-    }
+async fn put_batch(context: &Context, arguments: BatchArguments, is_update: bool) -> Exit {
+    let new = arguments.description.load(context, true, is_update).await?;
+    let deployed = rollout::deploy(context, new, arguments.set_default).await?;
+    print(context, &deployed)
 }
 
 async fn run_common(context: &Context, command: Common, is_batch: bool) -> Exit {
@@ -309,12 +275,9 @@ async fn run_common(context: &Context, command: Common, is_batch: bool) -> Exit 
                 .await?
                 .deployments;
             let columns = ["name", "provisioning_state", "compute", "reason"];
-            context
-                .output
-                .print(all.iter().map(shown::deployment).collect(), |all| {
-                    table::rows(all, &columns)
-                })
-                .and(DONE)
+            let rows = all.iter().map(shown::deployment).collect();
+            context.output.print_rows(rows, &columns)?;
+            DONE
         }
         Common::Delete(Named {
             name,
@@ -341,25 +304,26 @@ async fn run_common(context: &Context, command: Common, is_batch: bool) -> Exit 
 
 pub async fn get(
     context: &Context,
-    of: &str,
+    endpoint_name: &str,
     name: &str,
     is_batch: bool,
 ) -> anyhow::Result<Deployment> {
-    let Endpoint { deployments, .. } = endpoint::get(context, of, is_batch).await?;
-    let hint = match deployments.is_empty() {
-        true => "it has none".into(),
-        false => format!(
+    let Endpoint { deployments, .. } = endpoint::get(context, endpoint_name, is_batch).await?;
+    let hint = if deployments.is_empty() {
+        "it has none".into()
+    } else {
+        format!(
             "it has {}",
-            text::some_of(deployments.iter().map(|it| &it.name))
-        ),
+            text::some_of(deployments.iter().map(|deployment| &deployment.name))
+        )
     };
     deployments
         .into_iter()
-        .find(|it| it.name == name)
+        .find(|deployment| deployment.name == name)
         .ok_or_else(|| {
             runyard_proto::refusal::refuse(
                 tonic::Code::NotFound,
-                format!("{of} has no deployment named {name}"),
+                format!("{endpoint_name} has no deployment named {name}"),
                 hint,
             )
             .into()

@@ -11,12 +11,11 @@ use clap::{Args, Subcommand};
 use runyard_proto::{Endpoint, EndpointName, ListEndpointsRequest, PutEndpointRequest};
 use runyard_spec::{Definition, Kind};
 use serde_json::Value;
-use tonic::Code;
 
 use super::{DONE, Exit};
 use crate::{
     connect::{Context, server_url},
-    error::refused,
+    error::{is_not_found, refused},
     load::{self, Flag, Overrides, Tags},
     output::{endpoint, table},
     terminal,
@@ -81,9 +80,9 @@ impl Description {
         is_batch: bool,
         is_update: bool,
     ) -> anyhow::Result<Endpoint> {
-        let current = match self.name.as_ref().filter(|_| is_update) {
-            Some(name) => endpoint::settings(&get(context, name, is_batch).await?),
-            None => Value::Null,
+        let current = match &self.name {
+            Some(name) if is_update => endpoint::settings(&get(context, name, is_batch).await?),
+            _ => Value::Null,
         };
         let flags: [Flag; 3] = [
             ("--name", "name", self.name.clone()),
@@ -109,8 +108,9 @@ impl Description {
 pub async fn run_batch(context: &Context, command: Batch) -> Exit {
     let is_update = matches!(command, Batch::Update(_));
     match command {
-        Batch::Create(it) | Batch::Update(it) => {
-            put_and_print(context, it.load(context, true, is_update).await?).await
+        Batch::Create(description) | Batch::Update(description) => {
+            let endpoint = description.load(context, true, is_update).await?;
+            put_and_print(context, endpoint).await
         }
         Batch::Common(command) => run_common(context, command, true).await,
         Batch::Invoke(arguments) => batch_invoke::run(context, arguments).await,
@@ -131,21 +131,20 @@ pub async fn run_common(context: &Context, command: Common, is_batch: bool) -> E
                 .endpoints()
                 .list_endpoints(ListEndpointsRequest { workspace })
                 .await?;
-            let (all, server) = (all.into_inner().endpoints, server_url(context).await?);
+            let all = all.into_inner().endpoints;
+            let server = server_url(context).await?;
             let shown = all
                 .iter()
-                .filter(|it| it.is_batch == is_batch)
-                .map(|it| endpoint::json(it, &server))
+                .filter(|found| found.is_batch == is_batch)
+                .map(|found| endpoint::json(found, &server))
                 .collect();
             let columns = if is_batch {
                 ["name", "deployments", "defaults"]
             } else {
                 ["name", "traffic", "scoring_uri"]
             };
-            context
-                .output
-                .print(shown, |all| table::rows(all, &columns))
-                .and(DONE)
+            context.output.print_rows(shown, &columns)?;
+            DONE
         }
         Common::Delete(Named { name, .. }) => {
             get(context, &name, is_batch).await?;
@@ -187,13 +186,7 @@ pub async fn get(context: &Context, name: &str, is_batch: bool) -> anyhow::Resul
 
 pub async fn exists(context: &Context, endpoint: &Endpoint) -> anyhow::Result<bool> {
     match get(context, &endpoint.name, endpoint.is_batch).await {
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|it: &tonic::Status| it.code() == Code::NotFound) =>
-        {
-            Ok(false)
-        }
+        Err(error) if is_not_found(&error) => Ok(false),
         found => found.map(|_| true),
     }
 }
@@ -246,11 +239,7 @@ pub async fn put_and_print(context: &Context, mut endpoint: Endpoint) -> Exit {
 }
 
 async fn print(context: &Context, shown: &Endpoint) -> Exit {
-    context
-        .output
-        .print(
-            endpoint::json(shown, &server_url(context).await?),
-            table::fields,
-        )
-        .and(DONE)
+    let shown = endpoint::json(shown, &server_url(context).await?);
+    context.output.print(shown, table::fields)?;
+    DONE
 }

@@ -84,8 +84,9 @@ fn shares(given: &str) -> Result<Shares, String> {
 pub async fn run(context: &Context, command: Command) -> Exit {
     let workspace = context.workspace.clone();
     let credentials = match command {
-        Command::Create(it) => {
-            return endpoint::put_and_print(context, it.load(context, false, false).await?).await;
+        Command::Create(description) => {
+            let new = description.load(context, false, false).await?;
+            return endpoint::put_and_print(context, new).await;
         }
         Command::Update {
             description,
@@ -124,49 +125,51 @@ pub async fn run(context: &Context, command: Command) -> Exit {
                 .await?
         }
     };
-    // As `az ml` names them.
-    let shown = match credentials.into_inner() {
-        Credentials {
-            token,
-            expires_at: at @ 1..,
-            ..
-        } => {
-            json!({"accessToken": token, "expiryTimeUtc": at / 1000, "tokenType": "Bearer"})
-        }
-        Credentials {
-            primary_key,
-            secondary_key,
-            ..
-        } => {
-            json!({"primaryKey": primary_key, "secondaryKey": secondary_key})
-        }
-    };
+    let shown = credentials_json(credentials.get_ref());
     context.output.print(shown, table::fields).and(DONE)
 }
 
+/// The fields are named as in `az ml`.
+fn credentials_json(credentials: &Credentials) -> Value {
+    if credentials.expires_at > 0 {
+        json!({"accessToken": credentials.token, "expiryTimeUtc": credentials.expires_at / 1000, "tokenType": "Bearer"})
+    } else {
+        json!({"primaryKey": credentials.primary_key, "secondaryKey": credentials.secondary_key})
+    }
+}
+
 fn read_request(file: &Path) -> anyhow::Result<Vec<u8>> {
-    let (mut bytes, most) = (Vec::new(), MAX_MESSAGE_BYTES as u64 - 1024);
-    let opened = std::fs::File::open(if file.as_os_str() == "-" {
-        "/dev/stdin".as_ref()
+    let mut bytes = Vec::new();
+    let max_bytes = MAX_MESSAGE_BYTES as u64 - 1024;
+    let path = if file.as_os_str() == "-" {
+        Path::new("/dev/stdin")
     } else {
         file
-    });
-    opened
-        .and_then(|opened| opened.take(most + 1).read_to_end(&mut bytes))
+    };
+    std::fs::File::open(path)
+        .and_then(|opened| opened.take(max_bytes + 1).read_to_end(&mut bytes))
         .map_err(|error| {
             bad_input(
                 format!("cannot read {}: {error}", file.display()),
                 "give a file of JSON",
             )
         })?;
-    if bytes.len() as u64 > most {
-        let message = format!("{} is larger than {}", file.display(), text::bytes(most));
+    if bytes.len() as u64 > max_bytes {
+        let message = format!(
+            "{} is larger than {}",
+            file.display(),
+            text::bytes(max_bytes)
+        );
         return Err(bad_input(
             message,
             "send it to the endpoint's `scoring_uri`, or use a batch endpoint",
         ));
     }
-    // Windows' editors and PowerShell begin with a byte order mark, which JSON parsers refuse.
+    Ok(without_byte_order_mark(bytes))
+}
+
+/// Windows' editors and PowerShell begin with a byte order mark, which JSON parsers refuse. UTF-16 becomes UTF-8.
+fn without_byte_order_mark(bytes: Vec<u8>) -> Vec<u8> {
     let units = |read: fn([u8; 2]) -> u16| {
         bytes[2..]
             .as_chunks()
@@ -175,31 +178,29 @@ fn read_request(file: &Path) -> anyhow::Result<Vec<u8>> {
             .map(|pair| read(*pair))
             .collect::<Vec<_>>()
     };
-    Ok(match &bytes[..] {
+    match &bytes[..] {
         [0xef, 0xbb, 0xbf, rest @ ..] => rest.into(),
         [0xff, 0xfe, ..] => String::from_utf16_lossy(&units(u16::from_le_bytes)).into(),
         [0xfe, 0xff, ..] => String::from_utf16_lossy(&units(u16::from_be_bytes)).into(),
         _ => bytes,
-    })
+    }
 }
 
-async fn invoke(
-    context: &Context,
-    Invoke {
+async fn invoke(context: &Context, arguments: Invoke) -> Exit {
+    let Invoke {
         name,
         request_file,
         deployment_name,
-    }: Invoke,
-) -> Exit {
-    let body = request_file
-        .as_deref()
-        .map_or(Ok(Vec::new()), read_request)?
-        .into();
+    } = arguments;
+    let body = match request_file {
+        Some(file) => read_request(&file)?,
+        None => Vec::new(),
+    };
     let request = ScoreRequest {
         workspace: context.workspace.clone(),
         name: name.clone(),
         deployment: deployment_name.unwrap_or_default(),
-        body,
+        body: body.into(),
     };
     let answer = context
         .connect()
@@ -208,6 +209,7 @@ async fn invoke(
         .score(request)
         .await?
         .into_inner();
+
     let parsed = serde_json::from_slice::<Value>(&answer.body).ok();
     if answer.status >= 400 {
         let hint = match answer.status {
@@ -218,19 +220,15 @@ async fn invoke(
                 )
             }
         };
-        let said = parsed
-            .as_ref()
-            .and_then(|it| it["message"].as_str())
-            .map_or(String::from_utf8_lossy(&answer.body), Into::into);
+        let json_message = parsed.as_ref().and_then(|body| body["message"].as_str());
+        let message = json_message.map_or(String::from_utf8_lossy(&answer.body), Into::into);
+        let message = text::shorten(message.trim(), 2000);
         return Err(refused(
-            format!(
-                "the endpoint answered {}: {}",
-                answer.status,
-                text::shorten(said.trim(), 2000)
-            ),
+            format!("the endpoint answered {}: {message}", answer.status),
             hint,
         ));
     }
+
     match parsed {
         Some(value) => context
             .output

@@ -14,28 +14,30 @@ use crate::{
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Looks until `waiting_for` has nothing to say, and shows what it says meanwhile.
+/// Polls until `waiting_for` gives no reason to wait, and shows the reason meanwhile.
 pub async fn wait<T>(
     context: &Context,
     mut latest: T,
-    look: impl AsyncFn() -> anyhow::Result<T>,
+    poll: impl AsyncFn() -> anyhow::Result<T>,
     waiting_for: impl Fn(&T) -> Option<String>,
 ) -> anyhow::Result<T> {
-    let (line, mut last) = (StatusLine::new(), String::new());
+    let line = StatusLine::new();
+    let mut last_wording = String::new();
     context.is_committed.set(true);
-    while let Some(reason) = waiting_for(&latest).filter(|_| context.waits) {
+    while let Some(reason) = waiting_for(&latest) {
+        if !context.waits {
+            break;
+        }
         let reason = text::printable(reason.lines().next().unwrap_or_default());
         line.show(&reason, 0, 0);
-        // A log needs only the news, and counts and times change all along.
-        let gist: String = reason.chars().filter(|c| !c.is_ascii_digit()).collect();
-        if std::mem::replace(&mut last, gist) != last
-            && !reason.is_empty()
-            && !console::user_attended_stderr()
-        {
+        // A log gets a line only when the words change: counts and times change all along.
+        let wording: String = reason.chars().filter(|c| !c.is_ascii_digit()).collect();
+        if wording != last_wording && !reason.is_empty() && !console::user_attended_stderr() {
             terminal::step("Waiting", &reason);
         }
+        last_wording = wording;
         tokio::time::sleep(POLL_INTERVAL).await;
-        latest = context.retry(|| 0, async |_| look().await).await?;
+        latest = context.retry(|| 0, async |_| poll().await).await?;
     }
     Ok(latest)
 }
@@ -45,12 +47,10 @@ pub async fn deploy(
     mut new: Deployment,
     takes_over: bool,
 ) -> anyhow::Result<Deployment> {
-    let (connection, of, name) = (
-        context.connect().await?,
-        new.endpoint.clone(),
-        new.name.clone(),
-    );
-    endpoint::get(context, &of, new.online().is_none()).await?;
+    let connection = context.connect().await?;
+    let endpoint_name = new.endpoint.clone();
+    let name = new.name.clone();
+    endpoint::get(context, &endpoint_name, new.online().is_none()).await?;
     load::upload(&connection, new.contents_mut()).await?;
     let request = PutDeploymentRequest {
         workspace: context.workspace.clone(),
@@ -62,28 +62,24 @@ pub async fn deploy(
         .put_deployment(request)
         .await?
         .into_inner();
-    let waiting_for = |it: &Deployment| {
+
+    let waiting_for = |deployment: &Deployment| {
         matches!(
-            it.state(),
+            deployment.state(),
             ProvisioningState::Creating | ProvisioningState::Updating
         )
-        .then(|| it.reason.clone())
+        .then(|| deployment.reason.clone())
     };
-    let done = wait(
-        context,
-        put,
-        async || deployment::get(context, &of, &name, false).await,
-        waiting_for,
-    )
-    .await?;
+    let poll = async || deployment::get(context, &endpoint_name, &name, false).await;
+    let done = wait(context, put, poll, waiting_for).await?;
     if done.state() == ProvisioningState::Failed {
-        let kept = if done.replicas.iter().any(|it| it.is_outdated) {
+        let kept = if done.replicas.iter().any(|replica| replica.is_outdated) {
             "what ran before goes on; "
         } else {
             ""
         };
         let hint = format!(
-            "{kept}see the whole log with `runyard online-deployment get-logs -e {of} -n {name}`"
+            "{kept}see the whole log with `runyard online-deployment get-logs -e {endpoint_name} -n {name}`"
         );
         return Err(refused(
             format!("the deployment {name} has failed. {}", done.reason),
@@ -103,22 +99,21 @@ pub async fn set_up(
         endpoint::put(context, endpoint::without_deployments(new.clone())).await?;
     }
     for new in deployments {
-        let of = endpoint::get(context, &new.endpoint, new.online().is_none()).await?;
-        let is_unused =
-            of.default_deployment.is_empty() && of.traffic.values().all(|share| *share == 0);
+        let target = endpoint::get(context, &new.endpoint, new.online().is_none()).await?;
+        let is_unused = target.default_deployment.is_empty()
+            && target.traffic.values().all(|share| *share == 0);
         let name = deploy(context, new, is_unused).await?.name;
-        let place = if of.is_batch {
-            of.name
+        let place = if target.is_batch {
+            target.name
         } else {
-            server_url(context).await? + &of.scoring_path
+            server_url(context).await? + &target.scoring_path
         };
         terminal::step("Deployed", format!("{name} to {place}"));
     }
-    for new in endpoints
-        .into_iter()
-        .filter(|new| *new != endpoint::without_deployments(new.clone()))
-    {
-        endpoint::put(context, new).await?;
+    for new in endpoints {
+        if new != endpoint::without_deployments(new.clone()) {
+            endpoint::put(context, new).await?;
+        }
     }
     Ok(())
 }

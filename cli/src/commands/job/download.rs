@@ -1,6 +1,6 @@
 //! Downloading a run's files, or an asset's.
 //!
-//! Each folder that is written holds that one result afterwards. It is put together beside its place, and then moved in.
+//! Each folder that is written holds that one result afterwards. The result is assembled in a staging folder, and then moved into place.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -51,11 +51,11 @@ pub struct Arguments {
     overwrite: bool,
 }
 
-/// Paths are relative to the folder that it goes to.
+/// Paths are relative to the download folder.
 struct Download {
     manifest: Manifest,
     logs: Vec<(String, LogPosition)>,
-    /// The files and folders that it replaces.
+    /// The files and folders that the download replaces.
     units: BTreeSet<String>,
 }
 
@@ -70,40 +70,48 @@ pub async fn run(context: &Context, arguments: Arguments) -> anyhow::Result<()> 
     } = arguments;
     let files = results::files(context, &of.name, of.number()).await?;
     let unit = match (&only, &output_name) {
-        (Some(path), _) => {
-            let path = path.trim_end_matches('/');
-            let holder = files
-                .iter()
-                .find(|file| blob::below(path, &json::file_path(file)).is_some());
-            let is_artifact =
-                holder.is_none_or(|file| file.output.is_empty() && !file.is_in_workdir);
-            Some(if is_artifact {
-                format!("artifacts/{path}")
-            } else {
-                path.into()
-            })
-        }
+        (Some(path), _) => Some(unit_of_path(&files, path)),
         (None, Some(name)) => Some(format!("named-outputs/{name}")),
         (None, None) if all => None,
         (None, None) => {
-            mention_the_rest(&files);
+            mention_omitted_files(&files);
             Some("artifacts".into())
         }
     };
     if all || output_name.is_some() {
         mention_outputs_elsewhere(context, &of.name, output_name.as_deref()).await?;
     }
+
     let download = Download::of_run(files, unit).map_err(anyhow::Error::msg)?;
     let wanted = only
         .map(|path| format!("file {path}"))
-        .or(output_name.map(|it| format!("files in an output named {it}")));
-    if let Some(wanted) = wanted.filter(|_| download.units.is_empty()) {
+        .or(output_name.map(|name| format!("files in an output named {name}")));
+    if let Some(wanted) = wanted
+        && download.units.is_empty()
+    {
         return Err(refused(
             format!("{} has no {wanted}", of.name),
             format!("see `runyard job files -n {}`", of.name),
         ));
     }
     download.save(context, &download_path, overwrite).await
+}
+
+fn is_artifact(file: &RunFile) -> bool {
+    file.output.is_empty() && !file.is_in_workdir
+}
+
+/// Where a path from `job files` is within the download folder.
+fn unit_of_path(files: &[RunFile], path: &str) -> String {
+    let path = path.trim_end_matches('/');
+    let first_match = files
+        .iter()
+        .find(|file| blob::below(path, &json::file_path(file)).is_some());
+    if first_match.is_none_or(is_artifact) {
+        format!("artifacts/{path}")
+    } else {
+        path.into()
+    }
 }
 
 async fn mention_outputs_elsewhere(
@@ -127,9 +135,10 @@ async fn mention_outputs_elsewhere(
         .iter()
         .flat_map(|job| job.outputs())
         .filter(|(name, _)| only.is_none_or(|only| only == *name));
-    for (name, place) in
-        outputs.filter_map(|(name, output)| Some((name, output.external.as_ref()?)))
-    {
+    for (name, output) in outputs {
+        let Some(place) = &output.external else {
+            continue;
+        };
         if place.url.is_empty() || run.status() == runyard_proto::RunStatus::Completed {
             terminal::say(format!(
                 "The output {name} is at {}; copy it from there.",
@@ -140,7 +149,7 @@ async fn mention_outputs_elsewhere(
     Ok(())
 }
 
-fn mention_the_rest(files: &[RunFile]) {
+fn mention_omitted_files(files: &[RunFile]) {
     let outputs: BTreeSet<_> = files
         .iter()
         .map(|file| &file.output)
@@ -171,7 +180,9 @@ pub async fn manifest(
         ..entry
     };
     let mut entries: Vec<_> = manifest.into_entries().into_iter().map(within).collect();
-    entries.extend(entries.is_empty().then(|| File::empty_folder(name)));
+    if entries.is_empty() {
+        entries.push(File::empty_folder(name));
+    }
     let download = Download {
         manifest: Manifest::from_entries(entries),
         logs: Vec::new(),
@@ -183,13 +194,11 @@ pub async fn manifest(
 impl Download {
     /// `unit` is the one file or folder that is wanted, if not all are.
     fn of_run(files: Vec<RunFile>, unit: Option<String>) -> Result<Self, String> {
-        let (mut entries, mut logs) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut logs = Vec::new();
         for file in files {
-            let is_artifact = file.output.is_empty() && !file.is_in_workdir;
-            let path = blob::join(
-                if is_artifact { "artifacts" } else { "" },
-                &json::file_path(&file),
-            );
+            let folder = if is_artifact(&file) { "artifacts" } else { "" };
+            let path = blob::join(folder, &json::file_path(&file));
             let RunFile {
                 size,
                 executable,
@@ -214,6 +223,7 @@ impl Download {
                 None => entries.push(entry),
             }
         }
+
         if let Some(unit) = &unit {
             entries = tree::select(&entries, unit, Links::Keep)?;
             logs.retain(|(path, _)| blob::below(unit, path).is_some());
@@ -243,13 +253,12 @@ impl Download {
         })?;
         let cannot_write = || format!("cannot write in {}", root.display());
         fs::create_dir_all(root).with_context(cannot_write)?;
-        let staging = Staging(
-            tempfile::Builder::new()
-                .prefix(".runyard-partial-")
-                .tempdir_in(root)?
-                .keep(),
-        );
+        let temporary = tempfile::Builder::new()
+            .prefix(".runyard-partial-")
+            .tempdir_in(root)?;
+        let staging = Staging(temporary.keep());
         interrupt::note_download(&staging.0);
+
         let new = staging.0.join("new");
         disk::create_folders(&new, &self.manifest).with_context(cannot_write)?;
         for (path, log) in &self.logs {
@@ -265,38 +274,36 @@ impl Download {
             // Somebody may have put a file there meanwhile.
             self.refuse_to_lose_files(root, &new)?;
         }
+
         disk::add_links_and_modes(&new, &self.manifest).with_context(cannot_write)?;
         for (number, unit) in self.units.iter().enumerate() {
             let target = root.join(local_path(unit));
-            let moved = move_in(
-                &new.join(local_path(unit)),
-                &target,
-                &staging.0.join(number.to_string()),
-            );
-            moved.with_context(|| format!("cannot write {}", target.display()))?;
+            let source = new.join(local_path(unit));
+            let replaced = staging.0.join(number.to_string());
+            move_in(&source, &target, &replaced)
+                .with_context(|| format!("cannot write {}", target.display()))?;
         }
+
+        self.print_summary(root);
+        Ok(())
+    }
+
+    fn print_summary(&self, root: &Path) {
         let count = text::counted(self.manifest.files.len() + self.logs.len(), "file");
         let logs = self
             .logs
             .iter()
             .filter_map(|(path, _)| fs::metadata(root.join(path)).ok())
             .map(|log| log.len());
-        let size = text::bytes(
-            self.manifest
-                .files
-                .iter()
-                .map(|file| file.size)
-                .chain(logs)
-                .sum(),
-        );
+        let files = self.manifest.files.iter().map(|file| file.size);
+        let size = text::bytes(files.chain(logs).sum());
         terminal::step(
             "Downloaded",
             format!("{count} ({size}) to {}", root.display()),
         );
-        Ok(())
     }
 
-    /// A path may be as long as any that a run can have, below its unit.
+    /// Refuses paths and links that leave the folder. Length is not checked: a run's longest path gets a prefix here.
     fn check(&self) -> Result<(), String> {
         let mut entries = self.manifest.clone().into_entries();
         entries.extend(self.logs.iter().map(|(path, _)| File::empty_folder(path)));
@@ -318,12 +325,11 @@ impl Download {
             .map(|entry| (local_path(&entry.path), entry))
             .collect();
         let mut lost = Vec::new();
-        for unit in self
-            .units
-            .iter()
-            .map(|unit| root.join(local_path(unit)))
-            .filter(|it| it.symlink_metadata().is_ok())
-        {
+        for unit in &self.units {
+            let unit = root.join(local_path(unit));
+            if unit.symlink_metadata().is_err() {
+                continue;
+            }
             for found in WalkDir::new(unit)
                 .follow_root_links(false)
                 .sort_by_file_name()
@@ -340,13 +346,14 @@ impl Download {
                         found.metadata()?.len() == file.size
                             && hash_file(fs::File::open(found.path())?)?.0 == file.hash
                     }
-                    None => is_start_of(found.path(), &new.join(within)).unwrap_or(false),
+                    None => is_prefix_of(found.path(), &new.join(within)).unwrap_or(false),
                 };
-                lost.extend(
-                    (!is_covered).then(|| text::printable(&found.path().to_string_lossy())),
-                );
+                if !is_covered {
+                    lost.push(text::printable(&found.path().to_string_lossy()));
+                }
             }
         }
+
         if lost.is_empty() {
             return Ok(());
         }
@@ -376,7 +383,8 @@ impl Download {
                 .push((new.join(local_path(&file.path)), file.permissions()));
             blobs.insert((file.hash.clone(), file.size));
         }
-        let place: BlobSink = Box::new(move |hash, downloaded| {
+
+        let sink: BlobSink = Box::new(move |hash, downloaded| {
             let mut paths = targets
                 .remove(hash)
                 .unwrap_or_default()
@@ -394,14 +402,9 @@ impl Download {
             Ok(())
         });
         let blobs: Vec<_> = blobs.into_iter().collect();
-        download_blobs(
-            &context.connect().await?,
-            &blobs,
-            staging,
-            place,
-            terminal::transfer("downloading".into()),
-        )
-        .await
+        let connection = context.connect().await?;
+        let progress = terminal::transfer("downloading".into());
+        download_blobs(&connection, &blobs, staging, sink, progress).await
     }
 }
 
@@ -414,7 +417,7 @@ impl Drop for Staging {
     }
 }
 
-fn is_start_of(old: &Path, new: &Path) -> io::Result<bool> {
+fn is_prefix_of(old: &Path, new: &Path) -> io::Result<bool> {
     let (hash, size) = hash_file(fs::File::open(old)?)?;
     Ok(hash_file(fs::File::open(new)?.take(size))?.0 == hash)
 }

@@ -20,7 +20,7 @@ pub async fn run(context: &Context, name: String) -> anyhow::Result<()> {
         .explain_run(request)
         .await?
         .into_inner();
-    let node = |it: &NodeVerdict| json!({"node": it.node, "obstacle": it.obstacle, "remedy": json::optional(&it.remedy)});
+    let node = |verdict: &NodeVerdict| json!({"node": verdict.node, "obstacle": verdict.obstacle, "remedy": json::optional(&verdict.remedy)});
     let shown = json!({
         "name": explanation.name,
         "status": explanation.status().name(),
@@ -34,20 +34,21 @@ pub async fn run(context: &Context, name: String) -> anyhow::Result<()> {
     });
     context.output.print(shown, |shown| {
         let mut head = shown.clone();
-        let (nodes, _) = (head["nodes"].take(), head["remedies"].take());
-        let nodes = (!explanation.nodes.is_empty())
-            .then(|| table::rows(&nodes, &["node", "obstacle", "remedy"]));
-        let remedies: String = explanation
-            .remedies
-            .iter()
-            .map(|it| format!("\n  {}", text::printable(it)))
-            .collect();
-        let remedies = (!remedies.is_empty()).then(|| format!("To start sooner:{remedies}"));
-        [table::fields(&head)]
-            .into_iter()
-            .chain(nodes)
-            .chain(remedies)
-            .collect::<Vec<_>>()
-            .join("\n\n")
+        let nodes = head["nodes"].take();
+        head["remedies"] = Value::Null;
+
+        let mut sections = vec![table::fields(&head)];
+        if !explanation.nodes.is_empty() {
+            sections.push(table::rows(&nodes, &["node", "obstacle", "remedy"]));
+        }
+        if !explanation.remedies.is_empty() {
+            let remedies: String = explanation
+                .remedies
+                .iter()
+                .map(|remedy| format!("\n  {}", text::printable(remedy)))
+                .collect();
+            sections.push(format!("To start sooner:{remedies}"));
+        }
+        sections.join("\n\n")
     })
 }

@@ -64,12 +64,13 @@ pub async fn run(context: &Context, arguments: &Arguments) -> anyhow::Result<()>
         "compute",
         "created_at",
     ]);
-    let (mut count, mut page_token) = (0, String::new());
-    while let page_size @ 1.. = wanted - count {
+    let mut count = 0;
+    let mut page_token = String::new();
+    while count < wanted {
         let request = ListRunsRequest {
             workspace: context.workspace.clone(),
             r#type: run_type.into(),
-            page_size,
+            page_size: wanted - count,
             page_token,
             parent: arguments.parent_job_name.clone().unwrap_or_default(),
             include_archived: arguments.include_archived || arguments.archived_only,
@@ -83,10 +84,11 @@ pub async fn run(context: &Context, arguments: &Arguments) -> anyhow::Result<()>
             .into_inner();
         page.runs
             .retain(|run| run.archived || !arguments.archived_only);
-        page.runs
-            .iter()
-            .try_for_each(|run| list.push(json::run(run)))?;
-        (count, page_token) = (count + page.runs.len() as u32, page.next_page_token);
+        for run in &page.runs {
+            list.push(json::run(run))?;
+        }
+        count += page.runs.len() as u32;
+        page_token = page.next_page_token;
         if page_token.is_empty() {
             break;
         }

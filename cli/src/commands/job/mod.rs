@@ -14,6 +14,7 @@ use runyard_proto::{
     GetRunRequest, PreemptRunRequest, RerunRunRequest, Run, SubmitRunRequest,
 };
 use runyard_spec::{Definition, Kind};
+use serde_json::Value;
 
 use super::{DONE, Exit, app_proxy, ui};
 use crate::{
@@ -159,175 +160,162 @@ pub struct Rerun {
 }
 
 pub async fn run(context: &Context, command: Command) -> Exit {
-    let (workspace, restore) = (
-        context.workspace.clone(),
-        matches!(command, Command::Restore(_)),
-    );
     match command {
-        Command::Validate { file, overrides } => {
-            let request = SubmitRunRequest {
-                validate_only: true,
-                ..prepare(context, &file, None, &overrides).await?
-            };
-            context.connect().await?.runs().submit_run(request).await?;
-            context
-                .output
-                .print(serde_json::json!({"result": "Succeeded"}), |_| {
-                    format!("{} can be submitted.", file.display())
-                })?;
-        }
-        Command::Rerun(arguments) => return rerun(context, arguments).await,
-        Command::Archive(Named { name }) | Command::Restore(Named { name }) => {
-            context
-                .connect()
-                .await?
-                .runs()
-                .archive_run(ArchiveRunRequest {
-                    workspace,
-                    name: name.clone(),
-                    restore,
-                })
-                .await?;
-            terminal::step(
-                if restore { "Restored" } else { "Archived" },
-                format!("run {name}"),
-            );
-        }
         Command::Create(arguments) => return create(context, arguments).await,
+        Command::Rerun(arguments) => return rerun(context, arguments).await,
         Command::Stream(Named { name }) => return stream(context, name, None).await,
-        Command::Watch(Named { name }) => watch::run(context, name).await?,
-        Command::Show(Shown {
-            run: Named { name },
-            web,
-        }) => {
-            let run = context
-                .connect()
-                .await?
-                .runs()
-                .get_run(GetRunRequest { workspace, name })
-                .await?
-                .into_inner();
-            if web.web {
-                ui::show_run(context, &run.name).await;
-            }
-            print_run(context, &run)?;
-        }
-        Command::Cancel(Named { name }) => {
-            print_run(
-                context,
-                context
-                    .connect()
-                    .await?
-                    .runs()
-                    .cancel_run(CancelRunRequest { workspace, name })
-                    .await?
-                    .get_ref(),
-            )?;
-        }
+        Command::Wait(Named { name }) => return wait(context, name).await,
         Command::ConnectSsh { node, visit } => {
             return crate::shell::run(context, node.place(context), visit).await;
         }
-        Command::ShowServices(node) => app_proxy::show_services(context, node).await?,
-        Command::Explain(Named { name }) => explain::run(context, name).await?,
-        Command::Preempt(Named { name }) => {
-            let run = context
-                .connect()
-                .await?
-                .runs()
-                .preempt_run(PreemptRunRequest { workspace, name })
-                .await?;
-            print_run(context, run.get_ref())?;
-        }
-        Command::Delete {
-            run: Named { name },
-            ..
-        } => {
-            context
-                .connect()
-                .await?
-                .runs()
-                .delete_run(DeleteRunRequest {
-                    workspace,
-                    name: name.clone(),
-                })
-                .await?;
-            terminal::step("Deleted", format!("run {name}"));
-        }
-        Command::Wait(Named { name }) => {
-            let request = FollowRunRequest {
-                name,
-                skip_user_log: true,
-                skip_system_log: true,
-                skip_build_log: true,
-                ..<_>::default()
-            };
-            let run = follow::follow(context, request, &Display::log_alone()).await?;
-            print_run(context, &run)?;
-            return Ok(follow::exit_code(&[run]));
-        }
+        Command::Validate { file, overrides } => validate(context, &file, &overrides).await?,
+        Command::Show(Shown { run, web }) => show(context, run.name, web).await?,
         Command::List(arguments) => job_list::run(context, &arguments).await?,
+        Command::Watch(Named { name }) => watch::run(context, name).await?,
+        Command::Cancel(Named { name }) => cancel(context, name).await?,
+        Command::Explain(Named { name }) => explain::run(context, name).await?,
+        Command::Preempt(Named { name }) => preempt(context, name).await?,
+        Command::ShowServices(node) => app_proxy::show_services(context, node).await?,
+        Command::Archive(Named { name }) => archive(context, name, false).await?,
+        Command::Restore(Named { name }) => archive(context, name, true).await?,
+        Command::Delete { run, .. } => delete(context, run.name).await?,
         Command::Logs(arguments) => results::logs(context, arguments).await?,
         Command::Metrics { attempt, system } => {
-            context.output.print(
-                results::metrics(context, &attempt.name, attempt.number(), system).await?,
-                table::metrics,
-            )?;
+            let metrics =
+                results::metrics(context, &attempt.name, attempt.number(), system).await?;
+            context.output.print(metrics, table::metrics)?;
         }
-        Command::Files(attempt) => {
-            let mut list = context.output.list(&["path", "size"]);
-            let mut files = results::stream_files(context, &attempt.name, attempt.number()).await?;
-            while let Some(file) = files.message().await? {
-                if file.r#type() != FileType::Folder {
-                    list.push(json::file(&file))?;
-                }
-            }
-            list.finish()?;
-        }
+        Command::Files(attempt) => list_files(context, &attempt).await?,
         Command::Download(arguments) => download::run(context, arguments).await?,
     }
     DONE
 }
 
-pub fn print_run(context: &Context, run: &Run) -> anyhow::Result<()> {
-    context.output.print(json::run(run), |shown| {
-        let mut shown = shown.clone();
-        if let Some(packages) = shown
-            .pointer_mut("/used/packages")
-            .filter(|packages| !packages.is_null())
-        {
-            let count = |of: &str| packages[of].as_array().map_or(0, Vec::len);
-            *packages = format!(
-                "{} conda and {} pip (see -o yaml)",
-                count("conda"),
-                count("pip")
-            )
-            .into();
+async fn validate(context: &Context, file: &Path, overrides: &Overrides) -> anyhow::Result<()> {
+    let mut request = prepare(context, file, None, overrides).await?;
+    request.validate_only = true;
+    context.connect().await?.runs().submit_run(request).await?;
+    let shown = serde_json::json!({"result": "Succeeded"});
+    context
+        .output
+        .print(shown, |_| format!("{} can be submitted.", file.display()))
+}
+
+async fn show(context: &Context, name: String, Web { web }: Web) -> anyhow::Result<()> {
+    let request = GetRunRequest {
+        workspace: context.workspace.clone(),
+        name,
+    };
+    let mut runs = context.connect().await?.runs();
+    let run = runs.get_run(request).await?.into_inner();
+    if web {
+        ui::show_run(context, &run.name).await;
+    }
+    print_run(context, &run)
+}
+
+async fn wait(context: &Context, name: String) -> Exit {
+    let request = FollowRunRequest {
+        name,
+        skip_user_log: true,
+        skip_system_log: true,
+        skip_build_log: true,
+        ..Default::default()
+    };
+    let run = follow::follow(context, request, &Display::log_alone()).await?;
+    print_run(context, &run)?;
+    Ok(follow::exit_code(&[run]))
+}
+
+async fn cancel(context: &Context, name: String) -> anyhow::Result<()> {
+    let request = CancelRunRequest {
+        workspace: context.workspace.clone(),
+        name,
+    };
+    let run = context.connect().await?.runs().cancel_run(request).await?;
+    print_run(context, run.get_ref())
+}
+
+async fn preempt(context: &Context, name: String) -> anyhow::Result<()> {
+    let request = PreemptRunRequest {
+        workspace: context.workspace.clone(),
+        name,
+    };
+    let run = context.connect().await?.runs().preempt_run(request).await?;
+    print_run(context, run.get_ref())
+}
+
+async fn archive(context: &Context, name: String, restore: bool) -> anyhow::Result<()> {
+    let request = ArchiveRunRequest {
+        workspace: context.workspace.clone(),
+        name: name.clone(),
+        restore,
+    };
+    context.connect().await?.runs().archive_run(request).await?;
+    let verb = if restore { "Restored" } else { "Archived" };
+    terminal::step(verb, format!("run {name}"));
+    Ok(())
+}
+
+async fn delete(context: &Context, name: String) -> anyhow::Result<()> {
+    let request = DeleteRunRequest {
+        workspace: context.workspace.clone(),
+        name: name.clone(),
+    };
+    context.connect().await?.runs().delete_run(request).await?;
+    terminal::step("Deleted", format!("run {name}"));
+    Ok(())
+}
+
+async fn list_files(context: &Context, attempt: &results::NamedAttempt) -> anyhow::Result<()> {
+    let mut list = context.output.list(&["path", "size"]);
+    let mut files = results::stream_files(context, &attempt.name, attempt.number()).await?;
+    while let Some(file) = files.message().await? {
+        if file.r#type() != FileType::Folder {
+            list.push(json::file(&file))?;
         }
-        shown["id"].take();
-        shown["children"].take();
-        shown["timeline"] = time_spent(run).into();
-        let board = board::lines(run, MAX_CHILDREN_SHOWN).join("\n");
-        let attempts = shown["attempts"].take();
-        let attempts = (!run.attempts.is_empty()).then(|| {
-            table::rows(
-                &attempts,
-                &[
-                    "number",
-                    "status",
-                    "nodes",
-                    "started_at",
-                    "exit_code",
-                    "build",
-                ],
-            )
-        });
-        [table::fields(&shown)]
-            .into_iter()
-            .chain(attempts)
-            .collect::<Vec<_>>()
-            .join("\n\nattempts\n")
-            + format!("\n\n{board}").trim_end()
-    })
+    }
+    list.finish()
+}
+
+pub fn print_run(context: &Context, run: &Run) -> anyhow::Result<()> {
+    context
+        .output
+        .print(json::run(run), |shown| run_as_text(run, shown.clone()))
+}
+
+fn run_as_text(run: &Run, mut shown: Value) -> String {
+    if let Some(packages) = shown.pointer_mut("/used/packages")
+        && !packages.is_null()
+    {
+        let count = |manager: &str| packages[manager].as_array().map_or(0, Vec::len);
+        let summary = format!(
+            "{} conda and {} pip (see -o yaml)",
+            count("conda"),
+            count("pip")
+        );
+        *packages = summary.into();
+    }
+    shown["id"] = Value::Null;
+    shown["children"] = Value::Null;
+    shown["timeline"] = time_spent(run).into();
+    let attempts = shown["attempts"].take();
+
+    let mut text = table::fields(&shown);
+    if !run.attempts.is_empty() {
+        let columns = [
+            "number",
+            "status",
+            "nodes",
+            "started_at",
+            "exit_code",
+            "build",
+        ];
+        text += "\n\nattempts\n";
+        text += &table::rows(&attempts, &columns);
+    }
+    let children = board::lines(run, MAX_CHILDREN_SHOWN).join("\n");
+    text + format!("\n\n{children}").trim_end()
 }
 
 /// As in "queue 2 s, image 1 min, script 3 h".
@@ -347,7 +335,8 @@ fn time_spent(run: &Run) -> Option<String> {
             runyard_proto::text::seconds(seconds)
         ))
     });
-    Some(stages.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+    let text = stages.collect::<Vec<_>>().join(", ");
+    (!text.is_empty()).then_some(text)
 }
 
 async fn prepare(
@@ -369,37 +358,26 @@ async fn prepare(
     load::prepare(context, *job, &document.warnings).await
 }
 
-async fn create(
-    context: &Context,
-    Create {
-        file,
-        name,
-        submit_flags,
-        overrides,
-        ..
-    }: Create,
-) -> Exit {
-    let request = SubmitRunRequest {
-        rebuild: submit_flags.rebuild,
-        ..prepare(context, &file, name, &overrides).await?
-    };
-    show_submitted(
+async fn create(context: &Context, arguments: Create) -> Exit {
+    let mut request = prepare(
         context,
-        load::submit(context, request).await?,
-        &submit_flags,
+        &arguments.file,
+        arguments.name,
+        &arguments.overrides,
     )
-    .await
+    .await?;
+    request.rebuild = arguments.submit_flags.rebuild;
+    let run = load::submit(context, request).await?;
+    show_submitted(context, run, &arguments.submit_flags).await
 }
 
-async fn rerun(
-    context: &Context,
-    Rerun {
+async fn rerun(context: &Context, arguments: Rerun) -> Exit {
+    let Rerun {
         name,
         new_name,
         compute,
         submit_flags,
-    }: Rerun,
-) -> Exit {
+    } = arguments;
     let request = RerunRunRequest {
         workspace: context.workspace.clone(),
         name,
@@ -412,18 +390,10 @@ async fn rerun(
             .into(),
     };
     context.is_committed.set(true);
-    let run = context
-        .retry(
-            || 0,
-            async |connection| {
-                Ok(connection
-                    .runs()
-                    .rerun_run(request.clone())
-                    .await?
-                    .into_inner())
-            },
-        )
-        .await?;
+    let submit = async |connection: runyard_client::Connection| {
+        Ok(connection.runs().rerun_run(request.clone()).await?)
+    };
+    let run = context.retry(|| 0, submit).await?.into_inner();
     show_submitted(context, run, &submit_flags).await
 }
 
@@ -440,15 +410,13 @@ async fn show_submitted(context: &Context, run: Run, submit_flags: &SubmitFlags)
 
 pub async fn stream(context: &Context, name: String, as_submitted: Option<Run>) -> Exit {
     let display = Display::with_stages(LogTarget::Stdout, 1);
-    as_submitted.iter().for_each(|run| display.show_run(run));
-    let run = follow::follow(
-        context,
-        FollowRunRequest {
-            name,
-            ..FollowRunRequest::default()
-        },
-        &display,
-    )
-    .await?;
+    if let Some(run) = &as_submitted {
+        display.show_run(run);
+    }
+    let request = FollowRunRequest {
+        name,
+        ..FollowRunRequest::default()
+    };
+    let run = follow::follow(context, request, &display).await?;
     Ok(follow::exit_code(&[run]))
 }

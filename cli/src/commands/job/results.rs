@@ -47,7 +47,7 @@ pub struct Logs {
 }
 
 impl NamedAttempt {
-    /// As the API takes it.
+    /// 0 stands for the last attempt, as in the API.
     pub fn number(&self) -> u32 {
         self.attempt.unwrap_or(0)
     }
@@ -76,7 +76,7 @@ pub async fn logs(context: &Context, arguments: Logs) -> anyhow::Result<()> {
             first_attempt: end.attempt,
             resume: vec![end],
             rank,
-            ..<_>::default()
+            ..Default::default()
         };
         follow::follow(context, request, &Display::log_alone()).await?;
     } else if end.offset == 0 && io::stderr().is_terminal() {
@@ -106,7 +106,9 @@ pub async fn copy_log(
     tail_lines: Option<u64>,
     to: &mut impl Write,
 ) -> anyhow::Result<LogPosition> {
-    let (to, end, has_begun) = (RefCell::new(to), RefCell::new(log), Cell::new(false));
+    let to = RefCell::new(to);
+    let end = RefCell::new(log);
+    let has_begun = Cell::new(false);
     let copy_rest = async |connection: Connection| {
         let LogPosition {
             run: name,
@@ -115,19 +117,16 @@ pub async fn copy_log(
             stream,
             offset,
         } = end.borrow().clone();
-        let (workspace, tail_lines) = (
-            context.workspace.clone(),
-            tail_lines.filter(|_| !has_begun.get()),
-        );
+        let tail_lines = if has_begun.get() { None } else { tail_lines };
         let request = ReadLogRequest {
-            workspace,
+            workspace: context.workspace.clone(),
             name,
             attempt,
             rank,
             stream,
             tail_lines,
             offset,
-            ..<_>::default()
+            ..Default::default()
         };
         let mut chunks = connection.runs().read_log(request).await?.into_inner();
         context.is_committed.set(true);
@@ -159,16 +158,14 @@ pub async fn metrics(
         attempt,
         system,
     };
-    let (mut pieces, mut all) = (
-        context
-            .connect()
-            .await?
-            .runs()
-            .read_metrics(request)
-            .await?
-            .into_inner(),
-        Map::new(),
-    );
+    let mut pieces = context
+        .connect()
+        .await?
+        .runs()
+        .read_metrics(request)
+        .await?
+        .into_inner();
+    let mut all = Map::new();
     while let Some(series) = pieces.message().await? {
         if let Value::Array(points) = all.entry(series.name).or_insert(Value::Array(Vec::new())) {
             points.extend(series.points.iter().map(json::point));

@@ -9,9 +9,9 @@ use tonic::Status;
 
 use crate::{connect::Context, output::json};
 
-const MIN_GAP: Duration = Duration::from_millis(500);
-/// The scheduler says something every 5 seconds.
-const MAX_SILENCE: Duration = Duration::from_secs(15);
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
+/// The scheduler sends a message at least every 5 seconds.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
 const LOG_BYTES: u64 = 16 << 10;
 const MAX_CHARTS: usize = 12;
 const BUCKETS: u32 = 200;
@@ -19,8 +19,9 @@ const BUCKETS: u32 = 200;
 struct Watcher<'a> {
     context: &'a Context,
     name: String,
-    /// With the attempt that they are of.
-    charts: (u32, BTreeMap<String, Chart>),
+    charts: BTreeMap<String, Chart>,
+    /// The attempt that `charts` belong to.
+    charts_attempt: u32,
     last: Value,
 }
 
@@ -28,30 +29,30 @@ pub async fn run(context: &Context, name: String) -> anyhow::Result<()> {
     let mut watcher = Watcher {
         context,
         name,
-        charts: <_>::default(),
+        charts: BTreeMap::new(),
+        charts_attempt: 0,
         last: Value::Null,
     };
     loop {
         let Err(error) = watcher.follow(&context.connect().await?).await else {
             return Ok(());
         };
-        if watcher.last.is_null()
-            || !error
-                .downcast_ref()
-                .is_some_and(runyard_client::is_transient)
-        {
+        let is_transient = error
+            .downcast_ref()
+            .is_some_and(runyard_client::is_transient);
+        if watcher.last.is_null() || !is_transient {
             return Err(error);
         }
         let mut stale = watcher.last.clone();
         stale["stale"] = true.into();
         watcher.print(stale)?;
-        tokio::time::sleep(MIN_GAP).await;
-        context.look_again().await;
+        tokio::time::sleep(MIN_INTERVAL).await;
+        context.rediscover().await;
     }
 }
 
 impl Watcher<'_> {
-    /// Until the run has ended.
+    /// Prints each change, until the run has ended.
     async fn follow(&mut self, connection: &Connection) -> anyhow::Result<()> {
         let request = WatchRequest {
             workspace: self.context.workspace.clone(),
@@ -59,21 +60,23 @@ impl Watcher<'_> {
         };
         let mut changes = connection.views().watch(request).await?.into_inner();
         loop {
-            let next = tokio::time::timeout(MAX_SILENCE, changes.message()).await;
-            next.unwrap_or(Ok(None))?
-                .ok_or_else(|| Status::unavailable("the scheduler has fallen silent"))?;
-            let (picture, has_ended) = self.read(connection).await?;
-            self.print(picture)?;
+            let next = tokio::time::timeout(SILENCE_TIMEOUT, changes.message()).await;
+            if next.unwrap_or(Ok(None))?.is_none() {
+                return Err(Status::unavailable("the scheduler has fallen silent").into());
+            }
+            let (snapshot, has_ended) = self.read(connection).await?;
+            self.print(snapshot)?;
             if has_ended {
                 return Ok(());
             }
-            tokio::time::sleep(MIN_GAP).await;
+            tokio::time::sleep(MIN_INTERVAL).await;
         }
     }
 
-    /// The run comes first, so that one which has ended is shown with all its results.
+    /// The run is read first, so that a run which has ended is shown with all its results.
     async fn read(&mut self, connection: &Connection) -> Result<(Value, bool), Status> {
-        let (workspace, name) = (self.context.workspace.clone(), self.name.clone());
+        let workspace = self.context.workspace.clone();
+        let name = self.name.clone();
         let request = GetRunRequest {
             workspace: workspace.clone(),
             name: name.clone(),
@@ -87,39 +90,40 @@ impl Watcher<'_> {
             })
             .await
             .ok();
+
         let request = ReadLogRequest {
             workspace,
             name,
             tail_bytes: Some(LOG_BYTES),
-            ..<_>::default()
+            ..Default::default()
         };
-        let (mut chunks, mut log) = (
-            connection.runs().read_log(request).await?.into_inner(),
-            Vec::new(),
-        );
+        let mut chunks = connection.runs().read_log(request).await?.into_inner();
+        let mut log = Vec::new();
         while let Some(chunk) = chunks.message().await? {
             log.extend(chunk.data);
         }
         self.read_charts(connection, run.attempts.len().max(1) as u32)
             .await?;
+
         let points = |chart: &Chart| {
             (
                 chart.metric.clone(),
                 chart.points.iter().map(json::point).collect::<Value>(),
             )
         };
-        let picture = json!({
+        let snapshot = json!({
             "run": json::run(&run),
             "compute": compute.map(|compute| json::compute(compute.get_ref())),
             "log": String::from_utf8_lossy(&log),
-            "metrics": self.charts.1.values().map(points).collect::<Value>(),
+            "metrics": self.charts.values().map(points).collect::<Value>(),
             "stale": false,
         });
-        Ok((picture, run.status().is_final()))
+        Ok((snapshot, run.status().is_final()))
     }
 
     async fn read_charts(&mut self, connection: &Connection, attempt: u32) -> Result<(), Status> {
-        let (workspace, name) = (self.context.workspace.clone(), self.name.clone());
+        let workspace = self.context.workspace.clone();
+        let name = self.name.clone();
         let request = ReadMetricsRequest {
             workspace: workspace.clone(),
             name: name.clone(),
@@ -132,10 +136,12 @@ impl Watcher<'_> {
             .await?
             .into_inner()
             .names;
+
         // New points are added to those at hand. Once that makes too many, all are thinned afresh.
-        let (of_attempt, mut known) = std::mem::take(&mut self.charts);
-        known.retain(|_, chart| of_attempt == attempt && chart.points.len() < 8 * BUCKETS as usize);
-        let ask = |metric: String| {
+        let is_same_attempt = self.charts_attempt == attempt;
+        let mut known = std::mem::take(&mut self.charts);
+        known.retain(|_, chart| is_same_attempt && chart.points.len() < 8 * BUCKETS as usize);
+        let chart_request = |metric: String| {
             let marks = known
                 .get(&metric)
                 .map(|chart| chart.marks.clone())
@@ -143,10 +149,14 @@ impl Watcher<'_> {
             ChartRequest {
                 metric,
                 marks,
-                ..<_>::default()
+                ..Default::default()
             }
         };
-        let charts = names.into_iter().take(MAX_CHARTS).map(ask).collect();
+        let charts = names
+            .into_iter()
+            .take(MAX_CHARTS)
+            .map(chart_request)
+            .collect();
         let request = ReadChartsRequest {
             workspace,
             name,
@@ -155,26 +165,21 @@ impl Watcher<'_> {
             charts,
             buckets: BUCKETS,
         };
-        for mut chart in connection
-            .views()
-            .read_charts(request)
-            .await?
-            .into_inner()
-            .charts
-        {
-            chart
-                .points
-                .splice(..0, known.remove(&chart.metric).unwrap_or_default().points);
-            self.charts.1.insert(chart.metric.clone(), chart);
+
+        let reply = connection.views().read_charts(request).await?;
+        for mut chart in reply.into_inner().charts {
+            let earlier = known.remove(&chart.metric).unwrap_or_default();
+            chart.points.splice(..0, earlier.points);
+            self.charts.insert(chart.metric.clone(), chart);
         }
-        self.charts.0 = attempt;
+        self.charts_attempt = attempt;
         Ok(())
     }
 
-    fn print(&mut self, picture: Value) -> std::io::Result<()> {
-        if picture != self.last {
-            writeln!(std::io::stdout(), "{picture}")?;
-            self.last = picture;
+    fn print(&mut self, snapshot: Value) -> std::io::Result<()> {
+        if snapshot != self.last {
+            writeln!(std::io::stdout(), "{snapshot}")?;
+            self.last = snapshot;
         }
         Ok(())
     }

@@ -25,7 +25,7 @@ use crate::{
     terminal,
 };
 
-/// Longer than a scheduler takes to wind down with its store away.
+/// Longer than a scheduler takes to shut down when its store is unreachable.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
@@ -76,34 +76,28 @@ pub async fn run(context: &Context, arguments: Arguments) -> Exit {
         Some(Command::Status) => status(context).await,
         Some(Command::Stop { force, keep_nodes }) => stop(force, keep_nodes).await,
         Some(Command::Resume) => resume(context).await,
-        Some(Command::Gc) => {
-            let freed = context
-                .connect()
-                .await?
-                .server()
-                .collect_garbage(CollectGarbageRequest {})
-                .await?
-                .into_inner();
-            context.output.print(
-                json!({"runs": freed.runs, "blobs": freed.blobs, "bytes": freed.bytes}),
-                |_| {
-                    let (runs, blobs) = (
-                        text::counted(freed.runs, "run"),
-                        text::counted(freed.blobs, "blob"),
-                    );
-                    format!(
-                        "Deleted {runs} and {blobs}, which frees {}.",
-                        text::bytes(freed.bytes)
-                    )
-                },
-            )?;
-            DONE
-        }
+        Some(Command::Gc) => collect_garbage(context).await,
     }
 }
 
+async fn collect_garbage(context: &Context) -> Exit {
+    let mut server = context.connect().await?.server();
+    let freed = server
+        .collect_garbage(CollectGarbageRequest {})
+        .await?
+        .into_inner();
+    let shown = json!({"runs": freed.runs, "blobs": freed.blobs, "bytes": freed.bytes});
+    context.output.print(shown, |_| {
+        let runs = text::counted(freed.runs, "run");
+        let blobs = text::counted(freed.blobs, "blob");
+        let size = text::bytes(freed.bytes);
+        format!("Deleted {runs} and {blobs}, which frees {size}.")
+    })?;
+    DONE
+}
+
 /// The home's scheduler, unless another is configured.
-async fn local_presence() -> anyhow::Result<Option<ServerInfo>> {
+async fn local_server_info() -> anyhow::Result<Option<ServerInfo>> {
     if connect::configured_server().is_some() {
         Ok(None)
     } else {
@@ -111,7 +105,7 @@ async fn local_presence() -> anyhow::Result<Option<ServerInfo>> {
     }
 }
 
-fn none_is_running() -> anyhow::Result<String> {
+fn not_running_message() -> anyhow::Result<String> {
     Ok(format!(
         "no scheduler is running for {}",
         Home::locate()?.path().display()
@@ -119,60 +113,27 @@ fn none_is_running() -> anyhow::Result<String> {
 }
 
 async fn status(context: &Context) -> Exit {
-    let server_info = local_presence().await?;
+    let server_info = local_server_info().await?;
     let own_url = server_info
         .as_ref()
         .and_then(|server_info| server_info.addresses.first().cloned());
     let (status, waits_for) = match server_info {
-        Some(ServerInfo {
-            waits_for: why @ Some(_),
-            pid,
-            addresses,
-            fingerprint,
-            installation,
-            ..
-        }) => {
-            let (url, version) = (
-                addresses.first().cloned().unwrap_or_default(),
-                String::new(),
-            );
-            (
-                ServerStatus {
-                    url,
-                    pid,
-                    version,
-                    addresses,
-                    fingerprint,
-                    installation,
-                    ..ServerStatus::default()
-                },
-                why,
-            )
+        Some(mut standby) if standby.waits_for.is_some() => {
+            let waits_for = standby.waits_for.take();
+            (standby_status(standby), waits_for)
         }
-        _ => {
-            let Some(connection) = connect::find_scheduler().await? else {
-                return Err(refused(
-                    none_is_running()?,
-                    "any command that needs one starts it, and so does `runyard server`",
-                ));
-            };
-            (
-                connection
-                    .server()
-                    .get_server_status(GetServerStatusRequest {})
-                    .await?
-                    .into_inner(),
-                None,
-            )
-        }
+        _ => (leader_status().await?, None),
     };
-    if let Some(own_url) = own_url.filter(|own_url| *own_url != status.url) {
+    if let Some(own_url) = own_url
+        && own_url != status.url
+    {
         terminal::warn(format!(
             "this home's own scheduler, at {own_url}, does not answer; this is the one that leads"
         ));
     }
+
     let leads = waits_for.is_none();
-    let inert = Some(status.inert).filter(|why| !why.is_empty());
+    let inert = (!status.inert.is_empty()).then_some(status.inert);
     let shown = json!({
         "url": status.url,
         "pid": status.pid,
@@ -189,6 +150,32 @@ async fn status(context: &Context) -> Exit {
     DONE
 }
 
+/// A standby refuses calls, so its status comes from the home's lock file.
+fn standby_status(server_info: ServerInfo) -> ServerStatus {
+    ServerStatus {
+        url: server_info.addresses.first().cloned().unwrap_or_default(),
+        pid: server_info.pid,
+        addresses: server_info.addresses,
+        fingerprint: server_info.fingerprint,
+        installation: server_info.installation,
+        ..ServerStatus::default()
+    }
+}
+
+async fn leader_status() -> anyhow::Result<ServerStatus> {
+    let Some(connection) = connect::find_scheduler().await? else {
+        return Err(refused(
+            not_running_message()?,
+            "any command that needs one starts it, and so does `runyard server`",
+        ));
+    };
+    let status = connection
+        .server()
+        .get_server_status(GetServerStatusRequest {})
+        .await?;
+    Ok(status.into_inner())
+}
+
 async fn resume(context: &Context) -> Exit {
     // A copy that shares the original's store does not even start.
     #[cfg(target_os = "linux")]
@@ -201,15 +188,14 @@ async fn resume(context: &Context) -> Exit {
         .server()
         .resume_server(ResumeServerRequest {})
         .await?;
-    // It drops its connections as it begins to act.
-    let (mut server, deadline) = (
-        context.connect().await?.server(),
-        Instant::now() + EXIT_TIMEOUT,
-    );
+
+    // The scheduler drops its connections as it begins to act.
+    let mut server = context.connect().await?.server();
+    let deadline = Instant::now() + EXIT_TIMEOUT;
     while !server
         .get_server_status(GetServerStatusRequest {})
         .await
-        .is_ok_and(|it| it.get_ref().inert.is_empty())
+        .is_ok_and(|status| status.get_ref().inert.is_empty())
     {
         anyhow::ensure!(
             Instant::now() < deadline,
@@ -233,12 +219,12 @@ async fn stop(force: bool, keep_nodes: bool) -> Exit {
             hint,
         ));
     }
-    let server_info = local_presence().await?;
-    // A call would find the leader, which is another home's.
-    let what = match server_info
+    let server_info = local_server_info().await?;
+    // A standby gets a signal, since a call would reach the leader, which is another home's.
+    let to_signal = server_info
         .as_ref()
-        .filter(|server_info| keep_nodes || server_info.waits_for.is_some())
-    {
+        .filter(|server_info| keep_nodes || server_info.waits_for.is_some());
+    let what = match to_signal {
         Some(server_info) if server_info.namespace != process_namespace() => {
             return Err(refused(
                 "the scheduler runs in a container or on another machine",
@@ -259,7 +245,7 @@ async fn stop(force: bool, keep_nodes: bool) -> Exit {
         }
         None => {
             let Some(connection) = connect::find_scheduler().await? else {
-                terminal::say(none_is_running()?);
+                terminal::say(not_running_message()?);
                 return DONE;
             };
             connection
@@ -270,22 +256,25 @@ async fn stop(force: bool, keep_nodes: bool) -> Exit {
         }
     };
     if let Some(stopping) = server_info {
-        let home = Home::locate()?;
-        let deadline = Instant::now() + EXIT_TIMEOUT;
-        while matches!(home.server_state()?, ServerState::Running(now) if now.pid == stopping.pid) {
-            if Instant::now() > deadline {
-                let message = format!(
-                    "the scheduler, process {}, has been told to stop, but has not exited",
-                    stopping.pid
-                );
-                return Err(refused(
-                    message,
-                    "it may be frozen; killing it harms no run",
-                ));
-            }
-            tokio::time::sleep(connect::POLL_INTERVAL).await;
-        }
+        wait_for_exit(stopping.pid).await?;
     }
     terminal::step("Stopped", what);
     DONE
+}
+
+async fn wait_for_exit(pid: u32) -> anyhow::Result<()> {
+    let home = Home::locate()?;
+    let deadline = Instant::now() + EXIT_TIMEOUT;
+    while matches!(home.server_state()?, ServerState::Running(now) if now.pid == pid) {
+        if Instant::now() > deadline {
+            let message =
+                format!("the scheduler, process {pid}, has been told to stop, but has not exited");
+            return Err(refused(
+                message,
+                "it may be frozen; killing it harms no run",
+            ));
+        }
+        tokio::time::sleep(connect::POLL_INTERVAL).await;
+    }
+    Ok(())
 }

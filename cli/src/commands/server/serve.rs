@@ -13,17 +13,19 @@ use tokio::net::TcpListener;
 
 use crate::{
     commands::{DONE, Exit, daemon, server::claim::Claim},
+    connect::variable,
     error::bad_input,
     home::{Home, ServerInfo},
 };
 
 pub async fn run(listen: Option<String>, personal: bool) -> Exit {
     if personal {
-        // It must outlive the terminal of the command that started it.
+        // The scheduler must outlive the terminal of the command that started it.
         let _ = rustix::process::setsid();
     }
     daemon::start_logging();
     let stop = daemon::stop_signal()?;
+
     let home = Home::locate()?;
     let config = home.config()?;
     runyard_scheduler::check_home(home.path(), &config).await?;
@@ -32,18 +34,17 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
         "end it with `runyard server stop --keep-nodes`, or set another RUNYARD_HOME",
     )
     .await?;
+
     let listener = match listen.or(config.listen.clone()) {
         Some(address) => bind_chosen(&address).await?,
         None => bind_as_before(&home).await?,
     };
     let listening = listener.local_addr()?;
+
     let options = Options {
         home: home.path().into(),
         config,
-        user: ["USER", "LOGNAME"]
-            .iter()
-            .find_map(|name| std::env::var(name).ok().filter(|user| !user.is_empty()))
-            .unwrap_or("admin".into()),
+        user: user_name(),
         token: ensure_token(&home)?,
         personal,
         machine: runyard_agent::machine_capacity()?,
@@ -55,6 +56,7 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
     if let Some(cache) = scheduler.local_cache() {
         tokio::spawn(async move { runyard_agent::docker_last_seen::keep_fresh(&cache).await });
     }
+
     let mut leader_status = scheduler.leader_status();
     let announce = async {
         while leader_status.changed().await.is_ok() {
@@ -78,6 +80,12 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
         served = scheduler.serve(stop) => served.and(DONE),
         failed = announce => failed,
     }
+}
+
+fn user_name() -> String {
+    variable("USER")
+        .or_else(|| variable("LOGNAME"))
+        .unwrap_or("admin".into())
 }
 
 async fn bind_chosen(address: &str) -> anyhow::Result<TcpListener> {
@@ -128,7 +136,8 @@ fn ensure_token(home: &Home) -> anyhow::Result<String> {
     if let Some(token) = home.token().ok().filter(|token| !token.is_empty()) {
         return Ok(token);
     }
-    let (token, path) = (runyard_scheduler::new_secret(), home.token_file());
+    let token = runyard_scheduler::new_secret();
+    let path = home.token_file();
     let file = fs::File::options()
         .create(true)
         .write(true)

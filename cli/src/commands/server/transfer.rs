@@ -49,8 +49,10 @@ pub async fn run(context: &Context, command: Command) -> Exit {
             "run it on the scheduler's machine, without RUNYARD_SERVER and after `runyard logout`",
         ));
     }
+
     let home = Home::locate()?;
-    let (config, progress) = (home.config()?, terminal::transfer("copying blobs".into()));
+    let config = home.config()?;
+    let progress = terminal::transfer("copying blobs".into());
     let claim = async |command: &str, hint| {
         let claim = Claim::take(&home, hint).await?;
         claim.announce(ServerInfo {
@@ -59,61 +61,52 @@ pub async fn run(context: &Context, command: Command) -> Exit {
         })?;
         anyhow::Ok(claim)
     };
-    let (word, copied) = match command {
-        Command::Backup { folder } => (
-            "Backed up",
-            backup::back_up(home.path(), &config, &absolute(folder)?, progress).await?,
-        ),
+    match command {
+        Command::Backup { folder } => {
+            let copied =
+                backup::back_up(home.path(), &config, &absolute(folder)?, progress).await?;
+            report(context, "Backed up", &copied)
+        }
         Command::Restore {
             folder,
             reuse_blobs,
         } => {
             runyard_scheduler::check_home(home.path(), &config).await?;
-            let _claim = claim(
-                "runyard server restore",
-                "a restore needs an empty home: set another RUNYARD_HOME",
-            )
-            .await?;
-            (
-                "Restored",
-                backup::restore(
-                    home.path(),
-                    &config,
-                    &absolute(folder)?,
-                    reuse_blobs,
-                    progress,
-                )
-                .await?,
-            )
+            let hint = "a restore needs an empty home: set another RUNYARD_HOME";
+            let claim = claim("runyard server restore", hint).await?;
+            let folder = absolute(folder)?;
+            let copied =
+                backup::restore(home.path(), &config, &folder, reuse_blobs, progress).await?;
+            drop(claim);
+            report(context, "Restored", &copied)
         }
         Command::Migrate { store, blobs } => {
-            let _claim = claim(
-                "runyard server migrate",
-                "end it with `runyard server stop --keep-nodes`; runs go on meanwhile",
+            let hint = "end it with `runyard server stop --keep-nodes`; runs go on meanwhile";
+            let claim = claim("runyard server migrate", hint).await?;
+            let copied = backup::migrate(
+                home.path(),
+                &config,
+                store.as_deref(),
+                blobs.as_deref(),
+                progress,
             )
             .await?;
-            (
-                "Migrated",
-                backup::migrate(
-                    home.path(),
-                    &config,
-                    store.as_deref(),
-                    blobs.as_deref(),
-                    progress,
-                )
-                .await?,
-            )
+            drop(claim);
+            report(context, "Migrated", &copied)
         }
-    };
-    let (runs, blobs) = (
-        text::counted(copied.runs, "run"),
-        text::counted(copied.blobs, "blob"),
-    );
+    }
+}
+
+fn report(context: &Context, verb: &str, copied: &backup::Copied) -> Exit {
+    let runs = text::counted(copied.runs, "run");
+    let blobs = text::counted(copied.blobs, "blob");
     terminal::step(
-        word,
+        verb,
         format!("{runs}, copying {blobs} ({})", text::bytes(copied.bytes)),
     );
-    copied.notes.iter().for_each(terminal::say);
+    for note in &copied.notes {
+        terminal::say(note);
+    }
     let shown = json!({"runs": copied.runs, "blobs": copied.blobs, "bytes": copied.bytes, "lost_blobs": copied.lost});
     context.output.print(shown, |_| String::new())?;
     if copied.lost.is_empty() {
