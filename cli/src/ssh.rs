@@ -76,7 +76,7 @@ fn read_result(destination: &str, output: &Output) -> anyhow::Result<String> {
         Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
         Some(SSH_FAILED) | None => Err(refused(
             format!("{destination}: connecting over SSH: {last_line}"),
-            remedy(last_line, destination),
+            ConnectFailure::classify(last_line).remedy(destination),
         )),
         Some(_) => {
             let hint = marked("hint: ")
@@ -88,16 +88,37 @@ fn read_result(destination: &str, output: &Output) -> anyhow::Result<String> {
     }
 }
 
-fn remedy(complaint: &str, destination: &str) -> String {
-    if complaint.contains("Host key verification") {
-        format!("run `ssh {destination}` once, and check the key that it shows")
-    } else if complaint.contains("Permission denied") {
-        format!(
-            "add your key with `ssh-copy-id {destination}`, or name one with `--ssh-private-key-file`"
-        )
-    } else {
-        format!(
-            "`ssh {destination}` must work from here; ports and jump hosts can go in ~/.ssh/config"
-        )
+/// Why `ssh` could not connect.
+#[derive(Clone, Copy)]
+enum ConnectFailure {
+    UntrustedHostKey,
+    AuthenticationRefused,
+    Other,
+}
+
+impl ConnectFailure {
+    /// `ssh` has one exit status for all of these, so only its message tells them apart.
+    fn classify(message: &str) -> Self {
+        if message.contains("Host key verification") {
+            Self::UntrustedHostKey
+        } else if message.contains("Permission denied") {
+            Self::AuthenticationRefused
+        } else {
+            Self::Other
+        }
+    }
+
+    fn remedy(self, destination: &str) -> String {
+        match self {
+            Self::UntrustedHostKey => {
+                format!("run `ssh {destination}` once, and check the key that it shows")
+            }
+            Self::AuthenticationRefused => format!(
+                "add your key with `ssh-copy-id {destination}`, or name one with `--ssh-private-key-file`"
+            ),
+            Self::Other => format!(
+                "`ssh {destination}` must work from here; ports and jump hosts can go in ~/.ssh/config"
+            ),
+        }
     }
 }

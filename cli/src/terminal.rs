@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use console::style;
+use console::{Color, style};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use runyard_client::OnProgress;
 
@@ -26,17 +26,12 @@ pub fn warn(message: impl Display) {
 
 /// One step of what a command is doing, under a label that names it.
 pub fn step(label: &str, message: impl Display) {
-    say(step_line(label, message));
+    say(step_line(label, Color::Green, message));
 }
 
-pub fn step_line(label: &str, message: impl Display) -> String {
-    let styled = style(format!("{label:>10}")).bold().for_stderr();
-    let colored = if matches!(label, "Failed" | "Canceled") {
-        styled.red()
-    } else {
-        styled.green()
-    };
-    format!("{colored} {message}")
+pub fn step_line(label: &str, color: Color, message: impl Display) -> String {
+    let label = style(format!("{label:>10}")).fg(color).bold().for_stderr();
+    format!("{label} {message}")
 }
 
 /// The bottom line of a terminal: a spinner, how long it has been there, and what is under way.

@@ -166,35 +166,43 @@ async fn run_until_stopped(options: Options) -> Exit {
 }
 
 async fn check_machine(options: &Options, without_docker: bool) -> anyhow::Result<()> {
-    let mut findings = Vec::new();
-    if !without_docker {
-        findings.push(doctor::docker().await);
-    }
-    findings.push(doctor::gpus(&options.gpus)?);
-    findings.push(doctor::disk(&options.folder));
+    let docker = if without_docker {
+        None
+    } else {
+        Some(doctor::docker().await)
+    };
+    let others = [doctor::gpus(&options.gpus)?, doctor::disk(&options.folder)];
 
-    for finding in findings {
-        let Finding {
-            check,
-            verdict,
-            detail,
-            remedy,
-        } = finding;
-        match verdict {
-            Verdict::Ok => {}
-            Verdict::Failed if check == "docker" => {
-                return Err(refused(
-                    format!("checking Docker: {detail}"),
-                    format!(
-                        "{remedy}; or give `--without-docker` to `compute attach` or `agent --install`"
-                    ),
-                ));
-            }
-            Verdict::Failed => {
-                return Err(refused(format!("checking the {check}: {detail}"), remedy));
-            }
-            Verdict::Warning => terminal::warn(format!("{detail}: {remedy}")),
+    if let Some(docker) = docker {
+        let Finding { detail, remedy, .. } = &docker;
+        if docker.verdict == Verdict::Failed {
+            return Err(refused(
+                format!("checking Docker: {detail}"),
+                format!(
+                    "{remedy}; or give `--without-docker` to `compute attach` or `agent --install`"
+                ),
+            ));
         }
+        accept_finding(docker)?;
+    }
+    for finding in others {
+        accept_finding(finding)?;
+    }
+    Ok(())
+}
+
+/// Prints a warning, and refuses a failure.
+fn accept_finding(finding: Finding) -> anyhow::Result<()> {
+    let Finding {
+        check,
+        verdict,
+        detail,
+        remedy,
+    } = finding;
+    match verdict {
+        Verdict::Ok => {}
+        Verdict::Warning => terminal::warn(format!("{detail}: {remedy}")),
+        Verdict::Failed => return Err(refused(format!("checking the {check}: {detail}"), remedy)),
     }
     Ok(())
 }

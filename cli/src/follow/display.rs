@@ -7,7 +7,7 @@ use std::{
     os::unix::fs::MetadataExt,
 };
 
-use console::style;
+use console::{Color, style};
 use runyard_proto::{LogPosition, LogStream, Progress, Run, RunStatus, text};
 
 use super::{lines::Lines, start_of};
@@ -143,7 +143,11 @@ impl Display {
             state.status_line = None;
         }
         if !is_quiet && shown.insert(reason.clone()) {
-            self.say(state, &terminal::step_line(label, &reason));
+            let color = match status {
+                RunStatus::Failed | RunStatus::Canceled => Color::Red,
+                _ => Color::Green,
+            };
+            self.say(state, &terminal::step_line(label, color, &reason));
         }
         state.stages.insert(run.name.clone(), (status, shown));
 

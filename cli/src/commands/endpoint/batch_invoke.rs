@@ -96,9 +96,7 @@ fn read_job(arguments: &Arguments) -> anyhow::Result<JobSpec> {
         &Tags::default(),
         Kind::Job,
     )?;
-    document
-        .warnings
-        .retain(|warning| !warning.message.contains("the command"));
+
     // The deployment says which inputs and outputs there are.
     document
         .unsupported
