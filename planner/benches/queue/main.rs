@@ -7,6 +7,8 @@ mod workload;
 
 use std::io::{self, Write};
 
+use runyard_planner::Refusal;
+
 use self::{
     replay::{GPUS_A_NODE, NODES, Record, replay},
     workload::{Job, USERS},
@@ -23,18 +25,14 @@ fn option<T: std::str::FromStr>(name: &str) -> Option<T> {
 }
 
 fn utilisation(runs: &Runs) -> String {
-    let percent = |(_, it): &(_, Record)| {
-        100.0 * it.used_while_queued as f64
-            / (it.queued_seconds * u64::from(NODES * GPUS_A_NODE)) as f64
+    let percent = |(_, record): &(_, Record)| {
+        let available = record.queued_seconds * u64::from(NODES * GPUS_A_NODE);
+        100.0 * record.used_while_queued as f64 / available as f64
     };
-    let (least, most) = (
-        runs.iter().map(percent).fold(100.0, f64::min),
-        runs.iter().map(percent).fold(0.0, f64::max),
-    );
-    format!(
-        "{:.1}% ({least:.1} to {most:.1})",
-        runs.iter().map(percent).sum::<f64>() / runs.len() as f64
-    )
+    let min = runs.iter().map(percent).fold(100.0, f64::min);
+    let max = runs.iter().map(percent).fold(0.0, f64::max);
+    let mean = runs.iter().map(percent).sum::<f64>() / runs.len() as f64;
+    format!("{mean:.1}% ({min:.1} to {max:.1})")
 }
 
 /// The median, the 95th percentile and the longest, in minutes.
@@ -56,27 +54,29 @@ fn waits(runs: &Runs, counts: impl Fn(&Job) -> bool) -> String {
         .join(" / ")
 }
 
+fn replay_seeds(seeds: u64, count: usize, load: f64, one_at_a_time: bool) -> Result<Runs, Refusal> {
+    let mut runs = Vec::new();
+    for seed in 0..seeds {
+        let jobs = workload::generate(seed, count, load * f64::from(NODES * GPUS_A_NODE));
+        let record = replay(&jobs, one_at_a_time)?;
+        runs.push((jobs, record));
+    }
+    Ok(runs)
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (count, seeds): (usize, u64) = (
-        option("--jobs").unwrap_or(10_000),
-        option("--seeds").unwrap_or(3),
-    );
-    for load in option::<f64>("--load").map_or(vec![0.95, 1.1], |load| vec![load]) {
-        let mut columns = Vec::new();
-        for one_at_a_time in [false, true] {
-            let jobs = (0..seeds)
-                .map(|seed| workload::generate(seed, count, load * f64::from(NODES * GPUS_A_NODE)));
-            columns.push(
-                jobs.map(|jobs| replay(&jobs, one_at_a_time).map(|it| (jobs, it)))
-                    .collect::<Result<Runs, _>>()?,
-            );
-        }
+    let count: usize = option("--jobs").unwrap_or(10_000);
+    let seeds: u64 = option("--seeds").unwrap_or(3);
+    let loads = option::<f64>("--load").map_or(vec![0.95, 1.1], |load| vec![load]);
+    for load in loads {
+        let runyard = replay_seeds(seeds, count, load, false)?;
+        let first_come = replay_seeds(seeds, count, load, true)?;
         let row = |name: &str, cell: &dyn Fn(&Runs) -> String| {
             writeln!(
                 io::stdout(),
                 "| {name} | {} | {} |",
-                cell(&columns[0]),
-                cell(&columns[1])
+                cell(&runyard),
+                cell(&first_come)
             )
         };
         writeln!(
@@ -85,7 +85,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         )?;
         row("GPUs in use while a job waits", &utilisation)?;
         row("Hours until the last job ends", &|runs| {
-            (runs.iter().map(|(_, it)| it.last_end).sum::<u64>() / seeds / 3600).to_string()
+            let total_seconds: u64 = runs.iter().map(|(_, record)| record.last_end).sum();
+            (total_seconds / seeds / 3600).to_string()
         })?;
         row("Wait in minutes: median / 95% / longest", &|runs| {
             waits(runs, |_| true)

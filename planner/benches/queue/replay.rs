@@ -1,6 +1,6 @@
 //! The real planner, with simulated agents and a simulated clock.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 
 use runyard_planner::*;
 use runyard_proto::{Outcome, OutcomeKind, Phase};
@@ -53,17 +53,11 @@ pub fn replay(jobs: &[Job], one_at_a_time: bool) -> Result<Record, Refusal> {
         in_use: 0,
     };
     replay.attach_machines()?;
-    let (mut record, mut unsubmitted) = (Record::default(), jobs.iter().collect::<VecDeque<_>>());
-    let mut arrivals = jobs.iter().map(|job| job.submitted).peekable();
+
+    let mut record = Record::default();
     let mut arrived = 0;
-    while let Some(next) = [
-        arrivals.peek().copied(),
-        replay.ends.first().map(|(at, _)| *at),
-    ]
-    .into_iter()
-    .flatten()
-    .min()
-    {
+    let mut submitted = 0;
+    while let Some(next) = replay.next_event(arrived) {
         if replay.waits.len() < arrived {
             record.queued_seconds += next - replay.now;
             record.used_while_queued += (next - replay.now) * replay.in_use;
@@ -74,14 +68,18 @@ pub fn replay(jobs: &[Job], one_at_a_time: bool) -> Result<Record, Refusal> {
             replay.in_use -= u64::from(replay.job(run).gpus);
             replay.report(run, Phase::Done)?;
         }
-        arrived += std::iter::from_fn(|| arrivals.next_if_eq(&next)).count();
+        while jobs.get(arrived).is_some_and(|job| job.submitted == next) {
+            arrived += 1;
+        }
         replay.decide()?;
-        while let submitted = jobs.len() - unsubmitted.len()
-            && submitted < arrived
-            && !(one_at_a_time && replay.waits.len() < submitted)
-            && let Some(job) = unsubmitted.pop_front()
-        {
-            replay.submit(job)?;
+
+        while submitted < arrived {
+            let is_any_waiting = replay.waits.len() < submitted;
+            if one_at_a_time && is_any_waiting {
+                break;
+            }
+            replay.submit(&jobs[submitted])?;
+            submitted += 1;
             replay.decide()?;
         }
     }
@@ -102,6 +100,13 @@ impl Replay<'_> {
         self.planner.apply(Timestamp(0).after(self.now), input)
     }
 
+    /// When the next job arrives or ends, once the first `arrived` jobs have arrived.
+    fn next_event(&self, arrived: usize) -> Option<u64> {
+        let arrival = self.jobs.get(arrived).map(|job| job.submitted);
+        let end = self.ends.first().map(|(at, _)| *at);
+        [arrival, end].into_iter().flatten().min()
+    }
+
     fn job(&self, run: RunId) -> &Job {
         &self.jobs[run.0 as usize - 1]
     }
@@ -115,7 +120,8 @@ impl Replay<'_> {
             let gpus = (0..GPUS_A_NODE)
                 .map(|number| number.to_string().into())
                 .collect();
-            let (node, id) = (NodeName::from(name.as_str()), name.into());
+            let node = NodeName::from(name.as_str());
+            let id = name.into();
             let machine = Machine {
                 id,
                 cpu_millis: 96_000,
@@ -195,21 +201,20 @@ impl Replay<'_> {
     }
 
     fn report(&mut self, run: RunId, phase: Phase) -> Result<(), Refusal> {
-        let ranks = self
-            .planner
-            .run(run)
-            .and_then(Run::live_attempt)
-            .map(|attempt| attempt.ranks.clone());
-        for (Rank { node, .. }, rank) in ranks.into_iter().flatten().zip(0..) {
+        let Some(attempt) = self.planner.run(run).and_then(Run::live_attempt) else {
+            return Ok(());
+        };
+        for (Rank { node, .. }, rank) in attempt.ranks.clone().into_iter().zip(0..) {
             let outcome = (phase == Phase::Done).then(|| Outcome::new(OutcomeKind::Succeeded, ""));
+            let report = Report {
+                rank,
+                outcome,
+                ..Report::new(run, 1, phase)
+            };
             self.apply(Input::Reported {
                 node,
                 session: SESSION,
-                report: Report {
-                    rank,
-                    outcome,
-                    ..Report::new(run, 1, phase)
-                },
+                report,
             })?;
         }
         Ok(())

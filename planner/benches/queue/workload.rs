@@ -21,35 +21,40 @@ pub struct Job {
 /// Jobs come at random, and on average ask for `demand` GPUs' worth of work.
 pub fn generate(seed: u64, count: usize, demand: f64) -> Vec<Job> {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-    let job = |_| {
-        let seconds = random.random_range(SECONDS[0].ln()..SECONDS[1].ln()).exp();
-        // People overestimate, and round up.
-        let estimate = seconds * random.random_range(1.1..3.0);
-        let limit = LIMIT_HOURS
-            .iter()
-            .map(|hours| hours * 3600)
-            .find(|limit| *limit as f64 >= estimate);
-        Job {
-            submitted: 0,
-            user: USERS
-                .choose_weighted(&mut random, |(_, weight)| *weight)
-                .map_or("", |(user, _)| user),
-            gpus: SIZES
-                .choose_weighted(&mut random, |(_, weight)| *weight)
-                .map_or(1, |(gpus, _)| *gpus),
-            seconds: seconds as u64,
-            limit: limit.filter(|_| random.random_bool(WITH_A_LIMIT)),
-        }
-    };
-    let mut jobs: Vec<_> = (0..count).map(job).collect();
+    let mut jobs: Vec<_> = (0..count).map(|_| draw_job(&mut random)).collect();
     let work: u64 = jobs
         .iter()
         .map(|job| u64::from(job.gpus) * job.seconds)
         .sum();
-    let (mean_gap, mut clock) = (work as f64 / demand / count as f64, 0.0);
+    let mean_gap = work as f64 / demand / count as f64;
+    let mut clock = 0.0;
     for job in &mut jobs {
         clock -= mean_gap * (1.0 - random.random::<f64>()).ln();
         job.submitted = clock as u64;
     }
     jobs
+}
+
+fn draw_job(random: &mut Xoshiro256PlusPlus) -> Job {
+    let seconds = random.random_range(SECONDS[0].ln()..SECONDS[1].ln()).exp();
+    // People overestimate, and round up.
+    let estimate = seconds * random.random_range(1.1..3.0);
+    let limit = LIMIT_HOURS
+        .iter()
+        .map(|hours| hours * 3600)
+        .find(|limit| *limit as f64 >= estimate);
+    let user = USERS
+        .choose_weighted(random, |(_, weight)| *weight)
+        .map_or("", |(user, _)| user);
+    let gpus = SIZES
+        .choose_weighted(random, |(_, weight)| *weight)
+        .map_or(1, |(gpus, _)| *gpus);
+    let has_limit = limit.is_some() && random.random_bool(WITH_A_LIMIT);
+    Job {
+        submitted: 0,
+        user,
+        gpus,
+        seconds: seconds as u64,
+        limit: if has_limit { limit } else { None },
+    }
 }
