@@ -44,15 +44,13 @@ impl Planner {
             NodeState::Unreachable { since: now },
         );
         let capacity = machine.capacity_within(node.capacity);
-        self.restore_node(
-            now,
-            Node {
-                capacity,
-                machine: Some(machine),
-                idle_since: Some(now),
-                ..node
-            },
-        );
+        let node = Node {
+            capacity,
+            machine: Some(machine),
+            idle_since: Some(now),
+            ..node
+        };
+        self.restore_node(now, node);
         Ok(())
     }
 
@@ -86,32 +84,41 @@ impl Planner {
     }
 
     /// Takes back each attempt that was given up for the node's silence, if its command had started and no other
-    /// attempt has been placed since. One on several nodes cannot come back, since its other ranks have been stopped.
+    /// attempt has been placed since. A multi-node attempt cannot come back, since its other ranks have been stopped.
     pub(crate) fn revive_attempts(&mut self, now: Timestamp, name: &NodeName, held: &[Report]) {
-        let node = self.node_mut(name);
         let mut returned = Vec::new();
-        for abandoned in &mut node.record.abandoned {
-            if std::mem::take(&mut abandoned.may_return) {
+        for abandoned in &mut self.node_mut(name).record.abandoned {
+            if abandoned.may_return {
+                abandoned.may_return = false;
                 returned.extend(held.iter().filter(|report| report.is_of(abandoned)));
             }
         }
+
         for report in returned {
-            let run = self
-                .runs
-                .get(&report.run)
-                .filter(|run| run.attempts.len() == report.attempt as usize);
-            let last = run
-                .and_then(|run| run.attempts.last())
-                .map(|attempt| &attempt.ranks[..]);
-            if matches!(last, Some([rank]) if rank.phase.max(report.phase) >= Phase::Running) {
-                self.dequeue(report.run);
-                self.bring_account_to(now, report.run);
-                let attempt = &mut self.run_mut(report.run).attempts[report.attempt as usize - 1];
-                (attempt.end, attempt.blame) = (None, None);
-                (attempt.ranks[0].left_at, attempt.ranks[0].outcome) = (None, None);
-                self.free_abandoned(name, |abandoned| report.is_of(abandoned));
-                self.occupy(report.run);
+            if !self.can_revive(report) {
+                continue;
             }
+            self.dequeue(report.run);
+            self.advance_account(now, report.run);
+            let attempt = &mut self.run_mut(report.run).attempts[report.attempt as usize - 1];
+            attempt.end = None;
+            attempt.blame = None;
+            attempt.ranks[0].left_at = None;
+            attempt.ranks[0].outcome = None;
+            self.free_abandoned(name, |abandoned| report.is_of(abandoned));
+            self.occupy(report.run);
+        }
+    }
+
+    fn can_revive(&self, report: &Report) -> bool {
+        if let Some(run) = self.run(report.run)
+            && run.attempts.len() == report.attempt as usize
+            && let Some(attempt) = run.attempts.last()
+            && let [rank] = &attempt.ranks[..]
+        {
+            rank.phase.max(report.phase) >= Phase::Running
+        } else {
+            false
         }
     }
 }

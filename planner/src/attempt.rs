@@ -16,13 +16,13 @@ pub struct Attempt {
     pub exited_at: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub interruption: Option<Interruption>,
-    /// It was let onto nodes that are kept for this run, and must begin to leave them by then.
+    /// Set if the attempt was backfilled onto reserved nodes: the run that reserved them, and when to stop the attempt.
     #[serde(default, rename = "gives_way", skip_serializing_if = "Option::is_none")]
     pub backfill_deadline: Option<(RunId, Timestamp)>,
     /// A spot run that has waited very long is not preempted before this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub safe_until: Option<Timestamp>,
-    /// Of one that was followed by another.
+    /// Why the attempt failed, if the run was retried after it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blame: Option<FailureKind>,
     pub end: Option<End>,
@@ -65,7 +65,7 @@ pub enum Interruption {
     Hung,
 }
 
-/// Each has its own limit on the number of attempts.
+/// Each kind has its own limit on the number of attempts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FailureKind {
     User,
@@ -88,17 +88,17 @@ impl Attempt {
         }
     }
 
-    /// That of the rank which is furthest behind, unless a command has started.
+    /// The phase of the rank that is furthest behind, but at least `Running` once a command has started.
     pub fn phase(&self) -> Phase {
-        let least = self
+        let earliest = self
             .present()
             .map(|(_, rank)| rank.phase)
             .min()
             .unwrap_or(Phase::Done);
         if self.started_at.is_some() {
-            least.max(Phase::Running)
+            earliest.max(Phase::Running)
         } else {
-            least
+            earliest
         }
     }
 
@@ -125,7 +125,7 @@ impl Attempt {
             .map(|(number, _)| number)
     }
 
-    /// The first that any rank has waited for.
+    /// The first build that any rank has waited for.
     pub fn build(&self) -> Option<&(RunId, RunName)> {
         self.ranks
             .iter()
@@ -137,7 +137,7 @@ impl Attempt {
         matches!(self.interruption, Some(Interruption::Preempted(_)))
     }
 
-    /// Whether what is left of it has no reason to go on.
+    /// Whether the remaining ranks should be stopped.
     pub(crate) fn is_winding_down(&self) -> bool {
         let has_failed =
             |rank: &Rank| rank.outcome.is_some() && !rank.has_succeeded() && !rank.is_optional();
@@ -181,7 +181,8 @@ impl Rank {
             .is_some_and(|outcome| outcome.kind() == OutcomeKind::Succeeded)
     }
 
-    /// Such a rank is not told to stop, which would make it give up results that wait for room on its disk.
+    /// A rank that has ended by itself is not told to stop, which would make it give up results
+    /// that wait for disk space.
     pub(crate) fn has_ended_by_itself(&self) -> bool {
         self.outcome
             .as_ref()
@@ -192,7 +193,7 @@ impl Rank {
         self.outcome.is_none() && self.standing != Standing::Serving && !self.is_optional()
     }
 
-    /// The attempt goes on without it, and is judged without it.
+    /// The attempt survives the loss of an optional rank, and ignores its outcome.
     pub(crate) fn is_optional(&self) -> bool {
         self.standing == Standing::Spare
     }

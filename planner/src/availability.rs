@@ -1,4 +1,4 @@
-//! When a busy node will have room for a run.
+//! When a busy node will have capacity for a run.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -17,7 +17,7 @@ pub(crate) enum When {
     Unknown,
 }
 
-/// Room for one rank.
+/// When and where one rank could start.
 pub(crate) struct Availability {
     pub node: NodeName,
     pub when: When,
@@ -30,17 +30,17 @@ pub(crate) struct Availability {
     free: Capacity,
 }
 
-/// A run or a slice, which will give back its room and its GPUs.
+/// A run or a slice, which will give back its capacity and its GPUs.
 struct Allocation {
     until: When,
     victims: Vec<RunId>,
-    /// `None` for one on another node of the machine.
-    room: Option<Request>,
+    /// What it takes of this node. `None` if it is on another node of the machine.
+    share: Option<Request>,
     gpus: Vec<GpuId>,
 }
 
 impl Availability {
-    /// Of nodes that tell no time, the emptiest is likely to be first.
+    /// The smallest is best. Among nodes with no known time, the emptiest is likely to be free first.
     pub fn rating(&self) -> (When, usize, Reverse<(u32, u64, u64)>) {
         (
             self.when,
@@ -51,77 +51,98 @@ impl Availability {
 }
 
 impl Planner {
-    /// For one rank on the node itself, or for as many such slices as it holds and the run wants.
-    pub(crate) fn vacancies(
+    /// When one rank could start on the node itself. With `slice`, one entry for each slice of that size that the node
+    /// holds and the run wants.
+    pub(crate) fn availabilities(
         &self,
         now: Timestamp,
-        (compute, group): (&ComputeName, &Group),
+        compute: &ComputeName,
+        group: &Group,
         node: &NodeEntry,
         slice: Option<Capacity>,
     ) -> Vec<Availability> {
-        let (demand, mut room) = (&group.demand, node.room.clone());
+        let demand = &group.demand;
+        let mut free_capacity = node.free_capacity.clone();
         let request = slice.map_or(demand.request, Capacity::as_share);
-        let (taken, gpus) = (
-            request.need(room.capacity),
-            demand.request.need(slice.unwrap_or(room.capacity)).gpus,
-        );
-        let sound: BTreeSet<_> = self.sound_gpus(node, &demand.needs).cloned().collect();
-        let mut usable: BTreeSet<_> = self.free_gpus(node, &demand.needs).cloned().collect();
-        let mut occupants = self.occupants(now, group, node);
-        occupants.extend(self.neighbours(now, (compute, group), node));
-        // Of spot runs, the youngest have least to lose.
-        occupants.sort_by_key(|it| {
-            (
-                it.until,
-                it.victims.len(),
-                Reverse(it.victims.iter().min().copied()),
-            )
-        });
+        let taken = request.need(free_capacity.capacity);
+        let gpus = demand
+            .request
+            .need(slice.unwrap_or(free_capacity.capacity))
+            .gpus;
+        let wanted = if slice.is_some() {
+            demand.nodes as usize
+        } else {
+            1
+        };
+        let healthy: BTreeSet<_> = self
+            .healthy_gpus(node, &demand.constraints)
+            .cloned()
+            .collect();
+        let mut usable: BTreeSet<_> = self.free_gpus(node, &demand.constraints).cloned().collect();
+        let mut allocations = self
+            .allocations_by_end(now, compute, group, node)
+            .into_iter();
 
-        let (mut found, mut when, mut victims, mut occupants) =
-            (Vec::new(), When::Now, Vec::new(), occupants.into_iter());
-        while found.len() < slice.map_or(1, |_| demand.nodes as usize) {
+        let mut found = Vec::new();
+        let mut when = When::Now;
+        let mut victims = Vec::new();
+        while found.len() < wanted {
             let has_gpus = node.record.machine.is_none()
-                || room.joinable(request).any(|gpu| sound.contains(gpu))
-                || (taken.gpus <= room.free.gpus
+                || free_capacity
+                    .joinable(request)
+                    .any(|gpu| healthy.contains(gpu))
+                || (taken.gpus <= free_capacity.free.gpus
                     && gpus as usize * (found.len() + 1) <= usable.len());
-            if has_gpus && room.fit(request).is_ok() {
-                room.take(request);
-                let (node, free, victims) = (
-                    node.record.name.clone(),
-                    node.room.free,
-                    std::mem::take(&mut victims),
-                );
+            if has_gpus && free_capacity.fit(request).is_ok() {
+                free_capacity.take(request);
                 found.push(Availability {
-                    node,
+                    node: node.record.name.clone(),
                     when,
                     taken,
                     gpus,
                     is_slice: slice.is_some(),
-                    victims,
-                    free,
+                    victims: std::mem::take(&mut victims),
+                    free: node.free_capacity.free,
                 });
                 continue;
             }
-            let Some(occupant) = occupants.next() else {
+
+            let Some(allocation) = allocations.next() else {
                 break;
             };
-            if helps(&occupant, &room, taken, has_gpus) {
-                occupant
-                    .room
-                    .iter()
-                    .for_each(|share| room.give_back(*share, &occupant.gpus));
-                usable.extend(
-                    occupant
-                        .gpus
-                        .into_iter()
-                        .filter(|it| sound.contains(it) && !room.shared.contains_key(it)),
-                );
-                when = occupant.until;
-                victims.extend(occupant.victims);
+            if helps(&allocation, &free_capacity, taken, has_gpus) {
+                if let Some(share) = allocation.share {
+                    free_capacity.give_back(share, &allocation.gpus);
+                }
+                let is_freed =
+                    |gpu: &GpuId| healthy.contains(gpu) && !free_capacity.shared.contains_key(gpu);
+                usable.extend(allocation.gpus.into_iter().filter(is_freed));
+                when = allocation.until;
+                victims.extend(allocation.victims);
             }
         }
         found
+    }
+
+    /// All that uses the node or its machine's GPUs, in the order in which it would go.
+    fn allocations_by_end(
+        &self,
+        now: Timestamp,
+        compute: &ComputeName,
+        group: &Group,
+        node: &NodeEntry,
+    ) -> Vec<Allocation> {
+        let mut allocations = self.allocations(now, group, node);
+        allocations.extend(self.neighbours(now, compute, group, node));
+        // Of spot runs, the youngest have least to lose.
+        allocations.sort_by_key(|Allocation { until, victims, .. }| {
+            (
+                *until,
+                victims.len(),
+                Reverse(victims.iter().min().copied()),
+            )
+        });
+        allocations
     }
 
     /// When nothing will be left in a slice.
@@ -131,32 +152,23 @@ impl Planner {
         group: &Group,
         slice: &NodeEntry,
     ) -> Availability {
-        let Allocation {
-            until: when,
-            victims,
-            ..
-        } = self.as_occupant(now, group, slice);
-        let (node, taken, free) = (
-            slice.record.name.clone(),
-            slice.record.capacity,
-            slice.room.free,
-        );
+        let allocation = self.allocation_of_slice(now, group, slice);
         Availability {
-            node,
-            when,
-            taken,
+            node: slice.record.name.clone(),
+            when: allocation.until,
+            taken: slice.record.capacity,
             gpus: 0,
             is_slice: false,
-            victims,
-            free,
+            victims: allocation.victims,
+            free: slice.free_capacity.free,
         }
     }
 
-    fn occupants(&self, now: Timestamp, waiting: &Group, node: &NodeEntry) -> Vec<Allocation> {
+    fn allocations(&self, now: Timestamp, waiting: &Group, node: &NodeEntry) -> Vec<Allocation> {
         let of_run = |run: &Run| {
             let attempt = run.live_attempt()?;
-            let (request, gpus) =
-                attempt.ranks[attempt.rank_on(&node.record.name)?].share(run.request());
+            let number = attempt.rank_on(&node.record.name)?;
+            let (request, gpus) = attempt.ranks[number].share(run.request());
             let is_victim = !waiting.is_spot && run.is_preemptible();
             let until = if is_victim || attempt.is_preempted() {
                 When::Now
@@ -165,16 +177,16 @@ impl Planner {
             };
             Some(Allocation {
                 until,
-                victims: is_victim.then_some(run.id).into_iter().collect(),
-                room: Some(request?),
+                victims: if is_victim { vec![run.id] } else { Vec::new() },
+                share: Some(request?),
                 gpus,
             })
         };
-        let abandoned = node.record.abandoned.iter().map(|it| Allocation {
+        let abandoned = node.record.abandoned.iter().map(|attempt| Allocation {
             until: When::By(now),
             victims: Vec::new(),
-            room: it.request,
-            gpus: it.gpus.clone(),
+            share: attempt.request,
+            gpus: attempt.gpus.clone(),
         });
         node.runs
             .iter()
@@ -183,45 +195,53 @@ impl Planner {
             .collect()
     }
 
-    /// The node's slices that would give way, and the runs that hold its machine's GPUs from other nodes.
+    /// The node's slices that could be reclaimed, and the runs of other nodes that hold its machine's GPUs.
     fn neighbours(
         &self,
         now: Timestamp,
-        (compute, group): (&ComputeName, &Group),
+        compute: &ComputeName,
+        group: &Group,
         node: &NodeEntry,
     ) -> Vec<Allocation> {
-        let slices = node.slices.iter().map(|name| &self.nodes[name]);
-        let slices = slices.filter(|slice| self.gives_way(slice, compute, &group.demand));
-        let holders = self
-            .sound_gpus(node, &group.demand.needs)
-            .filter_map(|gpu| self.holder_of(node, gpu));
-        let others: BTreeSet<_> = holders
+        let slices = node
+            .slices
+            .iter()
+            .map(|name| &self.nodes[name])
+            .filter(|slice| self.is_reclaimable_once_idle(slice, compute, &group.demand))
+            .map(|slice| self.allocation_of_slice(now, group, slice));
+
+        let gpu_holders: BTreeSet<_> = self
+            .healthy_gpus(node, &group.demand.constraints)
+            .filter_map(|gpu| self.holder_of(node, gpu))
             .filter(|name| **name != node.record.name && !node.slices.contains(name))
             .collect();
         // A run that is preempted for another queue would take its GPUs back at once.
-        let is_rival = |name: &&NodeName| {
-            [name, &&node.record.name]
-                .iter()
-                .all(|it| self.policy_of(it).competes_for_machines())
-        };
-        let others = others
+        let competes = |name: &NodeName| self.policy_of(name).competes_for_machines();
+        let on_other_nodes = gpu_holders
             .into_iter()
-            .filter(is_rival)
-            .flat_map(|name| self.occupants(now, group, &self.nodes[name]));
-        slices
-            .map(|slice| self.as_occupant(now, group, slice))
-            .chain(others.map(|it| Allocation { room: None, ..it }))
-            .collect()
+            .filter(|name| competes(name) && competes(&node.record.name))
+            .flat_map(|name| self.allocations(now, group, &self.nodes[name]))
+            .map(|allocation| Allocation {
+                share: None,
+                ..allocation
+            });
+
+        slices.chain(on_other_nodes).collect()
     }
 
-    fn as_occupant(&self, now: Timestamp, group: &Group, slice: &NodeEntry) -> Allocation {
-        let within = self.occupants(now, group, slice);
-        Allocation {
-            until: within.iter().map(|it| it.until).max().unwrap_or(When::Now),
-            victims: within.iter().flat_map(|it| it.victims.clone()).collect(),
-            room: Some(slice.record.capacity.as_share()),
-            gpus: within.into_iter().flat_map(|it| it.gpus).collect(),
+    fn allocation_of_slice(&self, now: Timestamp, group: &Group, slice: &NodeEntry) -> Allocation {
+        let mut whole = Allocation {
+            until: When::Now,
+            victims: Vec::new(),
+            share: Some(slice.record.capacity.as_share()),
+            gpus: Vec::new(),
+        };
+        for part in self.allocations(now, group, slice) {
+            whole.until = whole.until.max(part.until);
+            whole.victims.extend(part.victims);
+            whole.gpus.extend(part.gpus);
         }
+        whole
     }
 
     pub(crate) fn latest_end(&self, now: Timestamp, run: &Run) -> When {
@@ -244,13 +264,18 @@ impl Planner {
     }
 }
 
-/// Whether its going would ease a lack. A spot run is not preempted for nothing.
-fn helps(occupant: &Allocation, room: &FreeCapacity, wanted: Capacity, has_gpus: bool) -> bool {
-    let share = occupant
-        .room
-        .map(|share| share.need(room.capacity))
+/// Whether the allocation holds a resource that is lacking. A spot run is not preempted for nothing.
+fn helps(
+    allocation: &Allocation,
+    free_capacity: &FreeCapacity,
+    wanted: Capacity,
+    has_gpus: bool,
+) -> bool {
+    let share = allocation
+        .share
+        .map(|share| share.need(free_capacity.capacity))
         .unwrap_or_default();
-    (wanted.cpu_millis > room.free.cpu_millis && share.cpu_millis > 0)
-        || (wanted.memory > room.free.memory && share.memory > 0)
-        || (!has_gpus && (share.gpus > 0 || !occupant.gpus.is_empty()))
+    (wanted.cpu_millis > free_capacity.free.cpu_millis && share.cpu_millis > 0)
+        || (wanted.memory > free_capacity.free.memory && share.memory > 0)
+        || (!has_gpus && (share.gpus > 0 || !allocation.gpus.is_empty()))
 }

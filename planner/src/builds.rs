@@ -44,31 +44,28 @@ impl Planner {
 
     /// Joins the build that is under way, or starts one on the rank's node.
     pub(crate) fn request_build(&mut self, now: Timestamp, id: RunId, number: usize) {
-        let (run, rank) = (&self.runs[&id], self.rank(id, number));
-        let Some(key) = self
-            .build_key(run, number)
-            .filter(|_| rank.may_need_build() && run.stop.is_none())
-        else {
+        let run = &self.runs[&id];
+        let rank = self.rank(id, number);
+        if !rank.may_need_build() || run.stop.is_some() {
+            return;
+        }
+        let Some(key) = self.build_key(run, number) else {
             return;
         };
+
         if !self.builds.contains_key(&key) {
             let build_id = self.next_run_id();
-            // No job's name can hold a dot, so this one is free.
+            // No job's name can hold a dot, so this name is free.
             let name = format!("build.{:.8}.{}", key.1.as_str(), build_id.0).into();
-            self.admit(Run {
+            let kind = RunKind::Build { started_for: id };
+            let ranks = vec![Rank::new(rank.node.clone(), Vec::new())];
+            let build = Run {
                 environment: Some(key.1.clone()),
                 timeout_seconds: Some(self.settings.build_timeout_seconds),
-                attempts: vec![Attempt::new(
-                    now,
-                    vec![Rank::new(rank.node.clone(), Vec::new())],
-                )],
-                ..Run::new(
-                    build_id,
-                    name,
-                    run.compute.clone(),
-                    RunKind::Build { started_for: id },
-                )
-            });
+                attempts: vec![Attempt::new(now, ranks)],
+                ..Run::new(build_id, name, run.compute.clone(), kind)
+            };
+            self.admit(build);
         }
         let build = &self.runs[&self.builds[&key]];
         let build = (build.id, build.name.clone());
@@ -86,15 +83,14 @@ impl Planner {
                     || (run.live_attempt().is_none() && run.compute == build.compute)
             })
         };
-        let builds = self
+        let unneeded: Vec<_> = self
             .builds
             .iter()
-            .filter(|(key, build)| key.1 == *environment && self.runs[build].stop.is_none());
-        let unneeded = builds.filter(|(key, build)| !is_wanted(key, &self.runs[build]));
-        for (key, build) in unneeded
+            .filter(|(key, build)| key.1 == *environment && self.runs[build].stop.is_none())
+            .filter(|(key, build)| !is_wanted(key, &self.runs[build]))
             .map(|(key, build)| (key.clone(), *build))
-            .collect::<Vec<_>>()
-        {
+            .collect();
+        for (key, build) in unneeded {
             self.builds.remove(&key);
             self.stop_run(now, build, Stop::Unneeded);
         }
@@ -114,7 +110,7 @@ impl Planner {
                 continue;
             };
             attempt.ranks[number].environment_built = true;
-            self.tell_ranks(waiter);
+            self.notify_ranks(waiter);
         }
     }
 
@@ -149,16 +145,12 @@ impl Planner {
             // An attempt that has not asked yet will ask for a build of its own.
             waiters.retain(|(id, number)| self.rank(*id, *number).phase == Phase::NeedsBuild);
             for (waiter, number) in waiters {
-                self.end_rank(
-                    now,
-                    waiter,
-                    number,
-                    Outcome::new(OutcomeKind::PlatformFailure, &reason),
-                );
+                let outcome = Outcome::new(OutcomeKind::PlatformFailure, &reason);
+                self.end_rank(now, waiter, number, outcome);
             }
         } else {
             let mut waiters: BTreeSet<_> = waiters.into_iter().map(|(id, _)| id).collect();
-            // Queued runs would only repeat a failed build, one after another. A cancelled one says nothing of theirs.
+            // Queued runs would only repeat a failed build, one after another. A cancelled build might yet succeed.
             if end.status == RunStatus::Failed {
                 computes.extend(waiters.iter().map(|id| self.runs[id].compute.clone()));
                 let queued = self
@@ -181,11 +173,12 @@ impl Planner {
     }
 
     fn waiting_ranks(&self, run: &Run, key: &BuildKey) -> impl Iterator<Item = usize> {
-        let ranks = run
-            .live_attempt()
-            .filter(|_| run.stop.is_none())
-            .into_iter()
-            .flat_map(Attempt::present);
+        let attempt = if run.stop.is_none() {
+            run.live_attempt()
+        } else {
+            None
+        };
+        let ranks = attempt.into_iter().flat_map(Attempt::present);
         let waits = move |(number, rank): &(usize, &Rank)| {
             rank.may_need_build() && self.build_key(run, *number).as_ref() == Some(key)
         };

@@ -6,7 +6,7 @@ use runyard_proto::{Assignment, AttemptId, Phase};
 
 use crate::{
     Account, Compute, ComputeName, Counters, Node, NodeName, NodeSpan, Planner, Request, Run,
-    RunId, UserName, node::NodeEntry,
+    RunId, Stop, UserName, node::NodeEntry,
 };
 
 #[derive(Debug, Default)]
@@ -20,7 +20,7 @@ pub struct Changes {
     pub removed_nodes: Vec<NodeName>,
     pub removed_computes: Vec<ComputeName>,
     pub counters: Counters,
-    /// Of the removed nodes.
+    /// The lifetimes of the removed nodes.
     pub spans: Vec<NodeSpan>,
     pub lost_nodes: Vec<LostNode>,
     /// To carry out once the records are stored.
@@ -48,7 +48,7 @@ pub struct LostNode {
     pub why: String,
 }
 
-/// Both are safe to repeat: the node's name is the provider's idempotency key.
+/// Effects are safe to repeat: the node's name is the provider's idempotency key.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
     CreateNode { node: NodeName, provider: String },
@@ -88,45 +88,57 @@ impl Dirty {
 impl Planner {
     pub(crate) fn take_changes(&mut self) -> Changes {
         let dirty = std::mem::take(&mut self.dirty);
-        let mut changes = Changes {
-            runs: dirty.ended,
-            accounts: dirty
-                .accounts
-                .iter()
-                .map(|user| self.accounts[user].record.clone())
-                .collect(),
-            removed_nodes: dirty.forgotten,
-            spans: dirty.spans,
-            lost_nodes: dirty.lost,
-            counters: self.counters,
-            effects: dirty.effects,
-            rescheduled: dirty.scheduled.into_iter().collect(),
-            ..Changes::default()
-        };
-        changes
-            .runs
-            .extend(dirty.runs.iter().filter_map(|run| self.run(*run).cloned()));
-        changes.runs.sort_by_key(|run| run.id);
+
+        let mut runs = dirty.ended;
+        runs.extend(dirty.runs.iter().filter_map(|run| self.run(*run).cloned()));
+        runs.sort_by_key(|run| run.id);
+
+        let mut nodes = Vec::new();
         for name in &dirty.nodes {
-            if self
+            // `get_mut` takes a node out of the index, so it is called only for a node that has changed.
+            let has_changed = self
                 .nodes
                 .get(name)
-                .is_some_and(|node| node.stored.as_ref() != Some(&node.record))
-                && let Some(node) = self.nodes.get_mut(name)
-            {
-                changes
-                    .nodes
-                    .push(node.stored.insert(node.record.clone()).clone());
+                .is_some_and(|node| node.stored.as_ref() != Some(&node.record));
+            if has_changed && let Some(node) = self.nodes.get_mut(name) {
+                node.stored = Some(node.record.clone());
+                nodes.push(node.record.clone());
             }
         }
+
+        let mut computes = Vec::new();
+        let mut removed_computes = Vec::new();
         for name in dirty.computes {
             match self.computes.get(&name) {
-                Some(compute) => changes.computes.push(compute.record.clone()),
-                None => changes.removed_computes.push(name),
+                Some(compute) => computes.push(compute.record.clone()),
+                None => removed_computes.push(name),
             }
         }
-        let agents: BTreeSet<_> = dirty
-            .desired
+
+        let accounts = dirty
+            .accounts
+            .iter()
+            .map(|user| self.accounts[user].record.clone())
+            .collect();
+        Changes {
+            runs,
+            nodes,
+            computes,
+            accounts,
+            removed_nodes: dirty.forgotten,
+            removed_computes,
+            counters: self.counters,
+            spans: dirty.spans,
+            lost_nodes: dirty.lost,
+            effects: dirty.effects,
+            desired: self.desired_sets(&dirty.desired),
+            rescheduled: dirty.scheduled.into_iter().collect(),
+        }
+    }
+
+    /// The desired set of each agent that serves one of `nodes`.
+    fn desired_sets(&self, nodes: &BTreeSet<NodeName>) -> Vec<(NodeName, Vec<Assignment>)> {
+        let agents: BTreeSet<_> = nodes
             .iter()
             .filter_map(|name| Some(self.nodes.get(name)?.agent()))
             .collect();
@@ -136,53 +148,13 @@ impl Planner {
                 .flat_map(|node| self.assignments(&self.nodes[node]))
                 .collect()
         };
-        changes.desired = agents
+        agents
             .into_iter()
             .map(|agent| (agent.clone(), assignments(agent)))
-            .collect();
-        changes
+            .collect()
     }
 
     fn assignments(&self, node: &NodeEntry) -> Vec<Assignment> {
-        let assignment = |run: &Run| {
-            let attempt = run.live_attempt()?;
-            let number = attempt.rank_on(&node.record.name)?;
-            let (rank, request) = (&attempt.ranks[number], run.request());
-            let limits = request
-                .map(|request| request.limits(node.record.capacity))
-                .unwrap_or_default();
-            let has_started = attempt.started_at.is_some() && rank.phase >= Phase::Running;
-            let peers = attempt
-                .ranks
-                .iter()
-                .filter(|_| !has_started)
-                .map(|peer| peer.contact.clone());
-            let host = request
-                .filter(|it| *it == Request::OnInstance)
-                .and_then(|_| self.host_on(node)?.live_attempt());
-            let (_, gpus) = host.map_or(rank, |host| &host.ranks[0]).share(request);
-            Some(Assignment {
-                id: Some(AttemptId {
-                    run: run.id.0,
-                    number: run.attempts.len() as u32,
-                    rank: number as u32,
-                }),
-                stop: run.stop.is_some()
-                    || (attempt.is_winding_down() && !rank.has_ended_by_itself()),
-                is_preempted: attempt.is_preempted(),
-                is_canceled: run.stop == Some(crate::Stop::Cancel),
-                environment_built: rank.environment_built,
-                cpu_limit: limits.cpu_millis as f64 / 1000.0,
-                memory_limit: limits.memory,
-                gpu_uuids: gpus.iter().map(ToString::to_string).collect(),
-                shares_gpu: host.is_some()
-                    || request.is_some_and(|request| request.fraction().is_some()),
-                discard: false,
-                has_started,
-                node: rank.node.to_string(),
-                peers: peers.collect::<Option<_>>().unwrap_or_default(),
-            })
-        };
         let discarded = node.record.abandoned.iter().map(|abandoned| Assignment {
             id: Some(AttemptId {
                 run: abandoned.run.0,
@@ -194,8 +166,59 @@ impl Planner {
         });
         node.runs
             .iter()
-            .filter_map(|run| assignment(&self.runs[run]))
+            .filter_map(|run| self.assignment(node, &self.runs[run]))
             .chain(discarded)
             .collect()
+    }
+
+    fn assignment(&self, node: &NodeEntry, run: &Run) -> Option<Assignment> {
+        let attempt = run.live_attempt()?;
+        let number = attempt.rank_on(&node.record.name)?;
+        let rank = &attempt.ranks[number];
+        let request = run.request();
+        let limits = request
+            .map(|request| request.limits(node.record.capacity))
+            .unwrap_or_default();
+
+        let has_started = attempt.started_at.is_some() && rank.phase >= Phase::Running;
+        // Peers are sent only once the address of every rank is known.
+        let peers = if has_started {
+            None
+        } else {
+            attempt
+                .ranks
+                .iter()
+                .map(|peer| peer.contact.clone())
+                .collect()
+        };
+
+        let instance = if request == Some(Request::OnInstance) {
+            self.host_on(node).and_then(Run::live_attempt)
+        } else {
+            None
+        };
+        let gpu_owner = instance.map_or(rank, |instance| &instance.ranks[0]);
+        let (_, gpus) = gpu_owner.share(request);
+
+        Some(Assignment {
+            id: Some(AttemptId {
+                run: run.id.0,
+                number: run.attempts.len() as u32,
+                rank: number as u32,
+            }),
+            stop: run.stop.is_some() || (attempt.is_winding_down() && !rank.has_ended_by_itself()),
+            is_preempted: attempt.is_preempted(),
+            is_canceled: run.stop == Some(Stop::Cancel),
+            environment_built: rank.environment_built,
+            cpu_limit: limits.cpu_millis as f64 / 1000.0,
+            memory_limit: limits.memory,
+            gpu_uuids: gpus.iter().map(ToString::to_string).collect(),
+            shares_gpu: instance.is_some()
+                || request.is_some_and(|request| request.fraction().is_some()),
+            discard: false,
+            has_started,
+            node: rank.node.to_string(),
+            peers: peers.unwrap_or_default(),
+        })
     }
 }

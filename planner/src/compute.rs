@@ -15,7 +15,7 @@ pub struct Compute {
     pub name: ComputeName,
     pub policy: Policy,
     pub failure: Option<ProviderFailure>,
-    /// It goes once its nodes have.
+    /// The compute is removed once its nodes are gone.
     pub deleting: bool,
 }
 
@@ -31,9 +31,9 @@ pub struct Policy {
     pub pool: Option<Pool>,
     /// Its nodes are pods, each the size of its run.
     pub pods: Option<Pods>,
-    /// In place of the setting.
+    /// Overrides [`crate::Settings::node_start_timeout_seconds`].
     pub start_timeout_seconds: Option<u64>,
-    /// For a node and an hour.
+    /// Per node and hour.
     pub price: Option<f64>,
     /// Its nodes are on a machine that other computes' nodes may be on too.
     pub shares_machine: bool,
@@ -70,12 +70,12 @@ impl Policy {
         quotas: BTreeMap::new(),
     };
 
-    /// All such computes are served as one queue.
+    /// The computes that compete for machines are scheduled as one queue.
     pub(crate) fn competes_for_machines(&self) -> bool {
         self.is_attached() || self.pool.is_some() || self.shares_machine
     }
 
-    /// Whether its machines are had from somebody else, for as long as they are used.
+    /// Whether its machines are paid for while they exist, as a cloud's are.
     pub(crate) fn is_rented(&self) -> bool {
         !self.is_attached() && self.pool.is_none() && !self.shares_machine
     }
@@ -97,16 +97,16 @@ pub(crate) struct ComputeEntry {
     pub record: Compute,
     pub nodes: BTreeSet<NodeName>,
     pub queue: Queue,
-    /// Of the users who have live commands on it.
+    /// Covers every user who has live commands on the compute.
     pub user_usages: BTreeMap<UserName, UserUsage>,
-    /// As they were last worked out.
+    /// The reservations of the last decision.
     pub reservations: Vec<Reservation>,
-    /// The nodes of those before them.
-    pub kept_before: BTreeSet<NodeName>,
+    /// The nodes that were reserved in the decision before the last.
+    pub previously_reserved: BTreeSet<NodeName>,
     /// When a run last succeeded on it.
     pub last_success: Option<Timestamp>,
     /// Runs that have given their pods back, and when they may ask again.
-    pub stepped_back: BTreeMap<RunId, Timestamp>,
+    pub pod_backoffs: BTreeMap<RunId, Timestamp>,
 }
 
 impl ComputeEntry {
@@ -117,9 +117,9 @@ impl ComputeEntry {
             queue: Queue::default(),
             user_usages: BTreeMap::new(),
             reservations: Vec::new(),
-            kept_before: BTreeSet::new(),
+            previously_reserved: BTreeSet::new(),
             last_success: None,
-            stepped_back: BTreeMap::new(),
+            pod_backoffs: BTreeMap::new(),
         }
     }
 }

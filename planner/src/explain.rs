@@ -4,12 +4,24 @@ use runyard_proto::{Explanation, NodeVerdict, Phase, Priority, RunStatus, text};
 
 use crate::{
     Attempt, Interruption, NodeState, Planner, Rank, Request, Run, RunKind, Stop, Timestamp,
+    compute::ComputeEntry,
     node::NodeEntry,
     order::{Claim, Class},
     queue::Group,
     quotas::QuotaViolation,
     reservation::Reservation,
 };
+
+impl ComputeEntry {
+    /// A sentence to add to a reason, or an empty string if the provider has not failed.
+    pub fn describe_last_failure(&self) -> String {
+        let Some(failure) = &self.record.failure else {
+            return String::new();
+        };
+        let error = failure.error.trim_end_matches('.');
+        format!(" The last could not be started: {error}.")
+    }
+}
 
 impl Planner {
     /// What a live run is doing or waiting for.
@@ -31,28 +43,20 @@ impl Planner {
     }
 
     fn explain_attempt(&self, now: Timestamp, run: &Run, attempt: &Attempt) -> String {
-        let ranks = || attempt.present().map(|(_, rank)| rank);
-        let mut records = ranks().map(|rank| &self.nodes[&rank.node].record);
-        if let Some(node) = records.find(|node| matches!(node.state, NodeState::Unreachable { .. }))
-        {
-            let (name, left) = (&node.name, self.time_left(now, node));
-            let is_spare = ranks().any(|rank| rank.node == *name && rank.is_optional());
-            let fate = if is_spare {
-                "goes on without it"
-            } else {
-                "is lost"
-            };
-            return format!(
-                "Node {name} is unreachable. Unless it returns within {left}, this attempt {fate}."
-            );
+        if let Some(reason) = self.explain_unreachable(now, attempt) {
+            return reason;
         }
+
+        let ranks = || attempt.present().map(|(_, rank)| rank);
         let names = |wanted: fn(&Rank) -> bool| {
-            text::some_of(ranks().filter(|it| wanted(it)).map(|it| it.node.as_str()))
+            text::some_of(
+                ranks()
+                    .filter(|rank| wanted(rank))
+                    .map(|rank| rank.node.as_str()),
+            )
         };
-        let (nodes, building) = (
-            names(|_| true),
-            ranks().find(|rank| rank.build.is_some() && rank.may_need_build()),
-        );
+        let nodes = names(|_| true);
+        let building = ranks().find(|rank| rank.build.is_some() && rank.may_need_build());
         let failed = attempt.ranks.iter().find(|rank| {
             rank.has_ended_by_itself() && !rank.has_succeeded() && !rank.is_optional()
         });
@@ -95,12 +99,28 @@ impl Planner {
         }
     }
 
+    /// `None` unless a rank of the attempt is on an unreachable node.
+    fn explain_unreachable(&self, now: Timestamp, attempt: &Attempt) -> Option<String> {
+        let (rank, node) = attempt
+            .present()
+            .map(|(_, rank)| (rank, &self.nodes[&rank.node].record))
+            .find(|(_, node)| matches!(node.state, NodeState::Unreachable { .. }))?;
+        let name = &node.name;
+        let left = self.time_left(now, node);
+        let fate = if rank.is_optional() {
+            "goes on without it"
+        } else {
+            "is lost"
+        };
+        Some(format!(
+            "Node {name} is unreachable. Unless it returns within {left}, this attempt {fate}."
+        ))
+    }
+
     fn explain_wait(&self, now: Timestamp, run: &Run, group: &Group) -> String {
         let compute = &run.compute;
-        let (entry, policy) = (
-            &self.computes[compute],
-            &self.computes[compute].record.policy,
-        );
+        let entry = &self.computes[compute];
+        let policy = &entry.record.policy;
         if self.halting {
             return "The scheduler is stopping. The run stays queued until it is started again."
                 .into();
@@ -108,6 +128,7 @@ impl Planner {
         if let Some(of_pods) = self.explain_pods(now, run) {
             return of_pods;
         }
+
         let mut place = format!(
             "Place {} of {} in the queue of {compute}",
             self.place_of(now, run, group),
@@ -122,101 +143,104 @@ impl Planner {
         if policy.pods.is_some() {
             return place + &self.explain_pod_limit(now, compute);
         }
-        let obstacles = || {
-            let (first, more) = self.verdicts(now, run, group, text::MAX_NAMED);
-            text::and_more(
-                &first
-                    .iter()
-                    .map(|it| format!("{} {}", it.node, it.obstacle))
-                    .collect::<Vec<_>>(),
-                more,
-            )
-        };
         if policy.pool.is_some() && self.may_carve(compute) {
-            return match obstacles() {
-                none if none.is_empty() => {
-                    format!(
-                        "{place}, whose pool has no machine. `runyard compute attach` adds one."
-                    )
-                }
-                obstacles => format!("{place}, whose pool has no room for a node: {obstacles}."),
+            let reasons = self.summarize_nodes(now, run, group);
+            return if reasons.is_empty() {
+                format!("{place}, whose pool has no machine. `runyard compute attach` adds one.")
+            } else {
+                format!("{place}, whose pool has no room for a node: {reasons}.")
             };
         }
-        let places = if policy.is_attached() {
+        if let Some(reason) = self.explain_scale_up(now, run, &place) {
+            return reason;
+        }
+
+        match (policy.is_attached(), entry.nodes.len()) {
+            (true, 0) => format!(
+                "{place}, which no machine has joined. `runyard compute join-token -n {compute}` says how."
+            ),
+            (true, _) => format!("{place}: {}.", self.summarize_nodes(now, run, group)),
+            (false, 0) => format!("{place}, which has max_instances {}.", policy.max_nodes),
+            (false, count) => format!(
+                "{place}, which has {count} of at most {}: {}.",
+                text::counted(policy.max_nodes, "node"),
+                self.summarize_nodes(now, run, group)
+            ),
+        }
+    }
+
+    /// `None` unless the run waits for a node that is starting, or that the provider has failed to start.
+    fn explain_scale_up(&self, now: Timestamp, run: &Run, place: &str) -> Option<String> {
+        let compute = &run.compute;
+        let entry = &self.computes[compute];
+        let places = if entry.record.policy.is_attached() {
             Vec::new()
         } else {
             self.forecast(now, compute).places
         };
         let forecast = places.into_iter().find(|(id, _)| *id == run.id);
-        match (forecast.map(|(_, node)| node), &entry.record.failure) {
-            (Some(Some(node)), failure) if self.nodes[&node].is_starting() => {
-                let last = failure.as_ref().map(|it| {
-                    format!(
-                        " The last could not be started: {}.",
-                        it.error.trim_end_matches('.')
-                    )
-                });
-                format!(
-                    "Waiting for node {node} to start.{}",
-                    last.unwrap_or_default()
-                )
+        if let Some((_, Some(node))) = &forecast {
+            if !self.nodes[node].is_starting() {
+                return None;
             }
-            (None, Some(failure)) if self.nodes_of(compute).any(NodeEntry::is_releasing) => {
-                format!(
-                    "{place}. A node could not be started: {}. The next try is in {}, once the provider has cleared that away.",
-                    failure.error.trim_end_matches('.'),
-                    text::seconds(now.seconds_until(failure.retry_at)),
-                )
-            }
-            (Some(None), Some(failure)) => format!(
-                "{place}. A node could not be started: {}. The next try is in {}.",
-                failure.error.trim_end_matches('.'),
-                text::seconds(now.seconds_until(failure.retry_at)),
-            ),
-            _ if policy.is_attached() && entry.nodes.is_empty() => {
-                format!(
-                    "{place}, which no machine has joined. `runyard compute join-token -n {compute}` says how."
-                )
-            }
-            _ if policy.is_attached() => format!("{place}: {}.", obstacles()),
-            _ if entry.nodes.is_empty() => {
-                format!("{place}, which has max_instances {}.", policy.max_nodes)
-            }
-            _ => format!(
-                "{place}, which has {} of at most {}: {}.",
-                entry.nodes.len(),
-                text::counted(policy.max_nodes, "node"),
-                obstacles(),
-            ),
+            let last_failure = entry.describe_last_failure();
+            return Some(format!("Waiting for node {node} to start.{last_failure}"));
+        }
+
+        let failure = entry.record.failure.as_ref()?;
+        let error = failure.error.trim_end_matches('.');
+        let wait = text::seconds(now.seconds_until(failure.retry_at));
+        if forecast.is_some() {
+            Some(format!(
+                "{place}. A node could not be started: {error}. The next try is in {wait}."
+            ))
+        } else if self.nodes_of(compute).any(NodeEntry::is_releasing) {
+            Some(format!(
+                "{place}. A node could not be started: {error}. The next try is in {wait}, once the provider has cleared that away."
+            ))
+        } else {
+            None
         }
     }
 
+    /// As in "node-1 is held by train-3, node-2 is drained".
+    fn summarize_nodes(&self, now: Timestamp, run: &Run, group: &Group) -> String {
+        let (first, more) = self.unschedulable_reasons(now, run, group, text::MAX_NAMED);
+        let first: Vec<_> = first
+            .iter()
+            .map(|reason| format!("{} {}", reason.node, reason.obstacle))
+            .collect();
+        text::and_more(&first, more)
+    }
+
     fn explain_quota(&self, now: Timestamp, run: &Run, group: &Group) -> Option<String> {
-        let (owner, allowance) = (&group.owner, self.allowance(&run.compute, &group.owner));
+        let owner = &group.owner;
+        let remaining_quota = self.remaining_quota(&run.compute, owner);
         if let Some(QuotaViolation {
             limit,
             held,
             wanted,
-        }) = self.excess(&run.compute, &group.demand, allowance)
+        }) = self.quota_violation(&run.compute, &group.demand, remaining_quota)
         {
             return Some(format!(
                 "The quota of {owner} there is {limit}. Their runs hold {held}, and this needs {wanted}."
             ));
         }
-        let own = self.turn(now, &run.compute, group, run.id);
-        let groups = self.computes[&run.compute]
-            .queue
-            .groups()
-            .filter(|_| !allowance.is_unlimited());
-        let mut earlier = groups.filter(|(it, runs)| {
-            it.owner == *owner && self.turn(now, &run.compute, it, runs[0]) < own
+        if remaining_quota.is_unlimited() {
+            return None;
+        }
+
+        let own = self.queue_key(now, &run.compute, group, run.id);
+        let groups = self.computes[&run.compute].queue.groups();
+        let mut earlier = groups.filter(|(other, runs)| {
+            other.owner == *owner && self.queue_key(now, &run.compute, other, runs[0]) < own
         });
         let (_, runs) = earlier.find(|(other, _)| {
             let wanted = self.least_holding(&run.compute, &other.demand);
-            !allowance.allows(wanted)
-                && allowance.untouched().allows(wanted)
+            !remaining_quota.allows(wanted)
+                && remaining_quota.unused().allows(wanted)
                 && self
-                    .excess(&run.compute, &group.demand, allowance.less(wanted))
+                    .quota_violation(&run.compute, &group.demand, remaining_quota.less(wanted))
                     .is_some()
         })?;
         Some(format!(
@@ -238,27 +262,27 @@ impl Planner {
                 .unwrap_or_default(),
             ..Explanation::default()
         };
-        let Some(group) = run.group().filter(|_| run.status() == RunStatus::Queued) else {
+        if run.status() != RunStatus::Queued {
+            return brief;
+        }
+        let Some(group) = run.group() else {
             return brief;
         };
-        // Other runs' pods are no obstacles that the planner knows of.
-        let (nodes, _) = self.verdicts(
-            now,
-            run,
-            &group,
-            if self.has_pods(&run.compute) {
-                0
-            } else {
-                usize::MAX
-            },
-        );
+
+        // Other runs' pods say nothing about why this run waits.
+        let limit = if self.has_pods(&run.compute) {
+            0
+        } else {
+            usize::MAX
+        };
+        let (nodes, _) = self.unschedulable_reasons(now, run, &group, limit);
         Explanation {
             place: self.place_of(now, run, &group) as u64,
             standing: self.explain_standing(now, run, &group),
             remedies: self.remedies(now, run, &group, &nodes),
             starts_by: self
                 .own_reservation(run)
-                .and_then(|kept| kept.starts_by)
+                .and_then(|reservation| reservation.starts_by)
                 .map_or(0, |at| at.0),
             nodes,
             ..brief
@@ -269,16 +293,14 @@ impl Planner {
         self.computes[&run.compute]
             .reservations
             .iter()
-            .find(|kept| kept.run == run.id)
+            .find(|reservation| reservation.run == run.id)
     }
 
     fn explain_standing(&self, now: Timestamp, run: &Run, group: &Group) -> String {
-        let (turn, owner, priority) = (
-            self.turn(now, &run.compute, group, run.id),
-            &group.owner,
-            group.priority.name(),
-        );
-        let class = match turn.class {
+        let key = self.queue_key(now, &run.compute, group, run.id);
+        let owner = &group.owner;
+        let priority = group.priority.name();
+        let class = match key.class {
             Class::Overdue => {
                 return "It has waited so long that it goes ahead of every priority.".into();
             }
@@ -287,7 +309,7 @@ impl Planner {
                 format!("It is a spot run of {priority} priority, and waits behind all others.")
             }
         };
-        let claim = match turn.claim {
+        let claim = match key.claim {
             Claim::Head => "Within that it is first, since nodes are being kept for it.".into(),
             Claim::Age => format!(
                 "Within that it goes by its age, since {owner} had nothing else on the compute."
@@ -297,14 +319,14 @@ impl Planner {
                 score as f64 / 1000.0
             ),
         };
-        let overdue = self.overdue_at(&run.compute, group, run.id);
-        let overdue = overdue.map(|at| {
-            format!(
+        let overdue = match self.overdue_at(&run.compute, group, run.id) {
+            Some(at) => format!(
                 " In {} it goes ahead of all.",
                 text::seconds(now.seconds_until(at))
-            )
-        });
-        format!("{class} {claim}{}", overdue.unwrap_or_default())
+            ),
+            None => String::new(),
+        };
+        format!("{class} {claim}{overdue}")
     }
 
     fn remedies(
@@ -314,7 +336,8 @@ impl Planner {
         group: &Group,
         nodes: &[NodeVerdict],
     ) -> Vec<String> {
-        let (compute, policy) = (&run.compute, &self.computes[&run.compute].record.policy);
+        let compute = &run.compute;
+        let policy = &self.computes[compute].record.policy;
         if self.explain_quota(now, run, group).is_some() {
             let end = format!(
                 "Let other runs of {} on {compute} end, or cancel them.",
@@ -327,12 +350,13 @@ impl Planner {
         }
         if policy.pods.is_some() && self.pods_of(run).next().is_some() {
             let smaller = "With less in `resources`, or another `instance_type`, Kubernetes may find room sooner.";
-            return self
-                .lacks_room_for_pods(run)
-                .then(|| smaller.into())
-                .into_iter()
-                .collect();
+            return if self.lacks_capacity_for_pods(run) {
+                vec![smaller.into()]
+            } else {
+                Vec::new()
+            };
         }
+
         let is_behind = self.place_of(now, run, group) > 1;
         let headroom = if policy.pool.is_some() {
             self.slices_allowed(compute, 0)
@@ -340,36 +364,30 @@ impl Planner {
             self.headroom(compute)
         };
         let is_full = headroom < group.demand.nodes as usize;
-        let remedies = [
-            (
-                group.is_spot && !nodes.is_empty(),
-                "Without `job_tier: spot` it would not wait behind other runs.".into(),
-            ),
-            (
-                is_behind && group.priority != Priority::High,
-                "With `queue_settings.priority: high` it would go ahead of runs of lower priority."
-                    .into(),
-            ),
-            (
-                group.demand.request == Request::WholeNode && !nodes.is_empty(),
-                "With `resources: {gpu: N}` or `{cpu: N}` it would need only a part of a node."
-                    .into(),
-            ),
-            (
-                !policy.is_attached() && is_full,
-                format!(
-                    "`runyard compute update -n {compute} --max-instances N` allows more than {}.",
-                    text::counted(policy.max_nodes, "node")
-                ),
-            ),
-            (
-                policy.is_attached() || (policy.pool.is_some() && !is_full),
-                "`runyard compute attach` adds a machine.".into(),
-            ),
-        ];
+
+        let mut remedies = Vec::new();
+        if group.is_spot && !nodes.is_empty() {
+            remedies.push("Without `job_tier: spot` it would not wait behind other runs.".into());
+        }
+        if is_behind && group.priority != Priority::High {
+            let remedy =
+                "With `queue_settings.priority: high` it would go ahead of runs of lower priority.";
+            remedies.push(remedy.into());
+        }
+        if group.demand.request == Request::WholeNode && !nodes.is_empty() {
+            let remedy =
+                "With `resources: {gpu: N}` or `{cpu: N}` it would need only a part of a node.";
+            remedies.push(remedy.into());
+        }
+        if !policy.is_attached() && is_full {
+            remedies.push(format!(
+                "`runyard compute update -n {compute} --max-instances N` allows more than {}.",
+                text::counted(policy.max_nodes, "node")
+            ));
+        }
+        if policy.is_attached() || (policy.pool.is_some() && !is_full) {
+            remedies.push("`runyard compute attach` adds a machine.".into());
+        }
         remedies
-            .into_iter()
-            .filter_map(|(applies, remedy)| applies.then_some(remedy))
-            .collect()
     }
 }

@@ -21,7 +21,7 @@ pub(crate) struct AccountEntry {
     pub held: u64,
 }
 
-/// In GPUs.
+/// A user's current and recent usage, in GPUs.
 pub struct UserView {
     pub user: UserName,
     pub held: f64,
@@ -44,7 +44,7 @@ impl Holding {
 }
 
 impl Planner {
-    /// The lower, the sooner. What is held now counts too, so that users take turns within one decision.
+    /// A lower score goes first. Current usage counts too, so that users alternate within one decision.
     pub(crate) fn score(&self, now: Timestamp, user: &UserName) -> u64 {
         let half_life = self.settings.fair_share_half_life_seconds;
         self.accounts.get(user).map_or(0, |account| {
@@ -61,16 +61,16 @@ impl Planner {
     }
 
     /// To be called before what the run's owner holds changes.
-    pub(crate) fn bring_account_to(&mut self, now: Timestamp, id: RunId) {
-        let Some(user) = self.runs[&id]
-            .request()
-            .map(|_| self.runs[&id].terms.owner.clone())
-        else {
+    pub(crate) fn advance_account(&mut self, now: Timestamp, id: RunId) {
+        let run = &self.runs[&id];
+        if run.request().is_none() {
             return;
-        };
+        }
+        let user = run.terms.owner.clone();
         let half_life = self.settings.fair_share_half_life_seconds;
         let account = self.account_mut(&user);
-        (account.record.recent, account.record.at) = (account.recent(now, half_life), now);
+        account.record.recent = account.recent(now, half_life);
+        account.record.at = now;
         self.dirty.accounts.insert(user);
     }
 
@@ -79,54 +79,46 @@ impl Planner {
         let Some(holding) = self.holding_on(id, node) else {
             return;
         };
-        let (terms, user_usage) = (self.runs[&id].terms.clone(), self.tenancy_mut(id));
+        let options = self.runs[&id].terms.clone();
+        let user_usage = self.user_usage_mut(id);
         user_usage.held = user_usage.held + holding;
         *user_usage.placed.entry(id).or_default() += 1;
-        self.account_mut(&terms.owner).held += holding.weight();
-        self.spot_ranks += usize::from(terms.is_spot);
+        self.account_mut(&options.owner).held += holding.weight();
+        self.spot_ranks += usize::from(options.is_spot);
     }
 
     pub(crate) fn note_left(&mut self, id: RunId, node: &NodeName) {
         let Some(holding) = self.holding_on(id, node) else {
             return;
         };
-        let (terms, user_usage) = (self.runs[&id].terms.clone(), self.tenancy_mut(id));
+        let options = self.runs[&id].terms.clone();
+        let user_usage = self.user_usage_mut(id);
         user_usage.held = user_usage.held - holding;
         if let Some(ranks @ 2..) = user_usage.placed.remove(&id) {
             user_usage.placed.insert(id, ranks - 1);
         }
-        self.account_mut(&terms.owner).held -= holding.weight();
-        self.spot_ranks -= usize::from(terms.is_spot);
+        self.account_mut(&options.owner).held -= holding.weight();
+        self.spot_ranks -= usize::from(options.is_spot);
     }
 
     pub(crate) fn holding_on(&self, id: RunId, node: &NodeName) -> Option<Holding> {
         let run = &self.runs[&id];
-        let rank = run
-            .attempts
-            .last()?
-            .ranks
-            .iter()
-            .find(|rank| rank.node == *node)?;
-        Some(Holding {
-            runs: 0,
-            ..Holding::of(
-                rank.share(run.request()).0?,
-                self.nodes[node].record.capacity,
-                1,
-            )
-        })
+        let attempt = run.attempts.last()?;
+        let rank = attempt.ranks.iter().find(|rank| rank.node == *node)?;
+        let (request, _) = rank.share(run.request());
+        let holding = Holding::of(request?, self.nodes[node].record.capacity, 1);
+        Some(Holding { runs: 0, ..holding })
     }
 
     fn account_mut(&mut self, user: &UserName) -> &mut AccountEntry {
-        let record = || Account {
-            user: user.clone(),
-            recent: 0.0,
-            at: Timestamp(0),
-        };
         self.accounts
             .entry(user.clone())
             .or_insert_with(|| AccountEntry {
-                record: record(),
+                record: Account {
+                    user: user.clone(),
+                    recent: 0.0,
+                    at: Timestamp(0),
+                },
                 held: 0,
             })
     }

@@ -59,7 +59,7 @@ impl Capacity {
 }
 
 impl Request {
-    /// That of an instance's own run.
+    /// The request of an instance's own run.
     pub fn hosting(gpus: u32) -> Self {
         Self::Share {
             cpu_millis: Some(0),
@@ -127,19 +127,20 @@ impl Request {
         }
     }
 
-    /// How much of such a node it holds, from 0 to 1.
+    /// How much of a node of this capacity it holds, from 0 to 1.
     pub(crate) fn part_of(self, node: Capacity) -> f64 {
         let of_gpus = self.gpu_thousandths(node) as f64 / 1000.0 / f64::from(node.gpus.max(1));
         match self {
             // An instance's user pays for its node once, whether it has jobs or not.
             Self::OnInstance => 0.0,
             _ if self.is_hosting() => 1.0,
-            _ => Capacity {
-                gpus: 0,
-                ..self.need(node)
+            _ => {
+                let without_gpus = Capacity {
+                    gpus: 0,
+                    ..self.need(node)
+                };
+                without_gpus.part_of(node).max(of_gpus)
             }
-            .part_of(node)
-            .max(of_gpus),
         }
     }
 
@@ -148,7 +149,7 @@ impl Request {
             .map_or(u64::from(self.need(node).gpus) * 1000, u64::from)
     }
 
-    /// What its processes are held to.
+    /// The resource limits of its processes.
     pub(crate) fn limits(self, node: Capacity) -> Capacity {
         match self {
             Self::WholeNode | Self::OnInstance | Self::Nothing => node,
@@ -171,7 +172,7 @@ impl Request {
         }
     }
 
-    /// As large as its part of the CPUs or of the GPUs, so that it cannot starve its neighbours.
+    /// A memory limit in proportion to its part of the CPUs or of the GPUs, so that it cannot starve its neighbours.
     fn part_of_memory(self, node: Capacity) -> u64 {
         const MIN_MEMORY: u64 = 512 << 20;
         // An instance's own run has no CPU, and the whole node.
@@ -231,7 +232,8 @@ impl FreeCapacity {
     }
 
     pub fn fit(&self, request: Request) -> Result<(), Shortfall> {
-        let (need, free) = (request.need(self.capacity), self.free);
+        let need = request.need(self.capacity);
+        let free = self.free;
         if need.cpu_millis > free.cpu_millis {
             Err(Shortfall::CpuMillis {
                 wanted: need.cpu_millis,
@@ -252,30 +254,32 @@ impl FreeCapacity {
         }
     }
 
-    /// The shared GPUs that have room for the request's fraction.
+    /// The shared GPUs that have capacity for the request's fraction.
     pub fn joinable(&self, request: Request) -> impl Iterator<Item = &GpuId> {
-        let has_room =
+        let has_capacity =
             move |taken: u32| request.fraction().is_some_and(|part| taken + part <= 1000);
         self.shared
             .iter()
-            .filter(move |(_, taken)| has_room(**taken))
+            .filter(move |(_, taken)| has_capacity(**taken))
             .map(|(gpu, _)| gpu)
     }
 
-    /// For a run that has been given no GPUs.
+    /// Books a request that has been given no particular GPUs.
     pub fn take(&mut self, request: Request) {
-        let imagined = || {
-            self.joinable(request)
-                .next()
-                .cloned()
-                .unwrap_or(self.shared.len().to_string().into())
-        };
-        self.book(request, request.fraction().map(|_| imagined()).as_slice());
+        if request.fraction().is_none() {
+            self.book(request, &[]);
+            return;
+        }
+        let joinable = self.joinable(request).next().cloned();
+        let gpu = joinable.unwrap_or_else(|| self.shared.len().to_string().into());
+        self.book(request, &[gpu]);
     }
 
     pub fn book(&mut self, request: Request, gpus: &[GpuId]) {
         let mut need = request.need(self.capacity);
-        if let Some((part, gpu)) = request.fraction().zip(gpus.first()) {
+        if let Some(part) = request.fraction()
+            && let Some(gpu) = gpus.first()
+        {
             let taken = self.shared.entry(gpu.clone()).or_default();
             need.gpus = (*taken == 0).into();
             *taken += part;
@@ -287,9 +291,13 @@ impl FreeCapacity {
 
     pub fn give_back(&mut self, request: Request, gpus: &[GpuId]) {
         let mut need = request.need(self.capacity);
-        if let Some((part, gpu)) = request.fraction().zip(gpus.first()) {
+        if let Some(part) = request.fraction()
+            && let Some(gpu) = gpus.first()
+        {
             let left = self.shared.remove(gpu).unwrap_or(part) - part;
-            self.shared.extend((left > 0).then(|| (gpu.clone(), left)));
+            if left > 0 {
+                self.shared.insert(gpu.clone(), left);
+            }
             need.gpus = (left == 0).into();
         }
         self.free.cpu_millis += need.cpu_millis;

@@ -23,16 +23,17 @@ impl Constraints {
 
     /// Whole words are compared, since an A10 is no A100. A card that is sold as 16 GB reports 15.
     fn accepts(&self, kind: &GpuKind) -> bool {
-        let words = |name: &'_ str| {
+        let words = |name: &str| -> Vec<_> {
             name.split(|c: char| !c.is_alphanumeric())
                 .map(str::to_lowercase)
                 .collect()
         };
-        let (wanted, found): (Vec<_>, Vec<_>) = (words(&self.gpu_model), words(&kind.model));
-        wanted
+        let wanted = words(&self.gpu_model);
+        let found = words(&kind.model);
+        let is_same_model = wanted
             .iter()
-            .all(|word| word.is_empty() || found.contains(word))
-            && kind.memory >= self.gpu_memory / 10 * 9
+            .all(|word| word.is_empty() || found.contains(word));
+        is_same_model && kind.memory >= self.gpu_memory / 10 * 9
     }
 
     /// As in "A100 with 80 GiB".
@@ -50,29 +51,26 @@ impl Constraints {
 }
 
 impl Machine {
-    pub(crate) fn suits(&self, gpu: &GpuId, needs: &Constraints) -> bool {
-        !needs.names_a_gpu()
+    pub(crate) fn suits(&self, gpu: &GpuId, constraints: &Constraints) -> bool {
+        !constraints.names_a_gpu()
             || self
                 .gpu_kinds
                 .get(gpu)
-                .is_some_and(|kind| needs.accepts(kind))
+                .is_some_and(|kind| constraints.accepts(kind))
     }
 
     /// Whether it has that many GPUs of the right kind, in whatever state.
-    pub(crate) fn has_gpus(&self, count: u32, needs: &Constraints) -> bool {
-        self.gpus
-            .iter()
-            .filter(|gpu| self.suits(gpu, needs))
-            .count()
-            >= count.max(needs.names_a_gpu().into()) as usize
+    pub(crate) fn has_gpus(&self, count: u32, constraints: &Constraints) -> bool {
+        let suitable = self.gpus.iter().filter(|gpu| self.suits(gpu, constraints));
+        suitable.count() >= count.max(constraints.names_a_gpu().into()) as usize
     }
 
     /// As in "2 × Tesla T4 with 15 GiB".
     pub(crate) fn describe_gpus(&self) -> String {
         let mut counts = BTreeMap::<_, u32>::new();
-        self.gpu_kinds
-            .values()
-            .for_each(|kind| *counts.entry((&kind.model, kind.memory)).or_default() += 1);
+        for kind in self.gpu_kinds.values() {
+            *counts.entry((&kind.model, kind.memory)).or_default() += 1;
+        }
         let kinds = counts.iter().map(|((model, memory), count)| {
             format!("{count} × {model} with {}", text::bytes(*memory))
         });
@@ -108,12 +106,11 @@ impl Planner {
             .host
             .as_ref()
             .map_or(node, |host| &self.nodes[host]);
-        // To an agent, the runs of other nodes on its machine are strangers too.
-        let is_true = |it: &&WithheldGpu| it.is_broken || self.holder_of(node, gpu).is_none();
-        agent
-            .vanished
-            .get(gpu)
-            .or(agent.withheld.get(gpu).filter(is_true))
+        // An agent takes the runs of other nodes on its machine for foreign processes too.
+        let is_genuine =
+            |withheld: &&WithheldGpu| withheld.is_broken || self.holder_of(node, gpu).is_none();
+        let reported = agent.withheld.get(gpu).filter(is_genuine);
+        agent.vanished.get(gpu).or(reported)
     }
 
     pub(crate) fn holder_of(&self, node: &NodeEntry, gpu: &GpuId) -> Option<&NodeName> {
@@ -121,69 +118,81 @@ impl Planner {
             .get(&(node.machine_id()?.clone(), gpu.clone()))
     }
 
-    /// Those of the right kind that work, whoever has them.
-    pub(crate) fn sound_gpus<'a>(
+    /// The GPUs of the right kind that are not broken, whether they are taken or free.
+    pub(crate) fn healthy_gpus<'a>(
         &'a self,
         node: &'a NodeEntry,
-        needs: &'a Constraints,
+        constraints: &'a Constraints,
     ) -> impl Iterator<Item = &'a GpuId> {
-        let is_sound = move |gpu: &&GpuId| self.withheld(node, gpu).is_none_or(|it| !it.is_broken);
+        let is_healthy = move |gpu: &&GpuId| {
+            self.withheld(node, gpu)
+                .is_none_or(|withheld| !withheld.is_broken)
+        };
         let suitable = move |machine: &'a Machine| {
             machine
                 .gpus
                 .iter()
-                .filter(move |gpu| machine.suits(gpu, needs))
+                .filter(move |gpu| machine.suits(gpu, constraints))
         };
         node.record
             .machine
             .iter()
             .flat_map(suitable)
-            .filter(is_sound)
+            .filter(is_healthy)
     }
 
     /// A node that has not connected yet gets the benefit of the doubt.
-    pub(crate) fn has_sound_gpus(&self, node: &NodeEntry, count: u32, needs: &Constraints) -> bool {
-        let count = count.max(needs.names_a_gpu().into()) as usize;
-        node.record.machine.is_none() || self.sound_gpus(node, needs).take(count).count() == count
+    pub(crate) fn has_healthy_gpus(
+        &self,
+        node: &NodeEntry,
+        count: u32,
+        constraints: &Constraints,
+    ) -> bool {
+        let count = count.max(constraints.names_a_gpu().into()) as usize;
+        node.record.machine.is_none()
+            || self.healthy_gpus(node, constraints).take(count).count() == count
     }
 
     pub(crate) fn free_gpus<'a>(
         &'a self,
         node: &'a NodeEntry,
-        needs: &'a Constraints,
+        constraints: &'a Constraints,
     ) -> impl Iterator<Item = &'a GpuId> {
         let is_free = move |gpu: &&GpuId| {
             self.holder_of(node, gpu).is_none() && self.withheld(node, gpu).is_none()
         };
-        self.sound_gpus(node, needs).filter(is_free)
+        self.healthy_gpus(node, constraints).filter(is_free)
     }
 
-    /// The GPUs for a request that fits `room`, which is on the node's machine. Other ranks have `chosen` some.
+    /// The GPUs for a request that fits `free_capacity` on the node's machine. Other ranks already
+    /// have the `chosen` ones.
     pub(crate) fn pick_gpus(
         &self,
         node: &NodeEntry,
-        room: &FreeCapacity,
-        (request, needs): (Request, &Constraints),
+        free_capacity: &FreeCapacity,
+        request: Request,
+        constraints: &Constraints,
         chosen: &[(MachineId, GpuId)],
     ) -> Option<Vec<GpuId>> {
-        let joinable = room
-            .joinable(request)
-            .filter(|gpu| self.sound_gpus(node, needs).any(|sound| sound == *gpu));
-        if let Some(fullest) = joinable.max_by_key(|gpu| room.shared[*gpu]) {
+        let joinable = free_capacity.joinable(request).filter(|gpu| {
+            self.healthy_gpus(node, constraints)
+                .any(|healthy| healthy == *gpu)
+        });
+        if let Some(fullest) = joinable.max_by_key(|gpu| free_capacity.shared[*gpu]) {
             return Some(vec![fullest.clone()]);
         }
-        let count = request.need(room.capacity).gpus;
+        let count = request.need(free_capacity.capacity).gpus;
         let is_left = |gpu: &&GpuId| {
             !chosen
                 .iter()
-                .any(|(on, other)| Some(on) == node.machine_id() && other == *gpu)
+                .any(|(machine, other)| Some(machine) == node.machine_id() && other == *gpu)
         };
         let picked: Vec<_> = self
-            .free_gpus(node, needs)
+            .free_gpus(node, constraints)
             .filter(is_left)
             .take(count as usize)
             .cloned()
             .collect();
-        (count <= room.free.gpus && picked.len() == count as usize).then_some(picked)
+        (count <= free_capacity.free.gpus && picked.len() == count as usize).then_some(picked)
     }
 }

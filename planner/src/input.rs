@@ -26,7 +26,8 @@ pub enum Input {
         timeout_seconds: Option<u64>,
         child_of: Option<ChildOf>,
     },
-    /// A run with no attempts, which lasts until it is concluded. One that is `refused` fails at once, for that reason.
+    /// A run with no attempts, which lasts until it is concluded. If `refused` is set, it fails at
+    /// once with that reason.
     SubmitControlled {
         name: RunName,
         compute: ComputeName,
@@ -40,14 +41,14 @@ pub enum Input {
         status: RunStatus,
         reason: String,
     },
-    /// With all that descends from it.
+    /// Cancels the run and all its descendants.
     Cancel(RunId),
-    /// The same, for a reason that the run will give.
+    /// Like [`Input::Cancel`], with the reason that the run will show.
     CancelWithReason {
         run: RunId,
         reason: String,
     },
-    /// Stops its live attempt, and queues it again.
+    /// Stops the run's live attempt, and queues the run again.
     Preempt(RunId),
     PutCompute {
         name: ComputeName,
@@ -60,7 +61,7 @@ pub enum Input {
         compute: ComputeName,
         machine: Machine,
     },
-    /// Takes a machine out of an attached compute. With `force`, also from under its runs.
+    /// Takes a machine out of an attached compute. With `force`, even if it has live runs.
     RemoveNode {
         node: NodeName,
         compute: ComputeName,
@@ -127,7 +128,7 @@ pub enum Input {
     ClockJumped {
         millis: i64,
     },
-    /// The scheduler could hear nothing for so long.
+    /// The scheduler was paused for this long, and could receive no messages.
     Paused {
         millis: i64,
     },
@@ -137,7 +138,7 @@ pub enum Input {
     },
 }
 
-/// An agent's word on one rank of an attempt.
+/// An agent's report on one rank of an attempt.
 #[derive(Clone, Debug)]
 pub struct Report {
     pub run: RunId,
@@ -150,7 +151,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// Of rank 0, with nothing more to say.
+    /// A report on rank 0 that has only a phase.
     pub fn new(run: RunId, attempt: u32, phase: Phase) -> Self {
         Self {
             run,

@@ -12,13 +12,13 @@ mod builds;
 mod changes;
 mod clock;
 mod compute;
+mod constraints;
 mod explain;
 mod fair_share;
 mod fit;
 mod gpus;
 mod ids;
 mod input;
-mod needs;
 mod node;
 mod node_health;
 mod node_index;
@@ -54,6 +54,7 @@ pub use crate::{
     attempt::{Attempt, FailureKind, Interruption, Rank},
     changes::{Changes, Effect, LostNode},
     compute::{Compute, Policy, Pool, ProviderFailure},
+    constraints::Constraints,
     fair_share::{Account, UserView},
     fit::{Capacity, Request},
     gpus::GpuKind,
@@ -62,7 +63,6 @@ pub use crate::{
         SessionId, Timestamp, UserName,
     },
     input::{Input, Refusal, Report},
-    needs::Constraints,
     node::{Abandoned, Machine, Node, NodeState},
     pods::{PendingCause, PendingReason, PodBinding, PodEvent, Pods},
     quotas::Quota,
@@ -71,11 +71,8 @@ pub use crate::{
     views::{ComputeView, NodeView},
 };
 use crate::{
-    changes::Dirty,
-    compute::ComputeEntry,
-    fair_share::AccountEntry,
-    node_index::NodeIndex,
-    timers::{Timer, Timers},
+    changes::Dirty, compute::ComputeEntry, fair_share::AccountEntry, node_index::NodeIndex,
+    timers::Timers,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +80,7 @@ pub struct Settings {
     pub node_lost_after_seconds: u64,
     pub node_start_timeout_seconds: u64,
     pub build_timeout_seconds: u64,
-    /// How long storing an attempt's results may make no headway.
+    /// How long storing an attempt's results may make no progress.
     pub finalize_timeout_seconds: u64,
     /// How many attempts a run gets when the platform fails it.
     pub max_attempts: u32,
@@ -132,14 +129,14 @@ pub struct Planner {
     /// Set by [`Input::Halt`]: nothing more is placed, and nodes go as they fall idle.
     halting: bool,
 
-    // All that follows is derived from the above.
+    // The remaining fields are derived from those above.
     /// The build that is under way for an environment on a machine.
     builds: BTreeMap<(MachineId, EnvironmentKey), RunId>,
     /// The command runs that use each environment that needs building.
     environment_users: BTreeMap<EnvironmentKey, BTreeSet<RunId>>,
-    /// Each live child, after its parent.
+    /// A (parent, child) pair for each live child run.
     children: BTreeSet<(RunId, RunId)>,
-    /// With the node that has each, wholly or in fractions.
+    /// The node that uses each taken GPU, wholly or in fractions.
     taken_gpus: BTreeMap<(MachineId, GpuId), NodeName>,
     /// How many ranks of spot runs are on nodes.
     spot_ranks: usize,
@@ -170,6 +167,7 @@ impl Planner {
             timers: Timers::default(),
             dirty: Dirty::default(),
         };
+
         for compute in snapshot.computes {
             planner.dirty.to_schedule.insert(compute.name.clone());
             planner
@@ -194,14 +192,18 @@ impl Planner {
         RunId(self.counters.runs + 1)
     }
 
-    /// For a run that is none of the planner's business. The caller stores the next decision's counters with it.
+    /// Takes an id for a run that the planner does not manage. The caller stores the next decision's counters with it.
     pub fn take_run_id(&mut self) -> RunId {
         self.counters.runs += 1;
         RunId(self.counters.runs)
     }
 
-    /// A refusal changes nothing.
+    /// A refused input changes nothing.
     pub fn apply(&mut self, now: Timestamp, input: Input) -> Result<(), Refusal> {
+        if self.is_from_stale_session(&input) {
+            return Ok(());
+        }
+
         match input {
             Input::Submit {
                 name,
@@ -214,23 +216,16 @@ impl Planner {
                 timeout_seconds,
                 child_of,
             } => {
-                self.check_parent(child_of.as_ref())?;
-                self.check_submit(compute.clone(), request, &needs, &terms)?;
-                let is_lone = self.computes[&compute]
-                    .user_usages
-                    .get(&terms.owner)
-                    .is_none_or(|it| it.live == 0);
-                let run = Run::new(self.next_run_id(), name, compute, RunKind::Command(request));
-                self.admit(Run {
+                let run = Run {
                     needs,
                     terms,
-                    is_lone,
                     uses,
                     environment,
                     timeout_seconds,
                     child_of,
-                    ..run
-                });
+                    ..Run::new(self.next_run_id(), name, compute, RunKind::Command(request))
+                };
+                self.submit_command(run, request)?;
             }
             Input::SubmitControlled {
                 name,
@@ -239,19 +234,12 @@ impl Planner {
                 reuses,
                 refused,
             } => {
-                self.check_parent(child_of.as_ref())?;
-                let id = self.next_run_id();
-                self.admit(Run {
+                let kind = RunKind::Controlled { reuses };
+                let run = Run {
                     child_of,
-                    ..Run::new(id, name, compute, RunKind::Controlled { reuses })
-                });
-                if let Some(reason) = refused {
-                    self.end_run(
-                        now,
-                        id,
-                        End::new(now, runyard_proto::RunStatus::Failed, reason),
-                    );
-                }
+                    ..Run::new(self.next_run_id(), name, compute, kind)
+                };
+                self.submit_controlled(now, run, refused)?;
             }
             Input::Conclude {
                 run,
@@ -278,7 +266,7 @@ impl Planner {
                 compute,
                 drained,
             } => self.drain(node, compute, drained)?,
-            // What an agent says is said of its slices too.
+            // An agent's messages apply to its node's slices too.
             Input::Connected {
                 node,
                 session,
@@ -294,101 +282,83 @@ impl Planner {
                     self.reconcile_attempts(now, &node, &attempts);
                 }
             }
-            Input::Disconnected { node, session } if self.is_current(&node, session) => {
-                self.with_slices(&node)
-                    .iter()
-                    .for_each(|node| self.disconnect(now, node));
+            Input::Disconnected { node, .. } => {
+                for node in self.with_slices(&node) {
+                    self.disconnect(now, &node);
+                }
             }
-            Input::Readiness {
-                node,
-                session,
-                unready,
-            } if self.is_current(&node, session) => {
-                self.with_slices(&node)
-                    .iter()
-                    .for_each(|node| self.set_unready(node, unready.clone()));
+            Input::Readiness { node, unready, .. } => {
+                for node in self.with_slices(&node) {
+                    self.set_unready(&node, unready.clone());
+                }
             }
-            Input::Reported {
-                node,
-                session,
-                report,
-            } if self.is_current(&node, session) => {
-                self.with_slices(&node)
-                    .iter()
-                    .for_each(|node| self.report(now, node, report.clone()));
+            Input::Reported { node, report, .. } => {
+                for node in self.with_slices(&node) {
+                    self.report(now, &node, report.clone());
+                }
             }
-            Input::Folders {
-                node,
-                session,
-                folders,
-            } if self.is_current(&node, session) => {
-                self.with_slices(&node)
-                    .iter()
-                    .for_each(|node| self.set_folders(node, folders.clone()));
+            Input::Folders { node, folders, .. } => {
+                for node in self.with_slices(&node) {
+                    self.set_folders(&node, folders.clone());
+                }
             }
-            Input::Withheld {
-                node,
-                session,
-                withheld,
-            } if self.is_current(&node, session) => self.set_withheld(&node, withheld),
-            Input::Evicted { node, session } if self.is_current(&node, session) => {
-                self.evict(&node)
-            }
-            Input::Withheld { .. }
-            | Input::Evicted { .. }
-            | Input::Disconnected { .. }
-            | Input::Readiness { .. }
-            | Input::Folders { .. }
-            | Input::Reported { .. } => {}
+            Input::Withheld { node, withheld, .. } => self.set_withheld(&node, withheld),
+            Input::Evicted { node, .. } => self.evict(&node),
             Input::NodeFailedToStart { node, error } => self.fail_start(now, &node, error),
             Input::NodeVanished(node) => self.lose_if_unreachable(now, &node),
-            Input::Pod { node, news } => self.hear_of_pod(now, &node, news),
+            Input::Pod { node, news } => self.handle_pod_event(now, &node, news),
             Input::NodeDeleted(node) => self.forget_node(&node),
             Input::ClockJumped { millis } => self.follow_clock(millis),
-            Input::Paused { millis } => self.shift_silences(millis),
+            Input::Paused { millis } => self.postpone_timeouts(millis),
             Input::Halt { force } => self.halt(now, force)?,
         }
         Ok(())
     }
 
+    /// Whether the input is an agent's message from a session that has ended or been replaced.
+    fn is_from_stale_session(&self, input: &Input) -> bool {
+        match input {
+            Input::Disconnected { node, session }
+            | Input::Readiness { node, session, .. }
+            | Input::Reported { node, session, .. }
+            | Input::Folders { node, session, .. }
+            | Input::Withheld { node, session, .. }
+            | Input::Evicted { node, session } => !self.is_current(node, *session),
+            _ => false,
+        }
+    }
+
     /// Acts on passed deadlines, places runs, resizes computes, and hands over all that has changed.
     pub fn decide(&mut self, now: Timestamp) -> Changes {
         self.refresh_timers();
-        while let Some(timer) = self.timers.pop_due(now) {
-            match timer {
-                Timer::Run(run) => self.expire_run(now, run),
-                Timer::Stall(run) => self.give_up_finalizing(now, run),
-                Timer::Node(node) => self.expire_node(now, &node),
-                Timer::Quarantine(node) if self.nodes.contains_key(&node) => {
-                    self.set_rest(&node, None)
-                }
-                Timer::Quarantine(_) => {}
-                Timer::Compute(compute) => drop(self.dirty.to_schedule.insert(compute)),
-            }
-        }
+        self.fire_timers(now);
+
         // First, since removing a node can free GPUs for any compute.
         for compute in self.dirty.to_schedule.clone() {
             self.release_surplus(&compute);
         }
-        // The room of a slice that has idled out is free at once, for computes that were served before.
-        let mut has_new_room = true;
-        while std::mem::take(&mut has_new_room) {
+
+        // The capacity of a released slice is free at once, so computes that were already scheduled get another pass.
+        let mut has_new_capacity = true;
+        while has_new_capacity {
+            has_new_capacity = false;
             let sharers = self.share_machines(now);
             for compute in std::mem::take(&mut self.dirty.to_schedule) {
                 if !sharers.contains(&compute) && !self.has_pods(&compute) {
                     self.place_queued(now, std::slice::from_ref(&compute));
                 }
-                has_new_room |= self.resize(now, &compute);
+                has_new_capacity |= self.resize(now, &compute);
                 self.dirty.scheduled.insert(compute);
             }
         }
+
         // What scheduling itself touched is already accounted for.
         self.dirty.to_schedule.clear();
         self.refresh_timers();
         self.take_changes()
     }
 
-    /// Hands over what inputs have changed, and decides nothing. Its effects come again when it is next restored.
+    /// Hands over what inputs have changed, and decides nothing. The effects are repeated after the next restore.
     pub fn stand_still(&mut self) -> Changes {
         Changes {
             effects: Vec::new(),

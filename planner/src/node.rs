@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Capacity, Compute, ComputeName, GpuId, GpuKind, MachineId, NodeName, PendingReason, PodBinding,
-    Request, RunId, SessionId, Timestamp, fit::FreeCapacity, needs::NodeContents,
+    Request, RunId, SessionId, Timestamp, constraints::NodeContents, fit::FreeCapacity,
     node_health::NodeHealth,
 };
 
@@ -26,9 +26,9 @@ pub struct Node {
     pub host: Option<NodeName>,
     pub drained: bool,
     pub created_at: Option<Timestamp>,
-    /// Its compute's, when it was created.
+    /// Its compute's price when the node was created.
     pub price: Option<f64>,
-    /// Of a pod.
+    /// For a pod: the attempt that it was created for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub purpose: Option<PodBinding>,
 }
@@ -75,7 +75,7 @@ pub enum NodeState {
     },
     /// An attached machine that was silent for so long that its attempts were given up. It may connect again.
     Lost,
-    /// There is no way back from here.
+    /// The final state.
     Releasing {
         why: String,
     },
@@ -104,22 +104,22 @@ impl Machine {
 
 pub(crate) struct NodeEntry {
     pub record: Node,
-    /// As it was last handed over. Most runs come and go without changing it.
+    /// The record as it was last stored. Most runs come and go without changing it.
     pub stored: Option<Node>,
     pub session: Option<SessionId>,
-    /// The hello of an earlier one may arrive late, and would deny attempts that have started since.
+    /// The hello of an earlier session may arrive late, and would deny attempts that have started since.
     pub latest_session: Option<SessionId>,
     /// Why its agent can take no new work.
     pub unready: Option<String>,
     /// False for a provider's node until it can first take work.
     pub has_been_ready: bool,
-    /// Of a provider's node.
+    /// Set only for a provider's node.
     pub first_connected_at: Option<Timestamp>,
     /// Its machine is about to be taken away.
     pub is_evicted: bool,
-    /// Why its pod has no place yet.
-    pub hold: Option<PendingReason>,
-    /// These three are kept on the node that has the agent.
+    /// Why its pod is still pending.
+    pub pending_reason: Option<PendingReason>,
+    /// `withheld`, `vanished` and `health` are set on the node that has the agent, and not on its slices.
     pub withheld: BTreeMap<GpuId, WithheldGpu>,
     /// GPUs that the agent offered when the node was last empty, and no longer does.
     pub vanished: BTreeMap<GpuId, WithheldGpu>,
@@ -128,16 +128,16 @@ pub(crate) struct NodeEntry {
     pub quarantined_until: Option<Timestamp>,
     /// Runs of which a rank is here, builds included.
     pub runs: BTreeSet<RunId>,
-    /// Each has its capacity booked in `room`.
+    /// Each slice's capacity is booked in `free_capacity`.
     pub slices: BTreeSet<NodeName>,
-    pub room: FreeCapacity,
-    pub holdings: NodeContents,
+    pub free_capacity: FreeCapacity,
+    pub contents: NodeContents,
 }
 
 impl NodeEntry {
     pub fn new(record: Node) -> Self {
         Self {
-            room: FreeCapacity::empty(record.capacity),
+            free_capacity: FreeCapacity::empty(record.capacity),
             has_been_ready: !matches!(record.state, NodeState::Starting { .. }),
             record,
             stored: None,
@@ -146,14 +146,14 @@ impl NodeEntry {
             unready: None,
             first_connected_at: None,
             is_evicted: false,
-            hold: None,
+            pending_reason: None,
             withheld: BTreeMap::new(),
             vanished: BTreeMap::new(),
             health: NodeHealth::default(),
             quarantined_until: None,
             runs: BTreeSet::new(),
             slices: BTreeSet::new(),
-            holdings: NodeContents::default(),
+            contents: NodeContents::default(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! A node that fails every run is always free, and would eat a whole queue. It is rested instead.
+//! A node that fails every run is always free, and would eat a whole queue. It is quarantined instead.
 
 use runyard_proto::OutcomeKind;
 
@@ -12,7 +12,7 @@ const MAX_QUARANTINE_SECONDS: u64 = 6 * 3600;
 /// By how much a sibling must have outlived a failed run to show that the job itself can work.
 const SURVIVAL_SECONDS: u64 = 10;
 
-/// Since the node's last success. They are not stored: after a restart every node has another chance.
+/// The failures since the node's last success. They are not stored: after a restart every node has another chance.
 #[derive(Default)]
 pub(crate) struct NodeHealth {
     pub failures: u32,
@@ -22,46 +22,53 @@ pub(crate) struct NodeHealth {
 }
 
 impl Planner {
-    pub(crate) fn count_strike(
+    pub(crate) fn record_outcome(
         &mut self,
         now: Timestamp,
         id: RunId,
         node: &NodeName,
         kind: OutcomeKind,
     ) {
-        let (run, name) = (&self.runs[&id], self.nodes[node].agent().clone());
-        let is_of_platform = kind == OutcomeKind::PlatformFailure;
-        // Ranks fail for want of each other.
-        let is_failure =
-            is_of_platform || (kind == OutcomeKind::UserFailure && run.terms.nodes == 1);
-        let Some(agent) = self
-            .nodes
-            .get_mut(&name)
-            .filter(|_| run.request().is_some())
-        else {
+        let run = &self.runs[&id];
+        if run.request().is_none() {
+            return;
+        }
+        let name = self.nodes[node].agent().clone();
+        let Some(agent) = self.nodes.get_mut(&name) else {
             return;
         };
         if kind == OutcomeKind::Succeeded {
             let compute = agent.record.compute.clone();
             agent.health = NodeHealth::default();
             self.compute_mut(&compute).last_success = Some(now);
-        } else if is_failure {
-            agent.health.failures += 1;
-            agent.health.of_platform += u32::from(is_of_platform);
-            agent.health.since.get_or_insert(now);
-            if self.nodes[&name].quarantined_until.is_none() && self.is_to_blame(now, &name, run) {
-                let health = &mut self.node_mut(&name).health;
-                let seconds = FIRST_QUARANTINE_SECONDS
-                    .saturating_mul(2u64.saturating_pow(health.quarantines));
-                health.quarantines += 1;
-                self.set_rest(&name, Some(now.after(seconds.min(MAX_QUARANTINE_SECONDS))));
-            }
+            return;
+        }
+
+        let is_of_platform = kind == OutcomeKind::PlatformFailure;
+        // A rank of a multi-node run may fail only because a peer has.
+        let is_failure =
+            is_of_platform || (kind == OutcomeKind::UserFailure && run.terms.nodes == 1);
+        if !is_failure {
+            return;
+        }
+        agent.health.failures += 1;
+        agent.health.of_platform += u32::from(is_of_platform);
+        agent.health.since.get_or_insert(now);
+
+        if agent.quarantined_until.is_none() && self.should_quarantine(now, &name, run) {
+            let health = &mut self.node_mut(&name).health;
+            let seconds = FIRST_QUARANTINE_SECONDS
+                .saturating_mul(2u64.saturating_pow(health.quarantines))
+                .min(MAX_QUARANTINE_SECONDS);
+            health.quarantines += 1;
+            self.set_quarantine(&name, Some(now.after(seconds)));
         }
     }
 
     /// With no other machine to go to, failing with a reason is better than waiting.
-    fn is_to_blame(&self, now: Timestamp, name: &NodeName, failed: &Run) -> bool {
-        let (node, health) = (&self.nodes[name], &self.nodes[name].health);
+    fn should_quarantine(&self, now: Timestamp, name: &NodeName, failed: &Run) -> bool {
+        let node = &self.nodes[name];
+        let health = &node.health;
         let is_elsewhere = |other: &NodeName| self.nodes[other].machine_id() != node.machine_id();
         let has_alternative = || {
             self.nodes_of(&node.record.compute)
@@ -72,24 +79,25 @@ impl Planner {
         let survives = |sibling: &Run| {
             started_at(sibling)
                 .is_some_and(|at| at.seconds_until(now) > 2 * lasted + SURVIVAL_SECONDS)
-                && sibling
-                    .live_attempt()
-                    .is_some_and(|it| it.present().all(|(_, rank)| is_elsewhere(&rank.node)))
+                && sibling.live_attempt().is_some_and(|attempt| {
+                    attempt.present().all(|(_, rank)| is_elsewhere(&rank.node))
+                })
         };
         let others_succeed = || {
             self.computes[&node.record.compute].last_success > health.since
                 || failed
                     .child_of
                     .iter()
-                    .flat_map(|of| self.live_children(of.parent))
+                    .flat_map(|child_of| self.live_children(child_of.parent))
                     .any(survives)
         };
-        (health.of_platform >= PLATFORM_FAILURES
-            || (health.failures >= ANY_FAILURES && others_succeed()))
-            && has_alternative()
+
+        let is_faulty = health.of_platform >= PLATFORM_FAILURES
+            || (health.failures >= ANY_FAILURES && others_succeed());
+        is_faulty && has_alternative()
     }
 
-    pub(crate) fn set_rest(&mut self, name: &NodeName, until: Option<Timestamp>) {
+    pub(crate) fn set_quarantine(&mut self, name: &NodeName, until: Option<Timestamp>) {
         for name in self.with_slices(name) {
             self.node_mut(&name).quarantined_until = until;
         }

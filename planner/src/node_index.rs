@@ -1,4 +1,4 @@
-//! The nodes, with an index by free room, so that placing a run looks at few of them.
+//! The nodes, with an index by free capacity, so that placing a run looks at few of them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,47 +18,43 @@ pub(crate) struct NodeIndex {
 /// Each node's capacity, by its free CPUs and memory.
 type Level = BTreeMap<(u64, u64, NodeName), Capacity>;
 
-/// Of the nodes that take work, or are starting.
+/// Lists the nodes that take work, or are starting.
 #[derive(Default)]
 struct Index {
     /// By free GPUs, and whether the node is empty.
     levels: BTreeMap<(u32, bool), Level>,
-    /// Their free room does not say what they could take: they are starting, or have slices or shared GPUs.
+    /// Nodes whose free capacity does not say what they could take: they are starting, or have slices or shared GPUs.
     irregular: BTreeSet<NodeName>,
 }
 
 impl Index {
     fn set(&mut self, node: &NodeEntry, is_listed: bool) {
-        let (
-            name,
-            FreeCapacity {
-                capacity,
-                free,
-                shared,
-            },
-        ) = (node.record.name.clone(), &node.room);
         if !(node.takes_work() || node.is_starting()) {
             return;
         }
+        let name = node.record.name.clone();
+        let FreeCapacity {
+            capacity,
+            free,
+            shared,
+        } = &node.free_capacity;
         if node.is_starting() || !node.slices.is_empty() || !shared.is_empty() {
-            let _ = if is_listed {
-                self.irregular.insert(name)
+            if is_listed {
+                self.irregular.insert(name);
             } else {
-                self.irregular.remove(&name)
-            };
+                self.irregular.remove(&name);
+            }
             return;
         }
-        let (level, key) = (
-            self.levels
-                .entry((free.gpus, free == capacity))
-                .or_default(),
-            (free.cpu_millis, free.memory, name),
-        );
-        let _ = if is_listed {
-            level.insert(key, *capacity)
+
+        let is_empty = free == capacity;
+        let level = self.levels.entry((free.gpus, is_empty)).or_default();
+        let key = (free.cpu_millis, free.memory, name);
+        if is_listed {
+            level.insert(key, *capacity);
         } else {
-            level.remove(&key)
-        };
+            level.remove(&key);
+        }
     }
 }
 
@@ -73,9 +69,8 @@ impl Deref for NodeIndex {
 impl NodeIndex {
     pub fn get_mut(&mut self, name: &NodeName) -> Option<&mut NodeEntry> {
         let node = self.nodes.get_mut(name)?;
-        if self.stale.insert(name.clone())
-            && let Some(index) = self.indexes.get_mut(&node.record.compute)
-        {
+        let was_indexed = self.stale.insert(name.clone());
+        if was_indexed && let Some(index) = self.indexes.get_mut(&node.record.compute) {
             index.set(node, false);
         }
         Some(node)
@@ -93,19 +88,16 @@ impl NodeIndex {
     }
 
     pub fn refresh(&mut self) {
-        for node in std::mem::take(&mut self.stale)
-            .iter()
-            .filter_map(|name| self.nodes.get(name))
-        {
-            self.indexes
-                .entry(node.record.compute.clone())
-                .or_default()
-                .set(node, true);
+        for name in std::mem::take(&mut self.stale) {
+            if let Some(node) = self.nodes.get(&name) {
+                let index = self.indexes.entry(node.record.compute.clone()).or_default();
+                index.set(node, true);
+            }
         }
     }
 
-    /// Every node that takes work and has room for the request, the fullest first, and some that may not.
-    pub fn with_room(
+    /// Every node that takes work and has capacity for the request, the fullest first, and some that may not.
+    pub fn with_capacity_for(
         &self,
         compute: &ComputeName,
         request: Request,
@@ -119,24 +111,26 @@ impl NodeIndex {
         let levels = self
             .index(compute)
             .into_iter()
-            .flat_map(move |index| index.levels.range((gpus, false)..));
-        let levels =
-            levels.filter(move |((_, is_empty), _)| *is_empty || request != Request::WholeNode);
-        let least = (cpu_millis, 0, NodeName::from(""));
+            .flat_map(move |index| index.levels.range((gpus, false)..))
+            .filter(move |((_, is_empty), _)| *is_empty || request != Request::WholeNode);
+        let start = (cpu_millis, 0, NodeName::from(""));
         let regular = levels.flat_map(move |(&(gpus, _), level)| {
-            level
-                .range(&least..)
-                .filter_map(move |(&(cpu_millis, memory, ref name), capacity)| {
-                    let room = FreeCapacity {
-                        free: Capacity {
-                            cpu_millis,
-                            memory,
-                            gpus,
-                        },
-                        ..FreeCapacity::empty(*capacity)
-                    };
-                    room.fit(request).is_ok().then(|| &self.nodes[name])
-                })
+            level.range(&start..).filter_map(move |(key, capacity)| {
+                let &(cpu_millis, memory, ref name) = key;
+                let free = Capacity {
+                    cpu_millis,
+                    memory,
+                    gpus,
+                };
+                let free_capacity = FreeCapacity {
+                    free,
+                    ..FreeCapacity::empty(*capacity)
+                };
+                free_capacity
+                    .fit(request)
+                    .is_ok()
+                    .then(|| &self.nodes[name])
+            })
         });
         self.irregular(compute).chain(regular)
     }

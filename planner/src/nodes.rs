@@ -1,26 +1,48 @@
-//! A node's life, from its creation to the provider's word that it is gone.
+//! A node's life, from its creation until the provider confirms that it is gone.
 
 use runyard_proto::{WithheldGpu, text};
 
 use crate::{
-    ComputeName, Effect, LostNode, Machine, Node, NodeName, NodeState, Planner, ProviderFailure,
-    Refusal, SessionId, Timestamp, fit::FreeCapacity, node::NodeEntry,
+    Capacity, ComputeName, Effect, LostNode, Machine, Node, NodeName, NodeState, Planner,
+    ProviderFailure, Refusal, SessionId, Timestamp, fit::FreeCapacity, node::NodeEntry,
 };
 
 const MAX_BACKOFF_SECONDS: u64 = 300;
 
+impl NodeEntry {
+    /// Takes in the machine that a connecting agent describes. `size` is the compute's.
+    fn update_machine(&mut self, now: Timestamp, machine: Machine, size: Capacity) {
+        // Shares were booked against the old figures, so a node that is in use keeps them.
+        if self.is_used() {
+            let gone = WithheldGpu {
+                reason: "is no longer offered by the agent".into(),
+                is_broken: true,
+            };
+            let known = self.record.machine.iter().flat_map(|known| &known.gpus);
+            self.vanished = known
+                .filter(|gpu| !machine.gpus.contains(gpu))
+                .map(|gpu| (gpu.clone(), gone.clone()))
+                .collect();
+            return;
+        }
+
+        self.vanished.clear();
+        // A pod's agent is in a container of its own, and cannot see the resources of the job's container.
+        if self.record.purpose.is_none() {
+            self.record.capacity = machine.capacity_within(size);
+        }
+        self.free_capacity = FreeCapacity::empty(self.record.capacity);
+        self.record.machine = Some(machine);
+        self.record.idle_since.get_or_insert(now);
+    }
+}
+
 impl Planner {
     pub(crate) fn create_node(&mut self, now: Timestamp, compute: &ComputeName) {
         let name = self.next_node_name(compute);
-        self.restore_node(
-            now,
-            Node::new(
-                now,
-                name,
-                &self.computes[compute].record,
-                NodeState::Starting { since: now },
-            ),
-        );
+        let state = NodeState::Starting { since: now };
+        let node = Node::new(now, name, &self.computes[compute].record, state);
+        self.restore_node(now, node);
     }
 
     pub(crate) fn next_node_name(&mut self, compute: &ComputeName) -> NodeName {
@@ -28,12 +50,12 @@ impl Planner {
         self.free_node_name(&format!("{compute}-{}", self.counters.nodes))
     }
 
-    /// A slice comes after its host.
+    /// A slice must be restored after its host.
     pub(crate) fn restore_node(&mut self, now: Timestamp, mut node: Node) {
         node.created_at.get_or_insert(now);
         if let Some(host) = node.host.as_ref().and_then(|host| self.nodes.get_mut(host)) {
             host.slices.insert(node.name.clone());
-            host.room.take(node.capacity.as_share());
+            host.free_capacity.take(node.capacity.as_share());
         }
         let compute = self.compute_mut(&node.compute);
         compute.nodes.insert(node.name.clone());
@@ -57,8 +79,10 @@ impl Planner {
                 });
             }
         }
+
         self.dirty.node(&node);
-        let (name, abandoned) = (node.name.clone(), node.abandoned.clone());
+        let name = node.name.clone();
+        let abandoned = node.abandoned.clone();
         self.nodes.insert(NodeEntry::new(node));
         for attempt in abandoned {
             self.book(&name, attempt.request, &attempt.gpus);
@@ -84,53 +108,40 @@ impl Planner {
         if node.latest_session >= Some(session) {
             return Err(Refusal::StaleSession(name.clone()));
         }
-        let (first_time, is_pod) = (node.is_starting(), node.record.purpose.is_some());
+
+        let first_time = node.is_starting();
+        let is_pod = node.record.purpose.is_some();
         let size = self.computes[&node.record.compute]
             .record
             .policy
             .node_capacity;
-        // A job that takes the whole node would otherwise run without them, in silence and at their price.
+        // A job that takes the whole node would otherwise silently run without the GPUs that it pays for.
         if first_time && size.gpus != u32::MAX && machine.gpus.len() < size.gpus as usize {
-            let (found, wanted) = (text::counted(machine.gpus.len(), "GPU"), size.gpus);
-            self.fail_start(
-                now,
-                name,
-                format!("{name} found {found}, and its size has {wanted}; check the NVIDIA driver in its image"),
+            let found = text::counted(machine.gpus.len(), "GPU");
+            let wanted = size.gpus;
+            let error = format!(
+                "{name} found {found}, and its size has {wanted}; check the NVIDIA driver in its image"
             );
+            self.fail_start(now, name, error);
             return Ok(());
         }
-        (node.session, node.latest_session) = (Some(session), Some(session));
+
+        node.session = Some(session);
+        node.latest_session = Some(session);
         node.record.state = NodeState::Connected;
-        node.first_connected_at = node.first_connected_at.or(first_time.then_some(now));
-        let known = node.record.machine.iter().flat_map(|known| &known.gpus);
-        let gone = WithheldGpu {
-            reason: "is no longer offered by the agent".into(),
-            is_broken: true,
-        };
-        node.vanished = known
-            .filter(|gpu| !machine.gpus.contains(gpu))
-            .map(|gpu| (gpu.clone(), gone.clone()))
-            .collect();
-        // Shares were booked against the old figures.
-        if !node.is_used() {
-            node.vanished.clear();
-            // A pod's agent is in a container of its own, and sees nothing of what the job's has.
-            node.record.capacity = if is_pod {
-                node.record.capacity
-            } else {
-                machine.capacity_within(size)
-            };
-            node.room = FreeCapacity::empty(node.record.capacity);
-            node.record.machine = Some(machine);
-            node.record.idle_since.get_or_insert(now);
+        if first_time {
+            node.first_connected_at.get_or_insert(now);
         }
+        node.update_machine(now, machine, size);
         self.dirty.node(&node.record);
+
         if first_time && !is_pod {
             self.fail_oversized(now, name);
         }
         for slice in self.nodes[name].slices.clone() {
             let slice = self.node_mut(&slice);
-            (slice.session, slice.record.state) = (Some(session), NodeState::Connected);
+            slice.session = Some(session);
+            slice.record.state = NodeState::Connected;
         }
         Ok(())
     }
@@ -149,7 +160,8 @@ impl Planner {
         }
         node.has_been_ready = true;
         let compute = node.record.compute.clone();
-        if self.compute_mut(&compute).record.failure.take().is_some() {
+        let cleared_failure = self.compute_mut(&compute).record.failure.take();
+        if cleared_failure.is_some() {
             self.dirty.compute(&compute);
         }
     }
@@ -163,11 +175,8 @@ impl Planner {
                 } else {
                     ""
                 };
-                self.fail_start(
-                    now,
-                    name,
-                    format!("the agent of {name} did not connect within {limit}{hint}"),
-                );
+                let error = format!("the agent of {name} did not connect within {limit}{hint}");
+                self.fail_start(now, name, error);
             }
             Some(NodeState::Unreachable { .. }) => {
                 let limit = text::seconds(self.settings.node_lost_after_seconds);
@@ -183,7 +192,7 @@ impl Planner {
             .unwrap_or(self.settings.node_start_timeout_seconds)
     }
 
-    /// With its slices.
+    /// Drains or resumes the node and its slices. Either ends a quarantine.
     pub(crate) fn drain(
         &mut self,
         name: NodeName,
@@ -202,8 +211,9 @@ impl Planner {
         }
         for name in self.with_slices(&name) {
             let node = self.node_mut(&name);
-            (node.record.drained, node.quarantined_until, node.health) =
-                (drained, None, Default::default());
+            node.record.drained = drained;
+            node.quarantined_until = None;
+            node.health = Default::default();
         }
         Ok(())
     }
@@ -243,10 +253,8 @@ impl Planner {
     }
 
     pub(crate) fn lose_node(&mut self, now: Timestamp, name: &NodeName, why: &str) {
-        let (runs, before) = (
-            self.nodes[name].runs.iter().copied().collect(),
-            self.nodes[name].record.abandoned.len(),
-        );
+        let runs = self.nodes[name].runs.iter().copied().collect();
+        let abandoned_before = self.nodes[name].record.abandoned.len();
         self.lose_attempts(now, name, runs, &format!("Node {name} was lost: {why}."));
         let Node { compute, host, .. } = &self.nodes[name].record;
         if host.is_none() {
@@ -257,24 +265,23 @@ impl Planner {
             });
         }
         if self.provider_of(name).is_some() {
-            return self.release(name, why);
+            self.release(name, why);
+            return;
         }
         let node = &mut self.node_mut(name).record;
         node.state = NodeState::Lost;
-        node.abandoned[before..]
-            .iter_mut()
-            .for_each(|attempt| attempt.may_return = true);
+        for attempt in &mut node.abandoned[abandoned_before..] {
+            attempt.may_return = true;
+        }
     }
 
     /// `None` for an attached machine or a slice of one.
     pub(crate) fn provider_of(&self, name: &NodeName) -> Option<&String> {
-        self.policy_of(name)
-            .provider
-            .as_ref()
-            .filter(|_| self.nodes[name].record.host.is_none())
+        let provider = self.policy_of(name).provider.as_ref()?;
+        self.nodes[name].record.host.is_none().then_some(provider)
     }
 
-    /// Neither the node nor its slices may have runs. One that no provider made is only forgotten.
+    /// Neither the node nor its slices may have runs. A node that no provider made is only forgotten.
     pub(crate) fn release(&mut self, name: &NodeName, why: &str) {
         for slice in self.nodes[name].slices.clone() {
             self.release(&slice, why);

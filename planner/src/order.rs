@@ -1,4 +1,4 @@
-//! The order in which waiting runs are offered room.
+//! The order in which waiting runs are offered capacity.
 
 use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc};
 
@@ -6,7 +6,7 @@ use runyard_proto::Priority;
 
 use crate::{ComputeName, Planner, Run, RunId, Timestamp, queue::Group};
 
-/// The least goes first.
+/// The run with the smallest key goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct QueueKey {
     pub class: Class,
@@ -32,7 +32,8 @@ pub(crate) enum Claim {
     },
 }
 
-/// A walk through some computes' queues. Unless a run is [served](Self::go_on), the rest of its group is passed over.
+/// A walk through some computes' queues. The rest of a run's group is skipped unless
+/// [`Self::continue_group`] is called.
 pub(crate) struct QueueIter(BinaryHeap<Reverse<(QueueKey, ComputeName, Arc<Group>)>>);
 
 impl QueueIter {
@@ -44,11 +45,8 @@ impl QueueIter {
         let mut heap = BinaryHeap::new();
         for compute in computes {
             for (group, runs) in planner.computes[compute].queue.groups() {
-                heap.push(Reverse((
-                    planner.turn(now, compute, group, runs[0]),
-                    compute.clone(),
-                    group.clone(),
-                )));
+                let key = planner.queue_key(now, compute, group, runs[0]);
+                heap.push(Reverse((key, compute.clone(), group.clone())));
             }
         }
         Self(heap)
@@ -56,30 +54,33 @@ impl QueueIter {
 
     pub fn next(&mut self, planner: &Planner, now: Timestamp) -> Option<(RunId, Arc<Group>)> {
         loop {
-            let Reverse((turn, compute, group)) = self.0.pop()?;
-            // Its owner may have been given something since.
-            let current = planner.turn(now, &compute, &group, turn.run);
-            if current <= turn {
-                return Some((turn.run, group));
+            let Reverse((key, compute, group)) = self.0.pop()?;
+            // The owner's score may have risen since the key was computed.
+            let current = planner.queue_key(now, &compute, &group, key.run);
+            if current <= key {
+                return Some((key.run, group));
             }
             self.0.push(Reverse((current, compute, group)));
         }
     }
 
-    pub fn go_on(&mut self, planner: &Planner, now: Timestamp, served: RunId, group: Arc<Group>) {
+    pub fn continue_group(
+        &mut self,
+        planner: &Planner,
+        now: Timestamp,
+        served: RunId,
+        group: Arc<Group>,
+    ) {
         let compute = &planner.runs[&served].compute;
         if let Some(next) = planner.computes[compute].queue.next_in(&group, served) {
-            self.0.push(Reverse((
-                planner.turn(now, compute, &group, next),
-                compute.clone(),
-                group,
-            )));
+            let key = planner.queue_key(now, compute, &group, next);
+            self.0.push(Reverse((key, compute.clone(), group)));
         }
     }
 }
 
 impl Planner {
-    pub(crate) fn turn(
+    pub(crate) fn queue_key(
         &self,
         now: Timestamp,
         compute: &ComputeName,
@@ -107,56 +108,42 @@ impl Planner {
         group: &Group,
         run: RunId,
     ) -> Option<Timestamp> {
-        let (_, since) = self.computes[compute]
-            .queue
-            .fronts
-            .get(&group.owner)
-            .filter(|(front, _)| *front == run)?;
-        Some(since.after(self.settings.queue_patience_seconds))
+        let (front, since) = self.computes[compute].queue.fronts.get(&group.owner)?;
+        (*front == run).then(|| since.after(self.settings.queue_patience_seconds))
     }
 
-    /// An attempt has ended. Its equals are being served, however long each of them runs, and are not overdue.
+    /// Called when an attempt has ended. The owner's runs of the same group are making progress, however long each of
+    /// them takes, so they are not overdue.
     pub(crate) fn note_turnover(&mut self, now: Timestamp, id: RunId) {
         let run = &self.runs[&id];
-        let Some(queue) = self
-            .computes
-            .get_mut(&run.compute)
-            .map(|entry| &mut entry.queue)
-        else {
+        let Some(entry) = self.computes.get_mut(&run.compute) else {
             return;
         };
-        let Some((front, since)) = queue.fronts.get_mut(&run.terms.owner) else {
+        let Some((front, since)) = entry.queue.fronts.get_mut(&run.terms.owner) else {
             return;
         };
-        let likeness = |run: &Run| {
+        let group_of = |run: &Run| {
             run.group().map(|group| Group {
                 is_lone: false,
                 ..group
             })
         };
-        if self.runs.get(front).and_then(|front| likeness(front)) == likeness(run) {
+        if self.runs.get(front).and_then(|front| group_of(front)) == group_of(run) {
             *since = now;
         }
     }
 
-    /// From 1, if nobody's use changes.
+    /// The run's position in its queue, counted from 1, if nobody's usage changes.
     pub(crate) fn place_of(&self, now: Timestamp, run: &Run, group: &Group) -> usize {
-        let own = self.turn(now, &run.compute, group, run.id);
-        let ahead = self.computes[&run.compute]
-            .queue
-            .groups()
-            .map(|(group, runs)| {
-                // Only a group's first run can be overdue or the head. The rest differ in their ages alone.
-                let [first, last] =
-                    [0, runs.len() - 1].map(|at| self.turn(now, &run.compute, group, runs[at]));
-                runs.partition_point(|other| {
-                    QueueKey {
-                        run: *other,
-                        ..last
-                    } < own
-                })
-                .max((first < own).into())
-            });
-        1 + ahead.sum::<usize>()
+        let own = self.queue_key(now, &run.compute, group, run.id);
+        let mut place = 1;
+        for (group, runs) in self.computes[&run.compute].queue.groups() {
+            // Only a group's first run can be overdue or the head. The rest differ in their ages alone.
+            let first = self.queue_key(now, &run.compute, group, runs[0]);
+            let last = self.queue_key(now, &run.compute, group, runs[runs.len() - 1]);
+            let ahead = runs.partition_point(|&run| QueueKey { run, ..last } < own);
+            place += ahead.max(usize::from(first < own));
+        }
+        place
     }
 }

@@ -6,15 +6,13 @@ use crate::{ChildOf, End, Planner, Refusal, Run, RunId, Stop, Timestamp};
 
 impl Planner {
     pub(crate) fn check_parent(&self, child_of: Option<&ChildOf>) -> Result<(), Refusal> {
-        let takes_children = |of: &ChildOf| {
-            self.runs
-                .get(&of.parent)
-                .is_some_and(|run| run.is_controlled() && run.stop.is_none())
+        let Some(child_of) = child_of else {
+            return Ok(());
         };
-        child_of
-            .is_none_or(takes_children)
-            .then_some(())
-            .ok_or(Refusal::ParentEnding)
+        match self.run(child_of.parent) {
+            Some(parent) if parent.is_controlled() && parent.stop.is_none() => Ok(()),
+            _ => Err(Refusal::ParentEnding),
+        }
     }
 
     pub fn live_children(&self, parent: RunId) -> impl Iterator<Item = &Run> {
@@ -27,10 +25,10 @@ impl Planner {
         self.runs[&run]
             .child_of
             .as_ref()
-            .map_or(run, |of| self.root_of(of.parent))
+            .map_or(run, |child_of| self.root_of(child_of.parent))
     }
 
-    /// With all that descends from it.
+    /// Cancels the run and all its descendants.
     pub(crate) fn cancel(&mut self, now: Timestamp, id: RunId, dismissal: Option<String>) {
         // A run past its time limit may wait hours for its results, and a cancelled one does not.
         if self
@@ -45,14 +43,12 @@ impl Planner {
         let reason = format!("Canceled with its parent, {}.", run.name);
         self.run_mut(id).dismissal = dismissal;
         if !self.runs[&id].is_controlled() {
-            return self.stop_run(now, id, Stop::Cancel);
+            self.stop_run(now, id, Stop::Cancel);
+            return;
         }
         self.run_mut(id).stop = Some(Stop::Cancel);
-        for child in self
-            .live_children(id)
-            .map(|child| child.id)
-            .collect::<Vec<_>>()
-        {
+        let children: Vec<_> = self.live_children(id).map(|child| child.id).collect();
+        for child in children {
             self.cancel(now, child, Some(reason.clone()));
         }
     }
@@ -68,16 +64,15 @@ impl Planner {
             return Ok(());
         };
         self.refuse_if_any(self.live_children(id).map(|child| child.id))?;
-        let reason = run
-            .dismissal
-            .clone()
-            .filter(|_| status == RunStatus::Canceled)
-            .unwrap_or(reason);
+        let reason = match &run.dismissal {
+            Some(dismissal) if status == RunStatus::Canceled => dismissal.clone(),
+            _ => reason,
+        };
         self.end_run(now, id, End::new(now, status, reason));
         Ok(())
     }
 
-    /// If nothing below it runs, the first thing that waits says why. Otherwise it is empty.
+    /// The reason of the first descendant that waits. Empty if any descendant is running.
     pub(crate) fn explain_controlled(&self, now: Timestamp, run: &Run) -> String {
         if run.stop.is_some() {
             let names = text::some_of(self.live_children(run.id).map(|child| child.name.as_str()));
@@ -92,27 +87,28 @@ impl Planner {
             .unwrap_or_default()
     }
 
-    /// The oldest of the run and those below it that waits, unless one of them runs.
+    /// The oldest waiting run among `run` and its descendants. `None` if one of them is running.
     fn first_waiting<'a>(&'a self, run: &'a Run) -> Option<&'a Run> {
-        let (mut unvisited, mut waiting) = (vec![run], None::<&Run>);
+        let mut unvisited = vec![run];
+        let mut oldest: Option<&Run> = None;
         while let Some(run) = unvisited.pop() {
-            match run.status() {
-                _ if run.is_controlled() => unvisited.extend(self.live_children(run.id)),
-                RunStatus::Queued | RunStatus::Preparing => {
-                    waiting = waiting.filter(|first| first.id < run.id).or(Some(run))
-                }
-                _ => return None,
+            if run.is_controlled() {
+                unvisited.extend(self.live_children(run.id));
+            } else if !matches!(run.status(), RunStatus::Queued | RunStatus::Preparing) {
+                return None;
+            } else if oldest.is_none_or(|oldest| run.id < oldest.id) {
+                oldest = Some(run);
             }
         }
-        waiting
+        oldest
     }
 
     pub(crate) fn first_queued<'a>(&'a self, run: &'a Run) -> Option<&'a Run> {
-        match run.status() {
-            _ if run.is_controlled() => self
-                .live_children(run.id)
-                .find_map(|child| self.first_queued(child)),
-            status => (status == RunStatus::Queued).then_some(run),
+        if run.is_controlled() {
+            self.live_children(run.id)
+                .find_map(|child| self.first_queued(child))
+        } else {
+            (run.status() == RunStatus::Queued).then_some(run)
         }
     }
 }

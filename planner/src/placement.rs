@@ -12,7 +12,7 @@ use crate::{
     targets::{Search, Target},
 };
 
-/// What a run is held to by those that were offered room before it.
+/// What the runs earlier in one pass through the queues have claimed.
 #[derive(Default)]
 struct Round {
     reservations: Vec<Reservation>,
@@ -28,19 +28,21 @@ impl Planner {
         for compute in computes {
             let entry = self.compute_mut(compute);
             entry.queue.refresh_fronts(now);
-            entry.kept_before = entry
+            entry.previously_reserved = entry
                 .reservations
                 .drain(..)
-                .flat_map(|it| it.nodes.into_keys())
+                .flat_map(|reservation| reservation.nodes.into_keys())
                 .collect();
         }
         if self.halting {
             return;
         }
-        let (mut round, mut turns) = (Round::default(), QueueIter::new(self, now, computes));
-        while let Some((id, group)) = turns.next(self, now) {
-            if self.serve(now, id, &group, &mut round) {
-                turns.go_on(self, now, id, group);
+
+        let mut round = Round::default();
+        let mut queue = QueueIter::new(self, now, computes);
+        while let Some((id, group)) = queue.next(self, now) {
+            if self.schedule_run(now, id, &group, &mut round) {
+                queue.continue_group(self, now, id, group);
             }
         }
         for compute in computes {
@@ -52,84 +54,108 @@ impl Planner {
         }
     }
 
-    /// Returns whether the run has started, or will as soon as room that is being cleared for it is free.
-    fn serve(&mut self, now: Timestamp, id: RunId, group: &Group, round: &mut Round) -> bool {
+    /// Returns whether the run has started, or will as soon as the runs that are preempted for it have ended.
+    fn schedule_run(
+        &mut self,
+        now: Timestamp,
+        id: RunId,
+        group: &Group,
+        round: &mut Round,
+    ) -> bool {
         self.nodes.refresh();
         let compute = self.runs[&id].compute.clone();
-        let tenant = (compute.clone(), group.owner.clone());
-        let whole = self.allowance(&compute, &group.owner);
-        let allowance = whole.less(round.promised.get(&tenant).copied().unwrap_or_default());
-        let is_within_quota = self.excess(&compute, &group.demand, allowance).is_none();
-        if is_within_quota && self.try_to_start(now, id, group, allowance, &round.reservations) {
+        let quota_key = (compute.clone(), group.owner.clone());
+        let whole = self.remaining_quota(&compute, &group.owner);
+        let remaining_quota =
+            whole.less(round.promised.get(&quota_key).copied().unwrap_or_default());
+        let is_within_quota = self
+            .quota_violation(&compute, &group.demand, remaining_quota)
+            .is_none();
+        if is_within_quota
+            && self.try_to_start(now, id, group, remaining_quota, &round.reservations)
+        {
             return true;
         }
+
         let may_reserve =
             is_within_quota && (!round.has_head.contains(&compute) || self.may_preempt(group));
-        let reservation = may_reserve
-            .then(|| self.reserve(now, id, group, allowance, &round.reservations))
-            .flatten()
-            .filter(|reservation| {
-                reservation.is_being_cleared || round.has_head.insert(compute.clone())
-            });
-        // One that a lowered quota will never let start holds nothing up.
+        let mut reservation = None;
+        if may_reserve
+            && let Some(candidate) =
+                self.reserve(now, id, group, remaining_quota, &round.reservations)
+        {
+            if candidate.is_being_cleared {
+                reservation = Some(candidate);
+            } else if !round.has_head.contains(&compute) {
+                round.has_head.insert(compute.clone());
+                reservation = Some(candidate);
+            }
+        }
+
+        // A run that a lowered quota will never let start blocks no other run.
         let waits_for_quota = !is_within_quota
             && self
-                .excess(&compute, &group.demand, whole.untouched())
+                .quota_violation(&compute, &group.demand, whole.unused())
                 .is_none();
         if waits_for_quota || (reservation.is_some() && !whole.is_unlimited()) {
-            let promised = round.promised.entry(tenant).or_default();
+            let promised = round.promised.entry(quota_key).or_default();
             *promised = *promised + self.least_holding(&compute, &group.demand);
         }
+
         let Some(reservation) = reservation else {
             return false;
         };
         let is_being_cleared = reservation.is_being_cleared;
-        for victim in reservation.victims.iter().filter(|_| is_being_cleared) {
-            self.preempt(
-                *victim,
-                format!(
-                    "for {}",
-                    self.runs[&id].name_in_reason_of(&self.runs[victim])
-                ),
-            );
+        if is_being_cleared {
+            for victim in &reservation.victims {
+                let name = self.runs[&id].name_in_reason_of(&self.runs[victim]);
+                self.preempt(*victim, format!("for {name}"));
+            }
         }
         round.reservations.push(reservation);
         is_being_cleared
     }
 
-    /// Room that is kept for another run is the last resort, and only for a run that will be gone in time.
+    /// Capacity that is reserved for another run is the last resort, and only for a run that will
+    /// end in time (backfill).
     fn try_to_start(
         &mut self,
         now: Timestamp,
         id: RunId,
         group: &Group,
-        left: RemainingQuota,
-        kept: &[Reservation],
+        remaining_quota: RemainingQuota,
+        reservations: &[Reservation],
     ) -> bool {
-        let find = |kept: &[&Reservation]| {
+        let run = &self.runs[&id];
+        let demand = &group.demand;
+        let find_avoiding = |reservations: &[&Reservation]| {
             self.find_targets(&Search {
-                run: &self.runs[&id],
-                demand: &group.demand,
-                allowance: left,
-                kept,
+                run,
+                demand,
+                remaining_quota,
+                reservations,
             })
         };
-        let Some(anywhere) = find(&[]) else {
-            return false;
-        };
-        let hindered = |targets: &[Target]| -> Vec<_> {
-            kept.iter()
-                .filter(|it| self.is_hindered(it, &self.runs[&id], &group.demand, targets))
+        let delayed_by = |targets: &[Target]| -> Vec<_> {
+            reservations
+                .iter()
+                .filter(|reservation| self.is_delayed_by(reservation, run, demand, targets))
                 .collect()
         };
-        let in_the_way = hindered(&anywhere);
-        let outlasted: Vec<_> = kept
-            .iter()
-            .filter(|it| !self.ends_before(now, group, it))
-            .collect();
-        let targets = match in_the_way.is_empty() {
-            true => Some(anywhere),
-            false => find(&kept.iter().collect::<Vec<_>>()).or_else(|| find(&outlasted)),
+
+        let Some(anywhere) = find_avoiding(&[]) else {
+            return false;
+        };
+        let in_the_way = delayed_by(&anywhere);
+        let targets = if in_the_way.is_empty() {
+            Some(anywhere)
+        } else {
+            let all: Vec<_> = reservations.iter().collect();
+            let outlasted: Vec<_> = reservations
+                .iter()
+                .filter(|reservation| !self.ends_before(now, group, reservation))
+                .collect();
+            find_avoiding(&all).or_else(|| find_avoiding(&outlasted))
         };
         let Some(targets) = targets else {
             for reservation in in_the_way {
@@ -137,10 +163,11 @@ impl Planner {
             }
             return false;
         };
-        let promise = hindered(&targets)
+
+        let backfill_deadline = delayed_by(&targets)
             .into_iter()
-            .filter_map(|it| Some((it.run, self.leaving_time(it)?)));
-        let backfill_deadline = promise.min_by_key(|(_, at)| *at);
+            .filter_map(|reservation| Some((reservation.run, self.backfill_deadline(reservation)?)))
+            .min_by_key(|(_, at)| *at);
         self.start(now, id, group, targets, backfill_deadline);
         true
     }
@@ -154,30 +181,30 @@ impl Planner {
         backfill_deadline: Option<(RunId, Timestamp)>,
     ) {
         let compute = self.runs[&id].compute.clone();
-        let is_overdue = self.turn(now, &compute, group, id).class == Class::Overdue;
+        let is_overdue = self.queue_key(now, &compute, group, id).class == Class::Overdue;
         let safe_until =
             (group.is_spot && is_overdue).then(|| now.after(self.settings.queue_patience_seconds));
-        let ranks = self
-            .make_room(now, &compute, &group.demand, targets)
-            .into_iter()
-            .map(|(name, gpus)| {
-                let node = &self.nodes[&name].record;
-                let node_boot = node.created_at.zip(self.nodes[&name].first_connected_at);
-                Rank {
-                    part: group.demand.request.part_of(node.capacity),
-                    price: node.price,
-                    node_boot,
-                    ..Rank::new(name, gpus)
-                }
-            });
+
+        let places = self.prepare_targets(now, &compute, &group.demand, targets);
+        let ranks = places.into_iter().map(|(name, gpus)| {
+            let node = &self.nodes[&name].record;
+            let node_boot = node.created_at.zip(self.nodes[&name].first_connected_at);
+            Rank {
+                part: group.demand.request.part_of(node.capacity),
+                price: node.price,
+                node_boot,
+                ..Rank::new(name, gpus)
+            }
+        });
         let attempt = Attempt {
             backfill_deadline,
             safe_until,
             ..Attempt::new(now, ranks.collect())
         };
+
         self.compute_mut(&compute).queue.remove(group, id);
         self.run_mut(id).attempts.push(attempt);
-        self.bring_account_to(now, id);
+        self.advance_account(now, id);
         self.occupy(id);
     }
 

@@ -1,6 +1,6 @@
 //! Computes whose nodes are pods. Each is made for one rank of one attempt, and Kubernetes finds it a place.
 //!
-//! A run stays queued until all its pods are there, so waiting for room costs it no attempt.
+//! A run stays queued until all its pods are there, so waiting for capacity costs it no attempt.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,8 +12,8 @@ use crate::{
     UserName, node::NodeEntry, order::QueueIter, queue::Group, quotas::Holding, targets::Target,
 };
 
-/// Long enough for another job that has half its pods to get the room.
-const MAX_STEP_BACK_SECONDS: u64 = 60;
+/// Long enough for another job that has half its pods to get the capacity.
+const MAX_POD_BACKOFF_SECONDS: u64 = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pods {
@@ -32,12 +32,12 @@ pub struct PodBinding {
 /// What the provider has seen of a pod.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PodEvent {
-    /// It has no place yet, and its start timeout does not run.
+    /// The pod is pending, and its start timeout does not run.
     Held(PendingReason),
     Placed,
     /// It is about to be taken away, as in "because …".
     Disrupted(String),
-    /// Its agent will say no more.
+    /// The pod has ended, and its agent will send no more reports.
     Ended(Outcome),
 }
 
@@ -50,7 +50,7 @@ pub struct PendingReason {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PendingCause {
-    /// The pod is there, but has no node.
+    /// The pod exists, but Kubernetes has no node for it.
     Room,
     /// The namespace will not take the pod.
     Quota,
@@ -58,14 +58,22 @@ pub enum PendingCause {
     Other,
 }
 
+/// What has become of the pods that were created for one queued run.
+enum GangState {
+    /// The run waits for some of them, until the deadline if there is one.
+    Waiting { deadline: Option<Timestamp> },
+    /// The run has started on them, or has given them back.
+    Done,
+}
+
 impl Planner {
     pub(crate) fn has_pods(&self, compute: &ComputeName) -> bool {
         self.computes[compute].record.policy.pods.is_some()
     }
 
-    /// Releases the pods that have served, starts the runs that have all theirs, and asks for more.
-    /// Returns when to look again.
-    pub(crate) fn serve_pods(
+    /// Releases the pods that are no longer needed, starts the runs that have all their pods, and asks for more.
+    /// Returns the next deadline.
+    pub(crate) fn schedule_pods(
         &mut self,
         now: Timestamp,
         compute: &ComputeName,
@@ -74,67 +82,59 @@ impl Planner {
         let mut gangs = BTreeMap::<_, Vec<_>>::new();
         for name in self.computes[compute].nodes.clone() {
             let node = &self.nodes[&name];
+            if node.is_releasing() || !node.runs.is_empty() {
+                continue;
+            }
             match self.awaiting(node) {
-                _ if node.is_releasing() || !node.runs.is_empty() => {}
                 Some(run) => gangs.entry(run.id).or_default().push(name),
                 None => self.release(&name, "its run no longer needs it"),
             }
         }
+
+        let mut waiting = BTreeSet::new();
         let mut deadlines = Vec::new();
-        gangs.retain(|run, nodes| {
-            let waits_until = self.serve_gang(now, *run, nodes, pods);
-            deadlines.extend(waits_until.flatten());
-            waits_until.is_some()
-        });
+        for (run, nodes) in gangs {
+            if let GangState::Waiting { deadline } = self.schedule_gang(now, run, &nodes, pods) {
+                waiting.insert(run);
+                if let Some(deadline) = deadline {
+                    deadlines.push(deadline);
+                }
+            }
+        }
+
         let entry = self.compute_mut(compute);
         entry.queue.refresh_fronts(now);
-        entry.stepped_back.retain(|_, until| *until > now);
-        deadlines.extend(entry.stepped_back.values());
-        match entry
-            .record
-            .failure
-            .as_ref()
-            .filter(|failure| failure.retry_at > now)
-        {
-            Some(failure) => deadlines.push(failure.retry_at),
-            None => self.order_pods(now, compute, &gangs.into_keys().collect()),
+        entry.pod_backoffs.retain(|_, until| *until > now);
+        deadlines.extend(entry.pod_backoffs.values());
+        match &entry.record.failure {
+            Some(failure) if failure.retry_at > now => deadlines.push(failure.retry_at),
+            _ => self.order_pods(now, compute, &waiting),
         }
         deadlines.into_iter().min()
     }
 
     /// The queued run for whose next attempt the node was made.
     fn awaiting(&self, node: &NodeEntry) -> Option<&Run> {
-        let purpose = node.record.purpose.as_ref()?;
-        let run = self.run(purpose.run)?;
-        (run.live_attempt().is_none() && run.attempts.len() + 1 == purpose.attempt as usize)
-            .then_some(run)
+        let binding = node.record.purpose.as_ref()?;
+        let run = self.run(binding.run)?;
+        let is_next_attempt = run.attempts.len() + 1 == binding.attempt as usize;
+        (run.live_attempt().is_none() && is_next_attempt).then_some(run)
     }
 
-    /// `None` if the run waits for these nodes no longer. Otherwise, until when it will.
-    fn serve_gang(
+    /// Starts the run if all its pods are ready, and releases them if it cannot get them all.
+    fn schedule_gang(
         &mut self,
         now: Timestamp,
         id: RunId,
         nodes: &[NodeName],
         pods: Pods,
-    ) -> Option<Option<Timestamp>> {
-        let group = self.runs[&id].group()?;
-        let first_came_at = nodes
-            .iter()
-            .filter_map(|node| self.nodes[node].record.idle_since)
-            .min();
-        // Pods that have no node yet count against a quota too, and Kueue gives none to a part of a group.
-        let is_over_quota = |node: &&NodeName| {
-            self.nodes[*node]
-                .hold
-                .as_ref()
-                .is_some_and(|it| it.cause == PendingCause::Quota)
+    ) -> GangState {
+        let Some(group) = self.runs[&id].group() else {
+            return GangState::Done;
         };
-        let is_split = (1..nodes.len()).contains(&nodes.iter().filter(is_over_quota).count());
-        let split_at = self.nodes[&nodes[0]].record.created_at.filter(|_| is_split);
-        let deadline = first_came_at
-            .or(split_at)
-            .map(|at| at.after(pods.gang_timeout_seconds));
+        let deadline = self
+            .partial_since(nodes)
+            .map(|since| since.after(pods.gang_timeout_seconds));
         let why = if nodes.len() < group.demand.nodes as usize {
             "another pod of its run has gone"
         } else if nodes.iter().all(|node| self.nodes[node].takes_work()) {
@@ -144,18 +144,39 @@ impl Planner {
                 gpus: Vec::new(),
             });
             self.start(now, id, &group, targets.collect(), None);
-            return None;
+            return GangState::Done;
         } else if deadline.is_some_and(|at| at <= now) {
-            let until = now.after(pods.gang_timeout_seconds.min(MAX_STEP_BACK_SECONDS));
-            self.compute_mut(&self.runs[&id].compute.clone())
-                .stepped_back
-                .insert(id, until);
+            let compute = self.runs[&id].compute.clone();
+            let until = now.after(pods.gang_timeout_seconds.min(MAX_POD_BACKOFF_SECONDS));
+            self.compute_mut(&compute).pod_backoffs.insert(id, until);
             "its run did not get all its pods in time"
         } else {
-            return Some(deadline);
+            return GangState::Waiting { deadline };
         };
-        nodes.iter().for_each(|node| self.release(node, why));
-        None
+        for node in nodes {
+            self.release(node, why);
+        }
+        GangState::Done
+    }
+
+    /// Since when a gang has had a part of what it needs. Its timeout counts from then.
+    fn partial_since(&self, nodes: &[NodeName]) -> Option<Timestamp> {
+        let first_connected_at = nodes
+            .iter()
+            .filter_map(|node| self.nodes[node].record.idle_since)
+            .min();
+        // Pods that have no node yet count against a quota too, and Kueue gives none to a part of a group.
+        let over_quota = nodes
+            .iter()
+            .filter_map(|node| self.nodes[node].pending_reason.as_ref())
+            .filter(|pending| pending.cause == PendingCause::Quota)
+            .count();
+        let is_split = 0 < over_quota && over_quota < nodes.len();
+        if first_connected_at.is_none() && is_split {
+            self.nodes[&nodes[0]].record.created_at
+        } else {
+            first_connected_at
+        }
     }
 
     /// `ordered` are the queued runs whose pods are on their way.
@@ -165,41 +186,37 @@ impl Planner {
             let promised = promised.entry(group.owner).or_default();
             *promised = *promised + self.least_holding(compute, &group.demand);
         }
-        let mut turns = QueueIter::new(self, now, [compute]);
-        while let Some((id, group)) = turns.next(self, now) {
+        let mut queue = QueueIter::new(self, now, [compute]);
+        while let Some((id, group)) = queue.next(self, now) {
             let entry = &self.computes[compute];
-            if !ordered.contains(&id) && !entry.stepped_back.contains_key(&id) {
-                let (allowance, wanted) = (
-                    self.allowance(compute, &group.owner),
-                    self.least_holding(compute, &group.demand),
-                );
+            if !ordered.contains(&id) && !entry.pod_backoffs.contains_key(&id) {
+                let remaining_quota = self.remaining_quota(compute, &group.owner);
+                let wanted = self.least_holding(compute, &group.demand);
                 // A limit may have been lowered since it was accepted.
                 if group.demand.nodes > entry.record.policy.max_nodes
-                    || !allowance.untouched().allows(wanted)
+                    || !remaining_quota.unused().allows(wanted)
                 {
                     continue;
                 }
                 let promised = promised.entry(group.owner.clone()).or_default();
-                let is_allowed = allowance.less(*promised).allows(wanted);
+                let is_allowed = remaining_quota.less(*promised).allows(wanted);
                 *promised = *promised + wanted;
                 if !is_allowed {
                     continue;
                 }
-                // Smaller runs do not pass it, or it would never find the room.
+                // Smaller runs do not pass it, or it would never find the capacity.
                 if self.headroom(compute) < group.demand.nodes as usize {
                     return;
                 }
                 self.order_gang(now, id, &group);
             }
-            turns.go_on(self, now, id, group);
+            queue.continue_group(self, now, id, group);
         }
     }
 
     fn order_gang(&mut self, now: Timestamp, id: RunId, group: &Group) {
-        let (compute, attempt) = (
-            self.runs[&id].compute.clone(),
-            self.runs[&id].attempts.len() as u32 + 1,
-        );
+        let compute = self.runs[&id].compute.clone();
+        let attempt = self.runs[&id].attempts.len() as u32 + 1;
         let capacity = group.demand.request.need(Capacity {
             cpu_millis: 1000,
             ..Capacity::default()
@@ -208,91 +225,84 @@ impl Planner {
             .map(|_| self.next_node_name(&compute))
             .collect();
         for name in &names {
-            let node = Node::new(
-                now,
-                name.clone(),
-                &self.computes[&compute].record,
-                NodeState::Starting { since: now },
-            );
-            let purpose = Some(PodBinding {
+            let binding = PodBinding {
                 run: id,
                 attempt,
                 gang: names[0].clone(),
-            });
-            self.restore_node(
-                now,
-                Node {
-                    capacity,
-                    purpose,
-                    ..node
-                },
-            );
+            };
+            let record = &self.computes[&compute].record;
+            let state = NodeState::Starting { since: now };
+            let node = Node {
+                capacity,
+                purpose: Some(binding),
+                ..Node::new(now, name.clone(), record, state)
+            };
+            self.restore_node(now, node);
         }
     }
 
-    pub(crate) fn hear_of_pod(&mut self, now: Timestamp, name: &NodeName, news: PodEvent) {
-        let Some(node) = self
-            .nodes
-            .get(name)
-            .filter(|it| it.record.purpose.is_some() && !it.is_releasing())
-        else {
+    pub(crate) fn handle_pod_event(&mut self, now: Timestamp, name: &NodeName, event: PodEvent) {
+        let Some(node) = self.nodes.get(name) else {
             return;
         };
-        let (placed, queued) = (
-            node.runs.first().copied(),
-            self.awaiting(node).map(|run| run.id),
-        );
-        match (news, placed) {
-            (PodEvent::Held(hold), _)
-                if node.is_starting() && node.hold.as_ref() != Some(&hold) =>
-            {
-                self.node_mut(name).hold = Some(hold);
-            }
-            (PodEvent::Placed, _) if node.is_starting() && node.hold.is_some() => {
-                let node = self.node_mut(name);
-                (node.hold, node.record.state) = (None, NodeState::Starting { since: now });
-            }
-            (PodEvent::Held(_) | PodEvent::Placed, _) => {}
-            (PodEvent::Disrupted(why), Some(run)) => self.vacate(run, name, why),
-            (PodEvent::Disrupted(_), None) => self.release(name, "its pod is being taken away"),
-            (PodEvent::Ended(outcome), _) => {
-                let compute = node.record.compute.clone();
-                match (
-                    placed.and_then(|run| {
-                        Some((run, self.runs[&run].live_attempt()?.rank_on(name)?))
-                    }),
-                    queued,
-                ) {
-                    (Some((run, number)), _) => self.end_rank(now, run, number, outcome),
-                    (_, Some(run)) if outcome.kind() == OutcomeKind::UserFailure => {
-                        self.end_run(now, run, End::new(now, RunStatus::Failed, outcome.reason));
-                    }
-                    _ => self.note_failure(now, &compute, outcome.reason),
-                }
-                self.release(name, "its pod has ended");
-            }
+        if node.record.purpose.is_none() || node.is_releasing() {
+            return;
         }
+        match event {
+            PodEvent::Held(reason) => {
+                if node.is_starting() && node.pending_reason.as_ref() != Some(&reason) {
+                    self.node_mut(name).pending_reason = Some(reason);
+                }
+            }
+            PodEvent::Placed => {
+                if node.is_starting() && node.pending_reason.is_some() {
+                    let node = self.node_mut(name);
+                    node.pending_reason = None;
+                    node.record.state = NodeState::Starting { since: now };
+                }
+            }
+            PodEvent::Disrupted(why) => match node.runs.first() {
+                Some(&run) => self.vacate(run, name, why),
+                None => self.release(name, "its pod is being taken away"),
+            },
+            PodEvent::Ended(outcome) => self.end_pod(now, name, outcome),
+        }
+    }
+
+    fn end_pod(&mut self, now: Timestamp, name: &NodeName, outcome: Outcome) {
+        let node = &self.nodes[name];
+        if let Some(&run) = node.runs.first()
+            && let Some(attempt) = self.runs[&run].live_attempt()
+            && let Some(number) = attempt.rank_on(name)
+        {
+            self.end_rank(now, run, number, outcome);
+        } else if let Some(run) = self.awaiting(node)
+            && outcome.kind() == OutcomeKind::UserFailure
+        {
+            let end = End::new(now, RunStatus::Failed, outcome.reason);
+            self.end_run(now, run.id, end);
+        } else {
+            let compute = node.record.compute.clone();
+            self.note_failure(now, &compute, outcome.reason);
+        }
+        self.release(name, "its pod has ended");
     }
 
     pub(crate) fn pods_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a NodeEntry> {
-        let is_its = |node: &&NodeEntry| {
-            node.record
-                .purpose
-                .as_ref()
-                .is_some_and(|it| it.run == run.id)
-        };
-        self.nodes_of(&run.compute)
-            .filter(move |node| is_its(node) && !node.is_releasing())
+        self.nodes_of(&run.compute).filter(|node| {
+            let binding = node.record.purpose.as_ref();
+            binding.is_some_and(|binding| binding.run == run.id) && !node.is_releasing()
+        })
     }
 
-    pub(crate) fn lacks_room_for_pods(&self, run: &Run) -> bool {
+    pub(crate) fn lacks_capacity_for_pods(&self, run: &Run) -> bool {
         self.pods_of(run).next().is_none()
             || self.pods_of(run).any(|node| {
                 node.is_starting()
                     && node
-                        .hold
+                        .pending_reason
                         .as_ref()
-                        .is_some_and(|it| it.cause != PendingCause::Other)
+                        .is_some_and(|pending| pending.cause != PendingCause::Other)
             })
     }
 
@@ -300,7 +310,7 @@ impl Planner {
     pub(crate) fn explain_pods(&self, now: Timestamp, run: &Run) -> Option<String> {
         let entry = &self.computes[&run.compute];
         let timeout = entry.record.policy.pods?.gang_timeout_seconds;
-        if let Some(until) = entry.stepped_back.get(&run.id) {
+        if let Some(until) = entry.pod_backoffs.get(&run.id) {
             return Some(format!(
                 "It did not get all its pods within {}, and has given the others back. It asks again in {}.",
                 text::seconds(timeout),
@@ -311,55 +321,44 @@ impl Planner {
             .pods_of(run)
             .filter(|node| !node.takes_work())
             .collect();
-        let node = awaited.iter().min_by_key(|node| node.hold.is_none())?;
-        let last = entry
-            .record
-            .failure
-            .as_ref()
-            .map(|it| it.error.trim_end_matches('.'));
-        let last = last.map(|error| format!(" The last could not be started: {error}."));
-        let own = match (&node.hold, &node.unready) {
-            (Some(hold), _) if node.is_starting() => hold.why.clone(),
-            (_, Some(why)) => format!("The pod of {} takes no work: {why}.", node.record.name),
-            _ => format!(
-                "Waiting for the pod of {} to start.{}",
-                node.record.name,
-                last.unwrap_or_default()
-            ),
+        let node = awaited
+            .iter()
+            .min_by_key(|node| node.pending_reason.is_none())?;
+        let name = &node.record.name;
+        let reason = match (&node.pending_reason, &node.unready) {
+            (Some(pending), _) if node.is_starting() => pending.why.clone(),
+            (_, Some(why)) => format!("The pod of {name} takes no work: {why}."),
+            _ => {
+                let last_failure = entry.describe_last_failure();
+                format!("Waiting for the pod of {name} to start.{last_failure}")
+            }
         };
-        let first_came_at = self
+
+        let first_connected_at = self
             .pods_of(run)
             .filter_map(|node| node.record.idle_since)
             .min();
-        Some(
-            first_came_at
-                .filter(|_| run.terms.nodes > 1)
-                .map_or(own.clone(), |at| {
-                    format!(
-                        "It has {} of its {} pods, and gives them back in {}. {own}",
-                        run.terms.nodes as usize - awaited.len(),
-                        run.terms.nodes,
-                        text::seconds(now.seconds_until(at.after(timeout)))
-                    )
-                }),
-        )
+        match first_connected_at {
+            Some(at) if run.terms.nodes > 1 => Some(format!(
+                "It has {} of its {} pods, and gives them back in {}. {reason}",
+                run.terms.nodes as usize - awaited.len(),
+                run.terms.nodes,
+                text::seconds(now.seconds_until(at.after(timeout)))
+            )),
+            _ => Some(reason),
+        }
     }
 
-    /// For a run whose pods have not been asked for, after its place in the queue.
+    /// Continues the sentence about the place in the queue, for a run whose pods have not been asked for.
     pub(crate) fn explain_pod_limit(&self, now: Timestamp, compute: &ComputeName) -> String {
         let entry = &self.computes[compute];
-        match entry
-            .record
-            .failure
-            .as_ref()
-            .filter(|failure| failure.retry_at > now)
-        {
-            Some(failure) => format!(
+        match &entry.record.failure {
+            Some(failure) if failure.retry_at > now => format!(
                 ". A pod could not be started: {}. The next try is in {}.",
                 failure.error.trim_end_matches('.'),
                 text::seconds(now.seconds_until(failure.retry_at))
             ),
-            None => format!(
+            _ => format!(
                 ", which has {} of at most {} (max_instances).",
                 entry.nodes.len(),
                 text::counted(entry.record.policy.max_nodes, "pod")

@@ -4,7 +4,7 @@
 
 use crate::{
     Abandoned, Capacity, ComputeName, Constraints, GpuId, Node, NodeName, NodeState, Planner,
-    Refusal, Request, RunId, Timestamp, fit::FreeCapacity, needs::Demand, node::NodeEntry,
+    Refusal, Request, RunId, Timestamp, constraints::Demand, fit::FreeCapacity, node::NodeEntry,
     targets::Target,
 };
 
@@ -13,7 +13,7 @@ use crate::{
 /// CPUs and memory are an upper limit. They are also held to the slice's part of the GPUs, since what is left must
 /// serve the other GPUs. A size with no limit gives a request what it asks for, in the machine's proportions.
 fn slice_of(machine: Capacity, size: Capacity, request: Request) -> Option<Capacity> {
-    let most = Capacity {
+    let ceiling = Capacity {
         cpu_millis: size.cpu_millis.min(machine.cpu_millis),
         memory: size.memory.min(machine.memory),
         gpus: if size.gpus == u32::MAX {
@@ -24,28 +24,30 @@ fn slice_of(machine: Capacity, size: Capacity, request: Request) -> Option<Capac
     };
     let is_share = matches!(request, Request::Share { .. } | Request::Nothing);
     let need = if is_share {
-        request.need(most)
+        request.need(ceiling)
     } else {
         Capacity::default()
     };
     let follows_request = size.memory == u64::MAX && is_share;
     let gpus = if follows_request {
-        need.gpus.min(most.gpus)
+        need.gpus.min(ceiling.gpus)
     } else {
-        most.gpus
+        ceiling.gpus
     };
-    let (part, whole) = match (gpus, follows_request) {
-        (0, true) => (need.cpu_millis, machine.cpu_millis.max(1)),
-        (0, false) => (1, 1),
-        _ => (gpus.into(), machine.gpus.max(1).into()),
+    let (part, whole) = if gpus > 0 {
+        (gpus.into(), machine.gpus.max(1).into())
+    } else if follows_request {
+        (need.cpu_millis, machine.cpu_millis.max(1))
+    } else {
+        (1, 1)
     };
     let share =
         |of: u64| (u128::from(of) * u128::from(part) / u128::from(whole)).min(of.into()) as u64;
     (gpus <= machine.gpus).then(|| Capacity {
         cpu_millis: share(machine.cpu_millis)
             .max(need.cpu_millis)
-            .clamp(1, most.cpu_millis.max(1)),
-        memory: share(machine.memory).max(need.memory).min(most.memory),
+            .clamp(1, ceiling.cpu_millis.max(1)),
+        memory: share(machine.memory).max(need.memory).min(ceiling.memory),
         gpus,
     })
 }
@@ -78,24 +80,22 @@ impl Planner {
             .flat_map(|attached| self.nodes_of(attached))
     }
 
-    /// The computes of those machines.
+    /// The attached computes whose machines the compute's runs can go to.
     pub(crate) fn attached_for<'a>(
         &'a self,
         compute: &'a ComputeName,
     ) -> impl Iterator<Item = &'a ComputeName> {
         let pool = self.computes[compute].record.policy.pool.as_ref();
-        let attached = self
-            .computes
+        let is_drawn_on = move |name: &&ComputeName| match pool {
+            Some(pool) => pool.of.is_empty() || pool.of.contains(name),
+            None => *name == compute,
+        };
+        self.computes
             .values()
             .map(|entry| &entry.record)
-            .filter(|it| it.policy.is_attached() && !it.deleting);
-        attached
-            .filter(move |it| {
-                pool.map_or(it.name == *compute, |pool| {
-                    pool.of.is_empty() || pool.of.contains(&it.name)
-                })
-            })
-            .map(|it| &it.name)
+            .filter(|record| record.policy.is_attached() && !record.deleting)
+            .map(|record| &record.name)
+            .filter(is_drawn_on)
     }
 
     /// The slice that a pool would carve out of the machine for the request.
@@ -105,15 +105,12 @@ impl Planner {
         host: &NodeEntry,
         request: Request,
     ) -> Option<Capacity> {
-        slice_of(
-            host.record.capacity,
-            self.computes[compute].record.policy.node_capacity,
-            request,
-        )
-        .filter(|slice| FreeCapacity::empty(*slice).fit(request).is_ok())
+        let size = self.computes[compute].record.policy.node_capacity;
+        slice_of(host.record.capacity, size, request)
+            .filter(|slice| FreeCapacity::empty(*slice).fit(request).is_ok())
     }
 
-    /// The same, if the machine has the GPUs for it.
+    /// Like [`Self::slice_for`], but only if the machine has working GPUs for the slice.
     pub(crate) fn booking(
         &self,
         compute: &ComputeName,
@@ -122,7 +119,7 @@ impl Planner {
     ) -> Option<Capacity> {
         self.slice_for(compute, host, demand.request)
             .filter(|slice| {
-                self.has_sound_gpus(host, demand.request.need(*slice).gpus, &demand.needs)
+                self.has_healthy_gpus(host, demand.request.need(*slice).gpus, &demand.constraints)
             })
     }
 
@@ -135,41 +132,39 @@ impl Planner {
         let size = self.computes[compute].record.policy.node_capacity;
         let machines = || self.machines_for(compute).map(|host| host.record.capacity);
         let slices = machines().filter_map(|machine| slice_of(machine, size, request));
-        let largest = slices.max_by_key(|it| {
-            (
-                FreeCapacity::empty(*it).fit(request).is_ok(),
-                it.gpus,
-                it.cpu_millis,
-                it.memory,
-            )
+        let largest = slices.max_by_key(|slice| {
+            let fits = FreeCapacity::empty(*slice).fit(request).is_ok();
+            (fits, slice.gpus, slice.cpu_millis, slice.memory)
         });
-        match machines()
-            .map(|machine| machine.gpus)
-            .max()
-            .filter(|_| largest.is_none())
+        if largest.is_none()
+            && let Some(offered) = machines().map(|machine| machine.gpus).max()
         {
-            Some(offered) => Err(Refusal::NoMachineHolds {
+            return Err(Refusal::NoMachineHolds {
                 compute: compute.clone(),
                 wanted: size.gpus,
                 offered,
-            }),
-            None => Ok(largest),
+            });
         }
+        Ok(largest)
     }
 
-    /// Serves the computes that compete for machines. Returns those, unless nothing has changed for any of them.
+    /// Schedules the computes that compete for machines. Returns their names, unless nothing has
+    /// changed for any of them.
     pub(crate) fn share_machines(&mut self, now: Timestamp) -> Vec<ComputeName> {
-        let records = self.computes.values().map(|entry| &entry.record);
-        let sharers =
-            records.filter(|record| !record.deleting && record.policy.competes_for_machines());
-        let sharers: Vec<_> = sharers.map(|record| record.name.clone()).collect();
-        if self.halting
-            || !sharers
-                .iter()
-                .any(|name| self.dirty.to_schedule.contains(name))
-        {
+        let sharers: Vec<_> = self
+            .computes
+            .values()
+            .map(|entry| &entry.record)
+            .filter(|record| !record.deleting && record.policy.competes_for_machines())
+            .map(|record| record.name.clone())
+            .collect();
+        let has_changed = sharers
+            .iter()
+            .any(|name| self.dirty.to_schedule.contains(name));
+        if self.halting || !has_changed {
             return Vec::new();
         }
+
         let pools: Vec<_> = sharers
             .iter()
             .filter(|name| self.computes[name].record.policy.pool.is_some())
@@ -190,98 +185,125 @@ impl Planner {
     fn carve_minimum(&mut self, now: Timestamp, compute: &ComputeName) {
         let demand = Demand {
             request: Request::WholeNode,
-            needs: Constraints::default(),
+            constraints: Constraints::default(),
             nodes: 1,
         };
         while self.computes[compute].record.policy.min_nodes as usize > self.slice_count(compute) {
-            let hosts = self.machines_for(compute).filter(|host| host.takes_work());
-            let slices =
-                hosts.filter_map(|host| Some((host, self.booking(compute, host, &demand)?)));
-            let fitting = slices.filter(|(host, slice)| host.room.fit(slice.as_share()).is_ok());
-            let fullest =
-                fitting.min_by_key(|(host, _)| (host.room.free.gpus, host.room.free.cpu_millis));
-            let Some((host, slice)) =
-                fullest.map(|(host, slice)| (host.record.name.clone(), slice))
-            else {
+            let fullest = self
+                .machines_for(compute)
+                .filter(|host| host.takes_work())
+                .filter_map(|host| Some((host, self.booking(compute, host, &demand)?)))
+                .filter(|(host, slice)| host.free_capacity.fit(slice.as_share()).is_ok())
+                .min_by_key(|(host, _)| {
+                    (
+                        host.free_capacity.free.gpus,
+                        host.free_capacity.free.cpu_millis,
+                    )
+                });
+            let Some((host, slice)) = fullest else {
                 return;
             };
-            self.carve(now, compute, host, slice);
+            self.carve(now, compute, host.record.name.clone(), slice);
         }
     }
 
     /// Releases the idle slices that are in the way, and carves the new ones. Returns each rank's node and GPUs.
-    pub(crate) fn make_room(
+    pub(crate) fn prepare_targets(
         &mut self,
         now: Timestamp,
         compute: &ComputeName,
         demand: &Demand,
         targets: Vec<Target>,
     ) -> Vec<(NodeName, Vec<GpuId>)> {
-        let is_spare = |slice: &&NodeEntry| self.is_spare(slice, compute, demand);
-        let hosted = targets
-            .iter()
-            .flat_map(|target| &self.nodes[&target.node].slices)
-            .map(|name| &self.nodes[name]);
-        let own = self
-            .nodes_of(compute)
-            .take_while(|_| targets.iter().any(|target| target.slice.is_some()));
         // They are chosen now, since a slice that has just been carved looks idle too.
-        let mut spare: Vec<_> = hosted
-            .chain(own)
-            .filter(is_spare)
-            .map(|slice| slice.record.name.clone())
-            .collect();
-        let mut release_one = |planner: &mut Self, goes: &dyn Fn(&Node) -> bool| {
-            spare.retain(|name| planner.nodes.contains_key(name));
-            let slice = spare.iter().find(|name| goes(&planner.nodes[*name].record));
-            slice
-                .map(|slice| planner.release(slice, "another run needs its room"))
-                .is_some()
-        };
+        let reclaimable = self.reclaimable_slices(compute, demand, &targets);
         let mut ranks = Vec::new();
         for Target { node, slice, gpus } in targets {
             let taken = slice.map_or(demand.request, Capacity::as_share);
-            let is_short = |room: &FreeCapacity| {
-                let opens = gpus
+            let is_short = |free_capacity: &FreeCapacity| {
+                let unshared = gpus
                     .iter()
-                    .filter(|gpu| !room.shared.contains_key(gpu))
+                    .filter(|gpu| !free_capacity.shared.contains_key(gpu))
                     .count() as u32;
-                room.fit(taken).is_err() || opens > room.free.gpus
+                free_capacity.fit(taken).is_err() || unshared > free_capacity.free.gpus
             };
-            while is_short(&self.nodes[&node].room)
-                && release_one(self, &|it| it.host.as_ref() == Some(&node))
-            {}
-            while slice.is_some()
-                && !self.may_carve(compute)
-                && release_one(self, &|it| it.compute == *compute)
-            {}
-            ranks.push((
-                slice.map_or(node.clone(), |slice| self.carve(now, compute, node, slice)),
-                gpus,
-            ));
+            while is_short(&self.nodes[&node].free_capacity) {
+                let released =
+                    self.reclaim_one(&reclaimable, |old| old.host.as_ref() == Some(&node));
+                if !released {
+                    break;
+                }
+            }
+
+            let Some(slice) = slice else {
+                ranks.push((node, gpus));
+                continue;
+            };
+            while !self.may_carve(compute) {
+                let released = self.reclaim_one(&reclaimable, |old| old.compute == *compute);
+                if !released {
+                    break;
+                }
+            }
+            ranks.push((self.carve(now, compute, node, slice), gpus));
         }
         ranks
+    }
+
+    /// The idle slices on the targets' machines and, if a slice is to be carved, the compute's own.
+    fn reclaimable_slices(
+        &self,
+        compute: &ComputeName,
+        demand: &Demand,
+        targets: &[Target],
+    ) -> Vec<NodeName> {
+        let name_if_reclaimable = |slice: &NodeEntry| {
+            self.is_reclaimable(slice, compute, demand)
+                .then(|| slice.record.name.clone())
+        };
+        let mut slices: Vec<_> = targets
+            .iter()
+            .flat_map(|target| &self.nodes[&target.node].slices)
+            .map(|name| &self.nodes[name])
+            .filter_map(name_if_reclaimable)
+            .collect();
+        if targets.iter().any(|target| target.slice.is_some()) {
+            slices.extend(self.nodes_of(compute).filter_map(name_if_reclaimable));
+        }
+        slices
+    }
+
+    /// Releases the first of `slices` that still exists and that `picks` accepts. Returns whether there was one.
+    fn reclaim_one(&mut self, slices: &[NodeName], picks: impl Fn(&Node) -> bool) -> bool {
+        let Some(slice) = slices
+            .iter()
+            .find(|name| self.node(name).is_some_and(&picks))
+        else {
+            return false;
+        };
+        self.release(slice, "another run needs its room");
+        true
     }
 
     /// Whether the node would do for a rank once it is empty. A slice that was cut for a share is no whole node.
     pub(crate) fn could_hold(
         &self,
         node: &NodeEntry,
-        Demand { request, needs, .. }: &Demand,
+        Demand {
+            request,
+            constraints,
+            ..
+        }: &Demand,
     ) -> bool {
-        let least = match node
-            .record
-            .host
-            .as_ref()
-            .filter(|_| *request == Request::WholeNode)
-        {
-            Some(host) => self
+        let needed = match &node.record.host {
+            Some(host) if *request == Request::WholeNode => self
                 .slice_for(&node.record.compute, &self.nodes[host], *request)
                 .map(Capacity::as_share),
-            None => Some(*request),
+            _ => Some(*request),
         };
-        least.is_some_and(|least| FreeCapacity::empty(node.record.capacity).fit(least).is_ok())
-            && self.has_sound_gpus(node, request.need(node.record.capacity).gpus, needs)
+        let empty = FreeCapacity::empty(node.record.capacity);
+        needed.is_some_and(|needed| empty.fit(needed).is_ok())
+            && self.has_healthy_gpus(node, request.need(node.record.capacity).gpus, constraints)
     }
 
     /// The slices that count towards its limits.
@@ -295,21 +317,21 @@ impl Planner {
         self.slices_allowed(compute, 0) > 0
     }
 
-    /// How many slices could be carved, if so many old ones went.
+    /// How many slices could be carved, if `gone` old ones were released.
     pub(crate) fn slices_allowed(&self, compute: &ComputeName, gone: usize) -> usize {
         (self.computes[compute].record.policy.max_nodes as usize + gone)
             .saturating_sub(self.slice_count(compute))
     }
 
-    /// The first `min_instances` slices of a compute never give way to another's runs.
-    pub(crate) fn is_reserved(&self, node: &NodeEntry) -> bool {
-        let least = self.computes[&node.record.compute].record.policy.min_nodes as usize;
+    /// The first `min_instances` slices of a compute are never reclaimed for another compute's runs.
+    pub(crate) fn is_within_minimum(&self, node: &NodeEntry) -> bool {
+        let min_nodes = self.computes[&node.record.compute].record.policy.min_nodes as usize;
         let present = self
             .nodes_of(&node.record.compute)
             .filter(|slice| slice.record.state != NodeState::Lost);
         node.record.host.is_some()
             && present
-                .take(least)
+                .take(min_nodes)
                 .any(|slice| slice.record.name == node.record.name)
     }
 
@@ -327,47 +349,43 @@ impl Planner {
             &self.computes[compute].record,
             NodeState::Connected,
         );
-        let NodeEntry {
-            record,
-            session,
-            holdings,
-            ..
-        } = &self.nodes[&host];
-        let (machine, session, holdings) = (record.machine.clone(), *session, holdings.clone());
-        self.restore_node(
-            now,
-            Node {
-                capacity,
-                machine,
-                idle_since: Some(now),
-                host: Some(host),
-                ..node
-            },
-        );
+        let host_entry = &self.nodes[&host];
+        let session = host_entry.session;
+        let contents = host_entry.contents.clone();
+        let node = Node {
+            capacity,
+            machine: host_entry.record.machine.clone(),
+            idle_since: Some(now),
+            host: Some(host),
+            ..node
+        };
+        self.restore_node(now, node);
+
         let slice = self.node_mut(&name);
-        (slice.record.state, slice.session, slice.holdings) =
-            (NodeState::Connected, session, holdings);
+        slice.record.state = NodeState::Connected;
+        slice.session = session;
+        slice.contents = contents;
         name
     }
 
-    /// The host's room if the slices that `goes` picks were gone.
-    pub(crate) fn room_without(
+    /// The host's capacity if the slices that `goes` picks were gone.
+    pub(crate) fn free_capacity_without(
         &self,
         host: &NodeEntry,
-        goes: impl Fn(&NodeEntry) -> bool,
+        is_released: impl Fn(&NodeEntry) -> bool,
     ) -> FreeCapacity {
-        let mut room = host.room.clone();
-        let gone = host
-            .slices
-            .iter()
-            .map(|name| &self.nodes[name])
-            .filter(|slice| goes(slice));
-        gone.for_each(|slice| room.give_back(slice.record.capacity.as_share(), &[]));
-        room
+        let mut free_capacity = host.free_capacity.clone();
+        for name in &host.slices {
+            let slice = &self.nodes[name];
+            if is_released(slice) {
+                free_capacity.give_back(slice.record.capacity.as_share(), &[]);
+            }
+        }
+        free_capacity
     }
 
     /// Whether the node is a slice that would go at once for a run of the compute.
-    pub(crate) fn is_spare(
+    pub(crate) fn is_reclaimable(
         &self,
         node: &NodeEntry,
         compute: &ComputeName,
@@ -375,11 +393,11 @@ impl Planner {
     ) -> bool {
         !node.is_used()
             && node.record.state != NodeState::Lost
-            && self.gives_way(node, compute, demand)
+            && self.is_reclaimable_once_idle(node, compute, demand)
     }
 
     /// Whether the node is a slice that would go, once it is idle, for a run of the compute.
-    pub(crate) fn gives_way(
+    pub(crate) fn is_reclaimable_once_idle(
         &self,
         node: &NodeEntry,
         compute: &ComputeName,
@@ -387,44 +405,41 @@ impl Planner {
     ) -> bool {
         match &node.record.host {
             None => false,
-            Some(_) if node.record.compute != *compute => !self.is_reserved(node),
-            // Its own may be on a machine that lacks a mount, or have been cut for a smaller run. One that was cut for a
-            // larger run may have room for several ranks, and would hold only one.
+            Some(_) if node.record.compute != *compute => !self.is_within_minimum(node),
+            // The compute's own slice may be on a machine that lacks a mount, or have been cut for
+            // a smaller run. A slice that was cut for a larger run may have capacity for several
+            // ranks, and would hold only one.
             Some(_) => {
-                !node.may_meet(&demand.needs)
+                !node.may_meet(&demand.constraints)
                     || !self.could_hold(node, demand)
-                    || (demand.nodes > 1 && !self.is_reserved(node))
+                    || (demand.nodes > 1 && !self.is_within_minimum(node))
             }
         }
     }
 
-    fn release_slices(&mut self, compute: &ComputeName, goes: fn(&NodeEntry) -> bool) {
-        let slices = self
+    fn release_slices(&mut self, compute: &ComputeName, is_released: fn(&NodeEntry) -> bool) {
+        let slices: Vec<_> = self
             .nodes_of(compute)
-            .filter(|node| node.record.host.is_some() && node.runs.is_empty() && goes(node));
-        for slice in slices
+            .filter(|node| node.record.host.is_some() && node.runs.is_empty() && is_released(node))
             .map(|slice| slice.record.name.clone())
-            .collect::<Vec<_>>()
-        {
+            .collect();
+        for slice in slices {
             self.release(&slice, "its machine takes no work");
         }
     }
 
-    /// Gives a slice's room back. Attempts that may still be running in it keep their shares, on the host.
+    /// Gives a slice's capacity back. Attempts that may still be running in it keep their shares, on the host.
     pub(crate) fn return_to_host(&mut self, name: &NodeName) {
-        let Node {
-            host: Some(host),
-            capacity,
-            abandoned,
-            ..
-        } = &mut self.node_mut(name).record
-        else {
+        let slice = &mut self.node_mut(name).record;
+        let Some(host) = slice.host.clone() else {
             return;
         };
-        let (host, capacity, abandoned) = (host.clone(), *capacity, std::mem::take(abandoned));
+        let capacity = slice.capacity;
+        let abandoned = std::mem::take(&mut slice.abandoned);
+
         let entry = self.node_mut(&host);
         entry.slices.remove(name);
-        entry.room.give_back(capacity.as_share(), &[]);
+        entry.free_capacity.give_back(capacity.as_share(), &[]);
         for attempt in abandoned {
             let request = attempt.request.map(|request| request.as_on(capacity));
             self.book(&host, request, &attempt.gpus);

@@ -16,13 +16,13 @@ impl Run {
             && self.live_attempt().is_some_and(is_at_work)
     }
 
-    /// For the sake of another run.
+    /// Whether it may be preempted for another run.
     pub(crate) fn is_preemptible(&self) -> bool {
         self.terms.is_spot
             && self.can_be_interrupted()
             && self
                 .live_attempt()
-                .is_some_and(|it| it.safe_until.is_none())
+                .is_some_and(|attempt| attempt.safe_until.is_none())
     }
 }
 
@@ -31,7 +31,7 @@ impl Planner {
         !waiting.is_spot && self.spot_ranks > 0
     }
 
-    /// Returns whether it could be.
+    /// Returns whether the run could be preempted.
     pub(crate) fn preempt(&mut self, id: RunId, why: String) -> bool {
         if !self.run(id).is_some_and(Run::can_be_interrupted) {
             return false;
@@ -39,14 +39,17 @@ impl Planner {
         if let Some(attempt) = self.run_mut(id).live_attempt_mut() {
             attempt.interruption = Some(Interruption::Preempted(why));
         }
-        self.tell_ranks(id);
+        self.notify_ranks(id);
         true
     }
 
     pub(crate) fn preempt_on_request(&mut self, id: RunId) -> Result<(), Refusal> {
-        self.preempt(id, "on request".into())
-            .then_some(())
-            .ok_or(Refusal::NotPreemptible)
+        let was_preempted = self.preempt(id, "on request".into());
+        if was_preempted {
+            Ok(())
+        } else {
+            Err(Refusal::NotPreemptible)
+        }
     }
 
     /// An attached machine takes work again when its agent says so. A provider's node goes once it is empty.
@@ -55,28 +58,25 @@ impl Planner {
         self.node_mut(name).is_evicted = has_provider;
         for node in self.with_slices(name) {
             for id in self.nodes[&node].runs.clone() {
-                self.vacate(
-                    id,
-                    &node,
-                    format!("because node {name} is being taken away"),
-                );
+                let why = format!("because node {name} is being taken away");
+                self.vacate(id, &node, why);
             }
         }
     }
 
-    /// A run that can do without its rank there goes on.
+    /// Preempts the run, unless its rank on the node is optional.
     pub(crate) fn vacate(&mut self, id: RunId, node: &NodeName, why: String) {
-        let attempt = self.runs[&id].live_attempt();
-        if !attempt.is_some_and(|it| {
-            it.rank_on(node)
-                .is_some_and(|rank| it.ranks[rank].is_optional())
-        }) {
-            self.preempt(id, why);
+        if let Some(attempt) = self.runs[&id].live_attempt()
+            && let Some(number) = attempt.rank_on(node)
+            && attempt.ranks[number].is_optional()
+        {
+            return;
         }
+        self.preempt(id, why);
     }
 
-    /// Ends what the live attempt was promised, or had promised, until now.
-    pub(crate) fn expire_promises(&mut self, now: Timestamp, id: RunId) {
+    /// Ends the live attempt's protection from preemption, and enforces its backfill deadline, if either is due.
+    pub(crate) fn expire_attempt_deadlines(&mut self, now: Timestamp, id: RunId) {
         let Some(attempt) = self.run_mut(id).live_attempt_mut() else {
             return;
         };
@@ -87,15 +87,13 @@ impl Planner {
                 .to_schedule
                 .insert(self.runs[&id].compute.clone());
         }
-        if let Some(head) = due
-            .and_then(|(head, _)| self.run(head))
-            .filter(|head| head.live_attempt().is_none())
+        if let Some((head, _)) = due
+            && let Some(head) = self.run(head)
+            && head.live_attempt().is_none()
         {
             let name = head.name_in_reason_of(&self.runs[&id]);
-            self.preempt(
-                id,
-                format!("for {name}, whose nodes it had borrowed for longer than planned"),
-            );
+            let why = format!("for {name}, whose nodes it had borrowed for longer than planned");
+            self.preempt(id, why);
         }
     }
 }

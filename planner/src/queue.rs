@@ -7,9 +7,9 @@ use std::{
 
 use runyard_proto::Priority;
 
-use crate::{Run, RunId, Timestamp, UserName, needs::Demand};
+use crate::{Run, RunId, Timestamp, UserName, constraints::Demand};
 
-/// All that bears on whether a run can start, but for its age.
+/// Everything that decides whether a run can start, except its age.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Group {
     pub owner: UserName,
@@ -22,11 +22,11 @@ pub(crate) struct Group {
 
 #[derive(Default)]
 pub(crate) struct Queue {
-    /// Each is sorted, and none is empty.
+    /// Each group's runs are sorted, and no group is empty.
     groups: BTreeMap<Arc<Group>, VecDeque<RunId>>,
     /// Each user's oldest run, and since when it has waited with nothing moving.
     pub fronts: BTreeMap<UserName, (RunId, Timestamp)>,
-    /// The run for which room has been kept from others. It stays ahead, or that would have been for nothing.
+    /// The run whose reservation has blocked other runs. It stays first, or they would have waited for nothing.
     pub head: Option<RunId>,
 }
 
@@ -60,7 +60,9 @@ impl Queue {
         if runs.is_empty() {
             self.groups.remove(group);
         }
-        self.head.take_if(|head| *head == run);
+        if self.head == Some(run) {
+            self.head = None;
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,12 +95,11 @@ impl Queue {
             *oldest = runs[0].min(*oldest);
         }
         for (user, front) in &mut fronts {
-            *front = self
-                .fronts
-                .get(user)
-                .copied()
-                .filter(|(run, _)| *run == front.0)
-                .unwrap_or(*front);
+            if let Some(&(run, since)) = self.fronts.get(user)
+                && run == front.0
+            {
+                front.1 = since;
+            }
         }
         self.fronts = fronts;
     }

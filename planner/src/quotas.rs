@@ -1,4 +1,5 @@
-//! What one user's runs may hold of a compute at once. An attached compute's quota also counts what pools carve from it.
+//! What one user's runs may hold of a compute at once. An attached compute's quota also counts what
+//! pools carve from it.
 
 use std::{
     collections::BTreeMap,
@@ -9,7 +10,7 @@ use runyard_proto::text;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capacity, ComputeName, NodeName, Planner, Request, Run, RunId, UserName, needs::Demand,
+    Capacity, ComputeName, NodeName, Planner, Request, Run, RunId, UserName, constraints::Demand,
     node::NodeEntry,
 };
 
@@ -31,14 +32,14 @@ pub(crate) struct Holding {
 /// One user's commands on one compute.
 #[derive(Default)]
 pub(crate) struct UserUsage {
-    /// Queued ones too.
+    /// How many are live, queued ones included.
     pub live: usize,
-    /// How many ranks each has on nodes, and what those hold.
+    /// How many ranks each placed run has on nodes.
     pub placed: BTreeMap<RunId, u32>,
     pub held: Holding,
 }
 
-/// What is left of a compute's quota, and for a pool of that of its machines.
+/// What is left of a compute's quota and, for a pool, of the quota on its machines.
 #[derive(Clone, Copy)]
 pub(crate) struct RemainingQuota([Remainder; 2]);
 
@@ -48,7 +49,29 @@ struct Remainder {
     held: Holding,
 }
 
-/// The first limit that a run would pass, with each figure in words.
+/// One of a quota's limits, and how much of it is used.
+#[derive(Clone, Copy)]
+struct Limit {
+    max: Option<u64>,
+    held: u64,
+}
+
+/// A limit that a run would exceed.
+struct Overrun {
+    limit: u64,
+    held: u64,
+    wanted: u64,
+    unit: Unit,
+}
+
+#[derive(Clone, Copy)]
+enum Unit {
+    GpuThousandths,
+    CpuMillis,
+    Runs,
+}
+
+/// The first limit that a run would exceed, with each figure in words.
 pub(crate) struct QuotaViolation {
     pub limit: String,
     pub held: String,
@@ -92,134 +115,158 @@ impl Sub for Holding {
 
 impl RemainingQuota {
     pub fn allows(self, wanted: Holding) -> bool {
-        self.passed_by(wanted).is_none()
+        self.exceeded_by(wanted).is_none()
     }
 
-    pub fn excess(self, wanted: Holding) -> Option<QuotaViolation> {
-        let (figures, (scale, noun)) = self.passed_by(wanted)?;
-        let [limit, held, wanted] =
-            figures.map(|amount| text::counted(amount as f64 / scale, noun));
-        Some(QuotaViolation {
+    pub fn quota_violation(self, wanted: Holding) -> Option<QuotaViolation> {
+        let Overrun {
             limit,
             held,
             wanted,
+            unit,
+        } = self.exceeded_by(wanted)?;
+        Some(QuotaViolation {
+            limit: unit.describe(limit),
+            held: unit.describe(held),
+            wanted: unit.describe(wanted),
         })
     }
 
-    fn passed_by(self, wanted: Holding) -> Option<([u64; 3], (f64, &'static str))> {
+    fn exceeded_by(self, wanted: Holding) -> Option<Overrun> {
         self.0
             .into_iter()
-            .find_map(|remainder| remainder.passed_by(wanted))
+            .find_map(|remainder| remainder.exceeded_by(wanted))
     }
 
     pub fn less(self, promised: Holding) -> Self {
-        Self(self.0.map(|it| Remainder {
-            held: it.held + promised,
-            ..it
+        Self(self.0.map(|remainder| Remainder {
+            held: remainder.held + promised,
+            ..remainder
         }))
     }
 
-    pub fn untouched(self) -> Self {
-        Self(self.0.map(|it| Remainder {
+    pub fn unused(self) -> Self {
+        Self(self.0.map(|remainder| Remainder {
             held: Holding::default(),
-            ..it
+            ..remainder
         }))
     }
 
     pub fn is_unlimited(self) -> bool {
-        self.0.iter().all(|it| it.quota == Quota::default())
+        self.0
+            .iter()
+            .all(|remainder| remainder.quota == Quota::default())
     }
 }
 
 impl Remainder {
-    /// A limit does not bear on a run that wants none of what it limits.
-    fn passed_by(self, wanted: Holding) -> Option<([u64; 3], (f64, &'static str))> {
-        let (quota, held) = (self.quota, self.held);
-        let limits = [
-            (
-                quota.gpu_thousandths,
-                held.gpu_thousandths,
-                wanted.gpu_thousandths,
-                (1000.0, "GPU"),
-            ),
-            (
-                quota.cpu_millis,
-                held.cpu_millis,
-                wanted.cpu_millis,
-                (1000.0, "CPU"),
-            ),
-            (quota.runs, held.runs, wanted.runs, (1.0, "run")),
-        ];
-        limits.into_iter().find_map(|(limit, held, wanted, unit)| {
-            Some((
-                [
-                    limit.filter(|limit| wanted > 0 && held.saturating_add(wanted) > *limit)?,
-                    held,
-                    wanted,
-                ],
-                unit,
-            ))
-        })
+    fn gpus(self) -> Limit {
+        Limit {
+            max: self.quota.gpu_thousandths,
+            held: self.held.gpu_thousandths,
+        }
     }
 
-    /// The looser of the two in each figure, which allows whatever either does.
-    fn or(self, other: Self) -> Self {
-        let looser = |own: (Option<u64>, u64), other: (Option<u64>, u64)| {
-            let left = |(limit, held): (Option<u64>, u64)| {
-                limit.map_or(u64::MAX, |limit| limit.saturating_sub(held))
-            };
-            if (left(own), own.0) >= (left(other), other.0) {
-                own
-            } else {
-                other
-            }
-        };
-        let figures = |it: Self| {
-            let (quota, held) = (it.quota, it.held);
-            [
-                (quota.gpu_thousandths, held.gpu_thousandths),
-                (quota.cpu_millis, held.cpu_millis),
-                (quota.runs, held.runs),
-            ]
-        };
-        let [gpus, cpus, runs] =
-            [0, 1, 2].map(|index| looser(figures(self)[index], figures(other)[index]));
+    fn cpus(self) -> Limit {
+        Limit {
+            max: self.quota.cpu_millis,
+            held: self.held.cpu_millis,
+        }
+    }
+
+    fn runs(self) -> Limit {
+        Limit {
+            max: self.quota.runs,
+            held: self.held.runs,
+        }
+    }
+
+    fn exceeded_by(self, wanted: Holding) -> Option<Overrun> {
+        self.gpus()
+            .exceeded_by(wanted.gpu_thousandths, Unit::GpuThousandths)
+            .or_else(|| self.cpus().exceeded_by(wanted.cpu_millis, Unit::CpuMillis))
+            .or_else(|| self.runs().exceeded_by(wanted.runs, Unit::Runs))
+    }
+
+    /// Takes the looser of the two for each limit, so that the result allows whatever either does.
+    fn looser(self, other: Self) -> Self {
+        let gpus = self.gpus().looser(other.gpus());
+        let cpus = self.cpus().looser(other.cpus());
+        let runs = self.runs().looser(other.runs());
         Self {
             quota: Quota {
-                gpu_thousandths: gpus.0,
-                cpu_millis: cpus.0,
-                runs: runs.0,
+                gpu_thousandths: gpus.max,
+                cpu_millis: cpus.max,
+                runs: runs.max,
             },
             held: Holding {
-                gpu_thousandths: gpus.1,
-                cpu_millis: cpus.1,
-                runs: runs.1,
+                gpu_thousandths: gpus.held,
+                cpu_millis: cpus.held,
+                runs: runs.held,
             },
         }
     }
 }
 
+impl Limit {
+    /// A limit does not apply to a run that wants none of what it limits.
+    fn exceeded_by(self, wanted: u64, unit: Unit) -> Option<Overrun> {
+        let limit = self.max?;
+        let is_exceeded = wanted > 0 && self.held.saturating_add(wanted) > limit;
+        is_exceeded.then_some(Overrun {
+            limit,
+            held: self.held,
+            wanted,
+            unit,
+        })
+    }
+
+    fn left(self) -> u64 {
+        self.max
+            .map_or(u64::MAX, |max| max.saturating_sub(self.held))
+    }
+
+    fn looser(self, other: Self) -> Self {
+        if (self.left(), self.max) >= (other.left(), other.max) {
+            self
+        } else {
+            other
+        }
+    }
+}
+
+impl Unit {
+    fn describe(self, amount: u64) -> String {
+        let (scale, noun) = match self {
+            Self::GpuThousandths => (1000.0, "GPU"),
+            Self::CpuMillis => (1000.0, "CPU"),
+            Self::Runs => (1.0, "run"),
+        };
+        text::counted(amount as f64 / scale, noun)
+    }
+}
+
 impl Planner {
-    pub(crate) fn allowance(&self, compute: &ComputeName, user: &UserName) -> RemainingQuota {
+    pub(crate) fn remaining_quota(&self, compute: &ComputeName, user: &UserName) -> RemainingQuota {
         let mut machines = None;
         if self.computes[compute].record.policy.pool.is_some() {
             let drawn_on = self
                 .attached_for(compute)
-                .filter(|it| !self.computes[*it].nodes.is_empty());
+                .filter(|attached| !self.computes[*attached].nodes.is_empty());
             machines = drawn_on
                 .map(|attached| self.remainder(attached, user))
-                .reduce(Remainder::or);
+                .reduce(Remainder::looser);
         }
         RemainingQuota([self.remainder(compute, user), machines.unwrap_or_default()])
     }
 
-    /// A pool may draw on several attached computes, and one of them may have room in its quota where another has none.
+    /// A pool may draw on several attached computes, and one of them may have quota left where another has none.
     pub(crate) fn machine_allows(&self, node: &NodeEntry, run: &Run, wanted: Holding) -> bool {
         let compute = &self.nodes[node.agent()].record.compute;
         *compute == run.compute
             || self
                 .remainder(compute, &run.terms.owner)
-                .passed_by(wanted)
+                .exceeded_by(wanted)
                 .is_none()
     }
 
@@ -229,9 +276,9 @@ impl Planner {
         let Some(&quota) = quotas.get(user).or_else(|| quotas.get(&"*".into())) else {
             return Remainder::default();
         };
-        let own = entry.user_usages.get(user).map(|it| Holding {
-            runs: it.placed.len() as u64,
-            ..it.held
+        let own = entry.user_usages.get(user).map(|usage| Holding {
+            runs: usage.placed.len() as u64,
+            ..usage.held
         });
         let carved = if entry.record.policy.is_attached() {
             self.carved_from(compute, user)
@@ -252,21 +299,22 @@ impl Planner {
                 .and_then(|slice| self.nodes.get(slice.record.host.as_ref()?));
             host.is_some_and(|host| host.record.compute == *attached)
         };
-        let pools = self
+        let placed_by_pools = self
             .computes
             .values()
-            .filter(|entry| entry.record.policy.pool.is_some());
-        let mut held = Holding::default();
-        for id in pools
+            .filter(|entry| entry.record.policy.pool.is_some())
             .filter_map(|pool| pool.user_usages.get(user))
-            .flat_map(|user_usage| user_usage.placed.keys())
-        {
-            let ranks = self.runs[id]
-                .live_attempt()
-                .into_iter()
-                .flat_map(|attempt| attempt.present());
-            let there = ranks.filter(|(_, rank)| is_carved_there(&rank.node));
-            let holdings = there.filter_map(|(_, rank)| self.holding_on(*id, &rank.node));
+            .flat_map(|user_usage| user_usage.placed.keys());
+
+        let mut held = Holding::default();
+        for id in placed_by_pools {
+            let Some(attempt) = self.runs[id].live_attempt() else {
+                continue;
+            };
+            let holdings = attempt
+                .present()
+                .filter(|(_, rank)| is_carved_there(&rank.node))
+                .filter_map(|(_, rank)| self.holding_on(*id, &rank.node));
             if let Some(of_run) = holdings.reduce(Holding::add) {
                 held = held + Holding { runs: 1, ..of_run };
             }
@@ -289,12 +337,12 @@ impl Planner {
             Some(_) => self
                 .machines_for(compute)
                 .filter(could_take)
-                .filter_map(|it| self.slice_for(compute, it, demand.request))
+                .filter_map(|host| self.slice_for(compute, host, demand.request))
                 .collect(),
             None => self
                 .nodes_of(compute)
                 .filter(could_take)
-                .map(|it| it.record.capacity)
+                .map(|node| node.record.capacity)
                 .collect(),
         };
         // Until a machine is known, a size with no limit says nothing.
@@ -315,25 +363,24 @@ impl Planner {
             .unwrap_or(holding(size))
     }
 
-    /// Why the demand cannot start within the allowance, wherever it goes.
-    pub(crate) fn excess(
+    /// Why the demand cannot start within the remaining quota, wherever it goes.
+    pub(crate) fn quota_violation(
         &self,
         compute: &ComputeName,
         demand: &Demand,
-        allowance: RemainingQuota,
+        remaining_quota: RemainingQuota,
     ) -> Option<QuotaViolation> {
-        if allowance.is_unlimited() {
+        if remaining_quota.is_unlimited() {
             None
         } else {
-            allowance.excess(self.least_holding(compute, demand))
+            remaining_quota.quota_violation(self.least_holding(compute, demand))
         }
     }
 
-    pub(crate) fn tenancy_mut(&mut self, id: RunId) -> &mut UserUsage {
-        let (compute, user) = (
-            self.runs[&id].compute.clone(),
-            self.runs[&id].terms.owner.clone(),
-        );
+    pub(crate) fn user_usage_mut(&mut self, id: RunId) -> &mut UserUsage {
+        let run = &self.runs[&id];
+        let compute = run.compute.clone();
+        let user = run.terms.owner.clone();
         self.compute_mut(&compute)
             .user_usages
             .entry(user)

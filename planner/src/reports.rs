@@ -12,36 +12,36 @@ const STALL_AFTER_CANCEL_SECONDS: u64 = 60;
 
 impl Planner {
     pub(crate) fn report(&mut self, now: Timestamp, node: &NodeName, report: Report) {
-        let (id, number) = (report.run, report.rank as usize);
+        let id = report.run;
+        let number = report.rank as usize;
         if report.phase == Phase::Done {
             self.free_abandoned(node, |abandoned| report.is_of(abandoned));
         }
-        let run = self
-            .run(id)
-            .filter(|run| run.attempts.len() == report.attempt as usize);
-        let attempt = run
-            .and_then(Run::live_attempt)
-            .filter(|attempt| attempt.rank_on(node) == Some(number));
-        let Some(known) = attempt.map(|attempt| attempt.ranks[number].clone()) else {
+        let Some(known) = self.reported_rank(node, &report).cloned() else {
             return;
         };
         if known.phase.max(report.phase) == Phase::Finalizing {
-            self.expect_headway(now, id);
+            self.reset_stall_timer(now, id);
         }
         let is_build = self.runs[&id].request().is_none();
         if is_build && report.standing == Standing::Serving {
             self.release_waiters(id);
         }
+
         let rank = Rank {
             phase: report.phase,
             contact: known.contact.clone().or(report.contact),
-            // An agent that finds a spare rank dead after a restart does not know that it was one.
+            // An agent that finds an optional rank dead after a restart does not know that it was optional.
             standing: if is_build || known.is_optional() {
                 known.standing
             } else {
                 report.standing
             },
-            outcome: report.outcome.filter(|_| report.phase >= Phase::Finalizing),
+            outcome: if report.phase >= Phase::Finalizing {
+                report.outcome
+            } else {
+                None
+            },
             ..known.clone()
         };
         if report.phase < known.phase || rank == known {
@@ -50,23 +50,9 @@ impl Planner {
         let Some(attempt) = self.run_mut(id).live_attempt_mut() else {
             return;
         };
-        // A short command may be first heard of when it is done.
-        if rank.phase == Phase::Running
-            || rank
-                .outcome
-                .as_ref()
-                .is_some_and(|outcome| outcome.exit_code.is_some())
-        {
-            attempt.started_at.get_or_insert(now);
-        }
-        attempt.ranks[number] = rank;
-        if attempt.started_at.is_some() && attempt.phase() == Phase::Finalizing {
-            attempt.exited_at.get_or_insert(now);
-        }
-        if !attempt.is_winding_down() && is_hung(attempt) {
-            attempt.interruption = Some(Interruption::Hung);
-        }
-        self.tell_ranks(id);
+        update_rank(now, attempt, number, rank);
+        self.notify_ranks(id);
+
         match report.phase {
             Phase::NeedsBuild => self.request_build(now, id, number),
             Phase::Done => {
@@ -81,11 +67,21 @@ impl Planner {
                     .outcome
                     .clone()
                     .unwrap_or_else(missing);
-                self.count_strike(now, id, node, outcome.kind());
+                self.record_outcome(now, id, node, outcome.kind());
                 self.end_rank(now, id, number, outcome);
             }
             _ => {}
         }
+    }
+
+    /// The rank that the report is about, if it belongs to a live attempt and is still on the node.
+    fn reported_rank(&self, node: &NodeName, report: &Report) -> Option<&Rank> {
+        let run = self.run(report.run)?;
+        let attempt = run.live_attempt()?;
+        let number = attempt.rank_on(node)?;
+        let is_reported =
+            run.attempts.len() == report.attempt as usize && number == report.rank as usize;
+        is_reported.then(|| &attempt.ranks[number])
     }
 
     /// Takes in a connecting agent's list of everything that it holds.
@@ -95,11 +91,12 @@ impl Planner {
             let Some(number) = run.live_attempt().and_then(|attempt| attempt.rank_on(node)) else {
                 return false;
             };
-            let is_it = |it: &Report| {
-                (it.run, it.attempt as usize, it.rank as usize)
-                    == (run.id, run.attempts.len(), number)
+            let is_of_rank = |report: &Report| {
+                report.run == run.id
+                    && report.attempt as usize == run.attempts.len()
+                    && report.rank as usize == number
             };
-            self.rank(run.id, number).phase > Phase::Unspecified && !held.iter().any(is_it)
+            self.rank(run.id, number).phase > Phase::Unspecified && !held.iter().any(is_of_rank)
         };
         let lost = self.nodes[node]
             .runs
@@ -107,12 +104,9 @@ impl Planner {
             .copied()
             .filter(|id| is_lost(&self.runs[id]))
             .collect();
-        self.lose_attempts(
-            now,
-            node,
-            lost,
-            &format!("Node {node} came back without the run."),
-        );
+        let reason = format!("Node {node} came back without the run.");
+        self.lose_attempts(now, node, lost, &reason);
+
         self.free_abandoned(node, |abandoned| {
             !held.iter().any(|report| report.is_of(abandoned))
         });
@@ -121,18 +115,18 @@ impl Planner {
         }
     }
 
-    pub(crate) fn expect_headway(&mut self, now: Timestamp, id: RunId) {
-        self.timers
-            .set(Timer::Stall(id), Some(now.after(self.longest_stall(id))));
+    pub(crate) fn reset_stall_timer(&mut self, now: Timestamp, id: RunId) {
+        let deadline = now.after(self.stall_timeout(id));
+        self.timers.set(Timer::Stall(id), Some(deadline));
     }
 
-    fn longest_stall(&self, id: RunId) -> u64 {
-        let after_cancel = if self.runs[&id].stop == Some(Stop::Cancel) {
-            STALL_AFTER_CANCEL_SECONDS
+    fn stall_timeout(&self, id: RunId) -> u64 {
+        let timeout = self.settings.finalize_timeout_seconds;
+        if self.runs[&id].stop == Some(Stop::Cancel) {
+            timeout.min(STALL_AFTER_CANCEL_SECONDS)
         } else {
-            u64::MAX
-        };
-        self.settings.finalize_timeout_seconds.min(after_cancel)
+            timeout
+        }
     }
 
     /// On a machine that costs nothing to keep, only the share is freed, unless the run has been cancelled.
@@ -142,13 +136,15 @@ impl Planner {
         let Some(attempt) = self.run(id).and_then(Run::live_attempt) else {
             return;
         };
-        let (kind, setting) = match self.runs[&id].stop {
-            Some(Stop::Cancel) => (OutcomeKind::Stopped, ""),
-            _ if attempt.is_preempted() => (OutcomeKind::Stopped, ""),
-            _ => (
+        let run = &self.runs[&id];
+        let is_canceled = run.stop == Some(Stop::Cancel);
+        let (kind, setting) = if is_canceled || attempt.is_preempted() {
+            (OutcomeKind::Stopped, "")
+        } else {
+            (
                 OutcomeKind::UserFailure,
                 " (finalize_timeout_seconds in config.toml)",
-            ),
+            )
         };
         let outcome = |rank: &Rank| {
             let reason = format!(
@@ -156,26 +152,27 @@ impl Planner {
                  The scheduler's and the agent's logs say why. Unless the machine is released, the files stay in the \
                  folder `kept` of its cache.",
                 rank.node,
-                text::seconds(self.longest_stall(id)),
+                text::seconds(self.stall_timeout(id)),
             );
             Outcome {
-                exit_code: rank.outcome.as_ref().and_then(|it| it.exit_code),
+                exit_code: rank.outcome.as_ref().and_then(|outcome| outcome.exit_code),
                 ..Outcome::new(kind, reason)
             }
         };
-        // A silent node has its own deadline, and its return starts this one afresh.
+
+        // A silent node has its own deadline, and its return restarts the stall timer.
         let is_stuck = |rank: &Rank| {
             rank.phase == Phase::Finalizing && self.nodes[&rank.node].session.is_some()
         };
-        let stuck = attempt.present().filter(|(_, rank)| is_stuck(rank));
-        let run = &self.runs[&id];
-        let goes_on = run.stop != Some(Stop::Cancel)
+        let stuck: Vec<_> = attempt
+            .present()
+            .filter(|(_, rank)| is_stuck(rank))
+            .map(|(number, rank)| (number, outcome(rank)))
+            .collect();
+        let goes_on = !is_canceled
             && run.request().is_some()
             && !self.computes[&run.compute].record.policy.is_rented();
-        for (number, outcome) in stuck
-            .map(|(number, rank)| (number, outcome(rank)))
-            .collect::<Vec<_>>()
-        {
+        for (number, outcome) in stuck {
             if !goes_on {
                 self.end_rank(now, id, number, outcome);
             } else if !self.rank(id, number).has_freed_share {
@@ -197,18 +194,32 @@ impl Planner {
                 .run(id)
                 .and_then(|run| run.live_attempt()?.rank_on(node))
             {
-                self.end_rank(
-                    now,
-                    id,
-                    number,
-                    Outcome::new(OutcomeKind::PlatformFailure, reason),
-                );
+                let outcome = Outcome::new(OutcomeKind::PlatformFailure, reason);
+                self.end_rank(now, id, number, outcome);
             }
         }
     }
 }
 
-/// Often only one rank prints anything.
+fn update_rank(now: Timestamp, attempt: &mut Attempt, number: usize, rank: Rank) {
+    // The first report on a short command may already have its exit code.
+    let has_exited = rank
+        .outcome
+        .as_ref()
+        .is_some_and(|outcome| outcome.exit_code.is_some());
+    if rank.phase == Phase::Running || has_exited {
+        attempt.started_at.get_or_insert(now);
+    }
+    attempt.ranks[number] = rank;
+    if attempt.started_at.is_some() && attempt.phase() == Phase::Finalizing {
+        attempt.exited_at.get_or_insert(now);
+    }
+    if !attempt.is_winding_down() && is_hung(attempt) {
+        attempt.interruption = Some(Interruption::Hung);
+    }
+}
+
+/// Every working rank must be stalled, since often only one rank prints anything.
 fn is_hung(attempt: &Attempt) -> bool {
     attempt
         .ranks

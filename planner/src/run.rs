@@ -18,7 +18,7 @@ pub struct Run {
     pub terms: SchedulingOptions,
     /// When it was submitted, its owner had nothing else on the compute.
     pub is_lone: bool,
-    /// What it has a node fetch, with the size of each.
+    /// The content that its nodes must fetch, with sizes in bytes.
     pub uses: Vec<(ContentKey, u64)>,
     /// What a command run needs built, or what a build makes.
     pub environment: Option<EnvironmentKey>,
@@ -29,7 +29,7 @@ pub struct Run {
     /// Only the last can be live.
     pub attempts: Vec<Attempt>,
     pub stop: Option<Stop>,
-    /// What to say if it ends by [`Stop::Cancel`], where that was not a person's request.
+    /// The reason to show if it ends by a [`Stop::Cancel`] that no user asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dismissal: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -44,11 +44,11 @@ pub struct SchedulingOptions {
     /// Empty in store format 7.
     #[serde(default)]
     pub workspace: String,
-    /// It gets them all at once, or none.
+    /// The run gets all its nodes at once, or none.
     pub nodes: u32,
     pub priority: Priority,
     pub is_spot: bool,
-    /// For its own failures.
+    /// How often the run is retried after a failure of its own command.
     pub retries: u32,
 }
 
@@ -68,7 +68,7 @@ impl Default for SchedulingOptions {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ChildOf {
     pub parent: RunId,
-    /// What its parent's controller knows it by.
+    /// Identifies the child to its parent's controller.
     pub key: String,
 }
 
@@ -167,9 +167,10 @@ impl Run {
 
     /// When its time limit passes.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        let attempt = self
-            .live_attempt()
-            .filter(|attempt| self.stop.is_none() && attempt.phase() <= Phase::Running)?;
+        let attempt = self.live_attempt()?;
+        if self.stop.is_some() || attempt.phase() > Phase::Running {
+            return None;
+        }
         let counted_from = match self.kind {
             RunKind::Build { .. } => attempt.assigned_at,
             _ => attempt.started_at?,
@@ -177,7 +178,7 @@ impl Run {
         Some(counted_from.after(self.timeout_seconds?))
     }
 
-    /// When the planner must look at it, whatever else happens.
+    /// The earliest of the run's deadlines.
     pub(crate) fn next_event(&self) -> Option<Timestamp> {
         let attempt = self.live_attempt()?;
         [

@@ -1,4 +1,4 @@
-//! What ranks hold of their nodes. A share is given back only on word that nothing runs in it any more.
+//! What ranks hold of their nodes. A share is given back only once nothing is known to run in it any more.
 
 use runyard_proto::Phase;
 
@@ -7,7 +7,7 @@ use crate::{
 };
 
 impl Planner {
-    /// Of the last attempt.
+    /// A rank of the run's last attempt.
     pub(crate) fn rank(&self, id: RunId, number: usize) -> &Rank {
         &self.runs[&id]
             .attempts
@@ -21,16 +21,19 @@ impl Planner {
         let Some(attempt) = self.runs[&id].live_attempt() else {
             return;
         };
-        let shares = attempt
+        let request = self.runs[&id].request();
+        let shares: Vec<_> = attempt
             .present()
-            .map(|(_, rank)| (rank.node.clone(), rank.share(self.runs[&id].request())));
-        for (name, (request, gpus)) in shares.collect::<Vec<_>>() {
+            .map(|(_, rank)| (rank.node.clone(), rank.share(request)))
+            .collect();
+        for (name, (request, gpus)) in shares {
             let Some(node) = self.nodes.get_mut(&name) else {
                 continue;
             };
             node.runs.insert(id);
             node.note_use(&self.runs[&id]);
-            if node.record.idle_since.take().is_some() {
+            if node.record.idle_since.is_some() {
+                node.record.idle_since = None;
                 self.dirty.node(&node.record);
             }
             self.book(&name, request, &gpus);
@@ -44,29 +47,30 @@ impl Planner {
             return;
         };
         if let Some(request) = request {
-            node.room.book(request, gpus);
+            node.free_capacity.book(request, gpus);
         }
         if let Some(machine) = node.machine_id() {
-            self.taken_gpus.extend(
-                gpus.iter()
-                    .map(|gpu| ((machine.clone(), gpu.clone()), name.clone())),
-            );
+            for gpu in gpus {
+                self.taken_gpus
+                    .insert((machine.clone(), gpu.clone()), name.clone());
+            }
         }
     }
 
     /// Takes a rank off its node. Unless its agent has said that it is done, it keeps its share.
     pub(crate) fn leave(&mut self, now: Timestamp, id: RunId, number: usize) {
-        self.bring_account_to(now, id);
+        self.advance_account(now, id);
         let run = self.run_mut(id);
-        let (request, attempt) = (run.request(), run.attempts.len() as u32);
-        let Some(rank) = run
-            .live_attempt_mut()
-            .map(|attempt| &mut attempt.ranks[number])
-        else {
+        let request = run.request();
+        let attempt = run.attempts.len() as u32;
+        let Some(live) = run.live_attempt_mut() else {
             return;
         };
+        let rank = &mut live.ranks[number];
         rank.left_at = Some(now);
-        let (name, is_done) = (rank.node.clone(), rank.phase == Phase::Done);
+
+        let name = rank.node.clone();
+        let is_done = rank.phase == Phase::Done;
         let (request, gpus) = rank.share(request);
         let abandoned = Abandoned {
             run: id,
@@ -90,7 +94,8 @@ impl Planner {
 
     /// Gives back the share of a rank whose processes have ended. It stays on its node.
     pub(crate) fn free_share(&mut self, now: Timestamp, id: RunId, number: usize) {
-        let (run, rank) = (&self.runs[&id], self.rank(id, number));
+        let run = &self.runs[&id];
+        let rank = self.rank(id, number);
         let name = rank.node.clone();
         let (request, gpus) = rank.share(run.request());
         let attempt = run.attempts.len() as u32;
@@ -102,7 +107,7 @@ impl Planner {
             gpus,
             may_return: false,
         };
-        self.bring_account_to(now, id);
+        self.advance_account(now, id);
         self.note_left(id, &name);
         if let Some(attempt) = self.run_mut(id).live_attempt_mut() {
             attempt.ranks[number].has_freed_share = true;
@@ -110,45 +115,50 @@ impl Planner {
         self.note_held(id, &name);
         self.node_mut(&name).record.abandoned.push(share.clone());
         self.free_abandoned(&name, |other| *other == share);
-        self.tell_ranks(id);
+        self.notify_ranks(id);
     }
 
     /// Sends the live attempt's agents their desired sets again.
-    pub(crate) fn tell_ranks(&mut self, id: RunId) {
-        let ranks = self.runs[&id]
-            .live_attempt()
-            .into_iter()
-            .flat_map(|attempt| attempt.present());
-        self.dirty
-            .desired
-            .extend(ranks.map(|(_, rank)| rank.node.clone()));
+    pub(crate) fn notify_ranks(&mut self, id: RunId) {
+        let Some(attempt) = self.runs[&id].live_attempt() else {
+            return;
+        };
+        for (_, rank) in attempt.present() {
+            self.dirty.desired.insert(rank.node.clone());
+        }
     }
 
     /// Gives back the shares of the node's abandoned attempts that `is_gone` picks.
     pub(crate) fn free_abandoned(&mut self, name: &NodeName, is_gone: impl Fn(&Abandoned) -> bool) {
-        let Some(NodeEntry { record, room, .. }) = self.nodes.get_mut(name) else {
+        let Some(NodeEntry {
+            record,
+            free_capacity,
+            ..
+        }) = self.nodes.get_mut(name)
+        else {
             return;
         };
-        for gone in record
+        let removed: Vec<_> = record
             .abandoned
             .extract_if(.., |attempt| is_gone(attempt))
-            .collect::<Vec<_>>()
-        {
+            .collect();
+        for gone in removed {
             self.dirty.node(record);
             if let Some(request) = gone.request {
-                room.give_back(request, &gone.gpus);
+                free_capacity.give_back(request, &gone.gpus);
             }
-            let Some(machine) = record.machine.as_ref().filter(|_| !gone.gpus.is_empty()) else {
+            if gone.gpus.is_empty() {
+                continue;
+            }
+            let Some(machine) = &record.machine else {
                 continue;
             };
             // A node of any compute may be on this machine.
             self.dirty.to_schedule.extend(self.computes.keys().cloned());
-            for gpu in gone
-                .gpus
-                .into_iter()
-                .filter(|gpu| !room.shared.contains_key(gpu))
-            {
-                self.taken_gpus.remove(&(machine.id.clone(), gpu));
+            for gpu in gone.gpus {
+                if !free_capacity.shared.contains_key(&gpu) {
+                    self.taken_gpus.remove(&(machine.id.clone(), gpu));
+                }
             }
         }
     }

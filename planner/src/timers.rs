@@ -7,7 +7,7 @@ use crate::{ComputeName, Node, NodeName, NodeState, Planner, RunId, Timestamp};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
     Run(RunId),
-    /// Put off by every report from an attempt that is storing its results.
+    /// Postponed by every report from an attempt that is storing its results.
     Stall(RunId),
     Node(NodeName),
     Quarantine(NodeName),
@@ -44,11 +44,11 @@ impl Timers {
     }
 
     pub fn pop_due(&mut self, now: Timestamp) -> Option<Timer> {
-        let (_, timer) = self
-            .by_time
-            .first()
-            .filter(|(deadline, _)| *deadline <= now)?
-            .clone();
+        let (deadline, timer) = self.by_time.first()?;
+        if *deadline > now {
+            return None;
+        }
+        let timer = timer.clone();
         self.set(timer.clone(), None);
         Some(timer)
     }
@@ -57,29 +57,42 @@ impl Timers {
 impl Planner {
     /// A compute's own timer is set when it is resized.
     pub(crate) fn refresh_timers(&mut self) {
-        for run in &self.dirty.runs {
-            self.timers.set(
-                Timer::Run(*run),
-                self.runs.get(run).and_then(|run| run.next_event()),
-            );
+        for id in &self.dirty.runs {
+            let deadline = self.runs.get(id).and_then(|run| run.next_event());
+            self.timers.set(Timer::Run(*id), deadline);
         }
         for name in &self.dirty.nodes {
-            let deadline = self
-                .nodes
-                .get(name)
-                .and_then(|node| self.node_deadline(&node.record));
+            let node = self.nodes.get(name);
+            let deadline = node.and_then(|node| self.node_deadline(&node.record));
+            let quarantine_end = node.and_then(|node| node.quarantined_until);
             self.timers.set(Timer::Node(name.clone()), deadline);
-            self.timers.set(
-                Timer::Quarantine(name.clone()),
-                self.nodes.get(name).and_then(|node| node.quarantined_until),
-            );
+            self.timers
+                .set(Timer::Quarantine(name.clone()), quarantine_end);
+        }
+    }
+
+    pub(crate) fn fire_timers(&mut self, now: Timestamp) {
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::Run(run) => self.expire_run(now, run),
+                Timer::Stall(run) => self.give_up_finalizing(now, run),
+                Timer::Node(node) => self.expire_node(now, &node),
+                Timer::Quarantine(node) => {
+                    if self.nodes.contains_key(&node) {
+                        self.set_quarantine(&node, None);
+                    }
+                }
+                Timer::Compute(compute) => {
+                    self.dirty.to_schedule.insert(compute);
+                }
+            }
         }
     }
 
     /// When a node is given up, if it stays as it is.
     pub(crate) fn node_deadline(&self, node: &Node) -> Option<Timestamp> {
         match node.state {
-            NodeState::Starting { .. } if self.nodes[&node.name].hold.is_some() => None,
+            NodeState::Starting { .. } if self.nodes[&node.name].pending_reason.is_some() => None,
             NodeState::Starting { since } => Some(since.after(self.start_timeout(&node.name))),
             NodeState::Unreachable { since } => {
                 Some(since.after(self.settings.node_lost_after_seconds))

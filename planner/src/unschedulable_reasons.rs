@@ -3,8 +3,9 @@
 use runyard_proto::{NodeVerdict, text};
 
 use crate::{
-    Capacity, NodeName, NodeState, Planner, Run, Timestamp, availability::When, fit::FreeCapacity,
-    needs::Demand, node::NodeEntry, queue::Group, quotas::Holding, targets::Target,
+    Capacity, Node, NodeName, NodeState, Planner, Run, Timestamp, availability::When,
+    constraints::Demand, fit::FreeCapacity, node::NodeEntry, queue::Group, quotas::Holding,
+    reservation::Reservation, targets::Target,
 };
 
 /// A node, or the slice that would be carved out of it.
@@ -13,170 +14,204 @@ struct Place<'a> {
     slice: Option<Capacity>,
 }
 
+/// Why a run is not on a node.
+struct Reason {
+    /// Follows the node's name, as in "is drained".
+    problem: String,
+    /// Empty if there is none.
+    remedy: String,
+}
+
+impl Reason {
+    fn new(problem: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self {
+            problem: problem.into(),
+            remedy: remedy.into(),
+        }
+    }
+}
+
 impl Planner {
-    /// The first few, and how many more there are. For a pool that may grow, they are about the pool's machines.
-    pub(crate) fn verdicts(
+    /// The reasons for the first `limit` nodes, and how many more nodes there are. For a pool that
+    /// may grow, the nodes are the pool's machines.
+    pub(crate) fn unschedulable_reasons(
         &self,
         now: Timestamp,
         run: &Run,
         group: &Group,
-        most: usize,
+        limit: usize,
     ) -> (Vec<NodeVerdict>, usize) {
         let compute = &run.compute;
         let may_carve =
             self.computes[compute].record.policy.pool.is_some() && self.may_carve(compute);
-        let (nodes, count): (Vec<_>, _) = match may_carve {
-            true => (
-                self.machines_for(compute).take(most).collect(),
-                self.machines_for(compute).count(),
-            ),
-            false => (
-                self.nodes_of(compute).take(most).collect(),
-                self.computes[compute].nodes.len(),
-            ),
+        let (nodes, count): (Vec<_>, _) = if may_carve {
+            let machines = || self.machines_for(compute);
+            (machines().take(limit).collect(), machines().count())
+        } else {
+            let nodes = self.nodes_of(compute).take(limit).collect();
+            (nodes, self.computes[compute].nodes.len())
         };
-        let verdict = |node: &NodeEntry| {
-            let slice = may_carve.then(|| self.slice_for(compute, node, group.demand.request));
-            let place = Place {
-                node,
-                slice: slice.flatten(),
+
+        let reason_for = |node: &NodeEntry| {
+            let slice = if may_carve {
+                self.slice_for(compute, node, group.demand.request)
+            } else {
+                None
             };
-            let (obstacle, remedy) = match slice {
-                Some(None) => ("is too small".into(), String::new()),
-                _ => self
-                    .unfitness(now, &place, &group.demand)
-                    .unwrap_or_else(|| self.occupation(now, &place, run, group)),
-            };
+            if may_carve && slice.is_none() {
+                return Reason::new("is too small", "");
+            }
+            let place = Place { node, slice };
+            self.why_unsuitable(now, &place, &group.demand)
+                .unwrap_or_else(|| self.why_unavailable(now, &place, run, group))
+        };
+        let reasons = nodes.into_iter().map(|node| {
+            let Reason { problem, remedy } = reason_for(node);
             NodeVerdict {
                 node: node.record.name.to_string(),
-                obstacle,
+                obstacle: problem,
                 remedy,
             }
-        };
-        (
-            nodes.into_iter().map(verdict).collect(),
-            count.saturating_sub(most),
-        )
+        });
+        (reasons.collect(), count.saturating_sub(limit))
     }
 
-    /// What would keep the run off it even if it were empty.
-    fn unfitness(
+    /// What would keep the run off the node even if that were empty.
+    fn why_unsuitable(
         &self,
         now: Timestamp,
         &Place { node, slice }: &Place,
         demand: &Demand,
-    ) -> Option<(String, String)> {
-        let resume = || {
-            format!(
-                "runyard compute resume -n {} --node {}",
-                node.record.compute, node.record.name
-            )
-        };
-        let (size, needs) = (slice.unwrap_or(node.record.capacity), &demand.needs);
+    ) -> Option<Reason> {
+        if let Some(reason) = self.why_no_work(now, node) {
+            return Some(reason);
+        }
+        let constraints = &demand.constraints;
+        if let Some(lack) = node.lack(constraints) {
+            return Some(Reason::new(lack, ""));
+        }
+
+        let size = slice.unwrap_or(node.record.capacity);
+        if let Err(shortfall) = FreeCapacity::empty(size).fit(demand.request) {
+            let (_, offered) = shortfall.describe();
+            let problem = format!("has only {offered}");
+            return Some(Reason::new(problem, "ask for less in `resources`"));
+        }
+
         let gpus = demand.request.need(size).gpus;
-        let (obstacle, remedy) = match (&node.record.state, &node.unready, &node.record.machine) {
-            (NodeState::Starting { .. }, ..) => ("is starting".into(), ""),
-            (NodeState::Unreachable { .. } | NodeState::Lost, ..) => {
-                ("is unreachable".into(), "start its agent")
-            }
-            (NodeState::Releasing { .. }, ..) => ("is being released".into(), ""),
-            _ if node.record.drained => return Some(("is drained".into(), resume())),
-            (_, Some(why), _) => (
-                format!("takes no work ({why})"),
-                "see `runyard doctor` on its machine",
-            ),
-            _ if let Some(rest) = self.explain_rest(now, node) => return Some((rest, resume())),
-            _ if let Some(lack) = node.lack(needs) => (lack, ""),
-            _ if let Err(shortfall) = FreeCapacity::empty(size).fit(demand.request) => (
-                format!("has only {}", shortfall.describe().1),
-                "ask for less in `resources`",
-            ),
-            (.., Some(machine)) if !machine.has_gpus(gpus, needs) => (
-                format!("has {}", machine.describe_gpus()),
+        if let Some(machine) = &node.record.machine
+            && !machine.has_gpus(gpus, constraints)
+        {
+            let problem = format!("has {}", machine.describe_gpus());
+            return Some(Reason::new(
+                problem,
                 "ask for another `gpu_model` or `gpu_memory`",
-            ),
-            _ if !self.has_sound_gpus(node, gpus, needs) => (
-                self.explain_withheld(node, true)?,
-                "reset that GPU, or ask for fewer",
-            ),
-            _ if slice.is_none() && !self.could_hold(node, demand) => {
-                ("was carved for a smaller run".into(), "")
-            }
-            _ => return None,
-        };
-        Some((obstacle, remedy.into()))
+            ));
+        }
+        if !self.has_healthy_gpus(node, gpus, constraints) {
+            let problem = self.explain_withheld(node, true)?;
+            return Some(Reason::new(problem, "reset that GPU, or ask for fewer"));
+        }
+        if slice.is_none() && !self.could_hold(node, demand) {
+            return Some(Reason::new("was carved for a smaller run", ""));
+        }
+        None
     }
 
-    fn occupation(
+    /// What keeps every run off the node.
+    fn why_no_work(&self, now: Timestamp, node: &NodeEntry) -> Option<Reason> {
+        let Node { name, compute, .. } = &node.record;
+        let resume = || format!("runyard compute resume -n {compute} --node {name}");
+        let reason = match node.record.state {
+            NodeState::Starting { .. } => Reason::new("is starting", ""),
+            NodeState::Unreachable { .. } | NodeState::Lost => {
+                Reason::new("is unreachable", "start its agent")
+            }
+            NodeState::Releasing { .. } => Reason::new("is being released", ""),
+            NodeState::Connected if node.record.drained => Reason::new("is drained", resume()),
+            NodeState::Connected => match &node.unready {
+                Some(why) => Reason::new(
+                    format!("takes no work ({why})"),
+                    "see `runyard doctor` on its machine",
+                ),
+                None => Reason::new(self.explain_quarantine(now, node)?, resume()),
+            },
+        };
+        Some(reason)
+    }
+
+    /// What keeps the run off a suitable node at present.
+    fn why_unavailable(
         &self,
         now: Timestamp,
         &Place { node, slice }: &Place,
         run: &Run,
         group: &Group,
-    ) -> (String, String) {
-        let (demand, name) = (&group.demand, &node.record.name);
-        // One of its own idle slices would do in place of a new one.
-        let is_free = |it: &NodeEntry| {
-            self.is_spare(it, &run.compute, demand)
-                || (it.record.compute == run.compute && !it.is_used())
+    ) -> Reason {
+        let demand = &group.demand;
+        // An idle slice of the run's own compute would do in place of a new one.
+        let is_free = |slice: &NodeEntry| {
+            self.is_reclaimable(slice, &run.compute, demand)
+                || (slice.record.compute == run.compute && !slice.is_used())
         };
-        let room = self.room_without(node, is_free);
-        if room
-            .fit(slice.map_or(demand.request, Capacity::as_share))
-            .is_err()
-        {
+        let free_capacity = self.free_capacity_without(node, is_free);
+        let request = slice.map_or(demand.request, Capacity::as_share);
+        if free_capacity.fit(request).is_err() {
             return self.explain_holders(now, node, group, run, slice);
         }
-        let room = slice.map_or(room, FreeCapacity::empty);
-        let Some(gpus) = self.pick_gpus(node, &room, (demand.request, &demand.needs), &[]) else {
+
+        let free_capacity = slice.map_or(free_capacity, FreeCapacity::empty);
+        let Some(gpus) = self.pick_gpus(
+            node,
+            &free_capacity,
+            demand.request,
+            &demand.constraints,
+            &[],
+        ) else {
             return match self.explain_withheld(node, false) {
-                Some(foreign) => (foreign, "end that process".into()),
-                None => (
-                    "shares its machine's GPUs, which other runs hold".into(),
-                    String::new(),
-                ),
+                Some(foreign) => Reason::new(foreign, "end that process"),
+                None => Reason::new("shares its machine's GPUs, which other runs hold", ""),
             };
         };
-        let (target, reservations) = (
-            Target {
-                node: name.clone(),
-                slice,
-                gpus,
-            },
-            self.computes.values(),
-        );
-        let mut reservations = reservations
+
+        let targets = [Target {
+            node: node.record.name.clone(),
+            slice,
+            gpus,
+        }];
+        let delayed = self
+            .computes
+            .values()
             .flat_map(|entry| &entry.reservations)
-            .filter(|kept| kept.run != run.id);
-        let holding = Holding::of(demand.request, room.capacity, demand.nodes);
-        match reservations
-            .find(|kept| self.is_hindered(kept, run, demand, std::slice::from_ref(&target)))
+            .find(|reservation| {
+                reservation.run != run.id && self.is_delayed_by(reservation, run, demand, &targets)
+            });
+        let holding = Holding::of(demand.request, free_capacity.capacity, demand.nodes);
+        if let Some(reservation) = delayed {
+            let remedy = self.backfill_remedy(now, reservation, run);
+            Reason::new("is kept for a larger run ahead of it", remedy)
+        } else if !self
+            .remaining_quota(&run.compute, &group.owner)
+            .allows(holding)
         {
-            Some(kept) => (
-                "is kept for a larger run ahead of it".into(),
-                match (self.runs.get(&kept.run), self.longest_backfill(now, kept)) {
-                    (None, _) => String::new(),
-                    (Some(head), 0) => format!("wait for {} to start", head.name_in_reason_of(run)),
-                    (Some(head), most) => {
-                        format!(
-                            "a `limits.timeout` of at most {most} would let it pass {}",
-                            head.name_in_reason_of(run)
-                        )
-                    }
-                },
-            ),
-            None if !self.allowance(&run.compute, &group.owner).allows(holding) => (
-                format!(
-                    "is larger than what is left of the quota of {}",
-                    group.owner
-                ),
-                String::new(),
-            ),
-            None if demand.nodes > 1 => ("is free".into(), String::new()),
-            None => (
-                "is free, but its quota is kept for a run ahead of it".into(),
-                String::new(),
-            ),
+            let owner = &group.owner;
+            let problem = format!("is larger than what is left of the quota of {owner}");
+            Reason::new(problem, "")
+        } else if demand.nodes > 1 {
+            Reason::new("is free", "")
+        } else {
+            Reason::new("is free, but its quota is kept for a run ahead of it", "")
+        }
+    }
+
+    fn backfill_remedy(&self, now: Timestamp, reservation: &Reservation, run: &Run) -> String {
+        let Some(head) = self.run(reservation.run) else {
+            return String::new();
+        };
+        let head = head.name_in_reason_of(run);
+        match self.max_backfill_seconds(now, reservation) {
+            0 => format!("wait for {head} to start"),
+            seconds => format!("a `limits.timeout` of at most {seconds} would let it pass {head}"),
         }
     }
 
@@ -187,28 +222,25 @@ impl Planner {
         group: &Group,
         run: &Run,
         slice: Option<Capacity>,
-    ) -> (String, String) {
+    ) -> Reason {
         let holders = self
             .runs_on_machine_of(&node.record.name)
-            .map(|run| &*self.runs[&run]);
-        let holders = holders
+            .map(|run| &*self.runs[&run])
             .filter(|holder| holder.request().is_some())
             .map(|holder| holder.name_in_reason_of(run));
         let idle_slices = node
             .slices
             .iter()
-            .filter(|slice| self.nodes[*slice].runs.is_empty());
-        let obstacle = match text::some_of(holders.chain(idle_slices.map(NodeName::as_str))) {
-            _ if !node.record.abandoned.is_empty() => {
-                "is ending an attempt that was given up".into()
-            }
-            holders => format!("is held by {holders}"),
+            .filter(|slice| self.nodes[*slice].runs.is_empty())
+            .map(NodeName::as_str);
+        let problem = if node.record.abandoned.is_empty() {
+            format!("is held by {}", text::some_of(holders.chain(idle_slices)))
+        } else {
+            "is ending an attempt that was given up".into()
         };
-        let remedy = match self
-            .vacancies(now, (&run.compute, group), node, slice)
-            .first()
-            .map(|it| it.when)
-        {
+
+        let availabilities = self.availabilities(now, &run.compute, group, node, slice);
+        let remedy = match availabilities.first().map(|availability| availability.when) {
             Some(When::Now) => "it has room once spot runs there have been preempted".into(),
             Some(When::By(at)) if at > now => format!(
                 "it has room within {}",
@@ -218,26 +250,23 @@ impl Planner {
             Some(When::Unknown) => "wait for runs there that have no time limit".into(),
             None => String::new(),
         };
-        (obstacle, remedy)
+        Reason { problem, remedy }
     }
 
     fn explain_withheld(&self, node: &NodeEntry, is_broken: bool) -> Option<String> {
-        let gpus = node
-            .record
-            .machine
+        let machine = node.record.machine.as_ref()?;
+        let (index, withheld) = machine
+            .gpus
             .iter()
-            .flat_map(|machine| &machine.gpus)
-            .enumerate();
-        let mut withheld = gpus.filter_map(|(index, gpu)| Some((index, self.withheld(node, gpu)?)));
-        let (index, withheld) = withheld.find(|(_, it)| it.is_broken == is_broken)?;
+            .enumerate()
+            .filter_map(|(index, gpu)| Some((index, self.withheld(node, gpu)?)))
+            .find(|(_, withheld)| withheld.is_broken == is_broken)?;
         Some(format!("withholds GPU {index}, which {}", withheld.reason))
     }
 
-    pub(crate) fn explain_rest(&self, now: Timestamp, node: &NodeEntry) -> Option<String> {
-        let (left, failures) = (
-            now.seconds_until(node.quarantined_until?),
-            self.nodes[node.agent()].health.failures,
-        );
+    pub(crate) fn explain_quarantine(&self, now: Timestamp, node: &NodeEntry) -> Option<String> {
+        let left = now.seconds_until(node.quarantined_until?);
+        let failures = self.nodes[node.agent()].health.failures;
         Some(format!(
             "has failed {failures} runs in a row, and gets no more for {}",
             text::seconds(left)

@@ -1,4 +1,4 @@
-//! What the accounts need to know of nodes. An attempt carries its own figures.
+//! What usage accounting needs to know of nodes. An attempt carries its own figures.
 
 use crate::{ComputeName, NodeName, NodeState, Planner, Timestamp, node::NodeEntry};
 
@@ -30,7 +30,7 @@ impl Planner {
             compute: node.compute.clone(),
             since: node.created_at.unwrap_or(Timestamp(0)),
             gpus: if has_machine { node.capacity.gpus } else { 0 },
-            price: node.price.filter(|_| has_machine),
+            price: if has_machine { node.price } else { None },
             part_of: host.map(|host| (host.compute.clone(), node.capacity.part_of(host.capacity))),
             why_released: if let NodeState::Releasing { why } = &node.state {
                 why.clone()

@@ -3,8 +3,8 @@
 use runyard_proto::{self as proto, text};
 
 use crate::{
-    Compute, ComputeName, GpuId, Node, NodeName, NodeState, Planner, Run, RunName, Timestamp,
-    node::NodeEntry, order::QueueIter,
+    Attempt, Compute, ComputeName, GpuId, Node, NodeName, NodeState, Planner, Run, RunName,
+    Timestamp, node::NodeEntry, order::QueueIter,
 };
 
 pub struct ComputeView {
@@ -36,7 +36,7 @@ impl Run {
         }
     }
 
-    /// For a reason of the other run's, which all of its workspace can read.
+    /// This run's name as it may appear in the reason of `other`, which everyone in the workspace of `other` can read.
     pub(crate) fn name_in_reason_of(&self, other: &Self) -> &str {
         if self.terms.workspace == other.terms.workspace {
             self.name.as_str()
@@ -51,14 +51,14 @@ impl Planner {
         self.nodes.get(name).map(|node| &node.record)
     }
 
-    /// Those that the provider has made, or has been asked for.
+    /// The nodes that the provider has made, or has been asked for.
     pub fn nodes_from<'a>(&'a self, provider: &'a str) -> impl Iterator<Item = &'a Node> {
         self.nodes
             .values()
             .map(|node| &node.record)
             .filter(move |node| {
                 self.provider_of(&node.name)
-                    .is_some_and(|it| it == provider)
+                    .is_some_and(|name| name == provider)
             })
     }
 
@@ -110,14 +110,12 @@ impl Planner {
                 .holder_of(node, gpu)
                 .into_iter()
                 .flat_map(|holder| &self.nodes[holder].runs);
-            let has_it = |run: &&Run| {
-                run.live_attempt().is_some_and(|it| {
-                    it.present()
-                        .any(|(_, it)| !it.has_freed_share && it.gpus.contains(gpu))
-                })
+            let uses_gpu = |run: &&Run| {
+                let mut ranks = run.live_attempt().into_iter().flat_map(Attempt::present);
+                ranks.any(|(_, rank)| !rank.has_freed_share && rank.gpus.contains(gpu))
             };
             runs.map(|id| &*self.runs[id])
-                .filter(has_it)
+                .filter(uses_gpu)
                 .map(|run| run.name_for(can_read).into())
                 .collect()
         };
@@ -126,7 +124,7 @@ impl Planner {
             runs: users(gpu),
             withheld: self
                 .withheld(node, gpu)
-                .map(|it| it.reason.clone())
+                .map(|withheld| withheld.reason.clone())
                 .unwrap_or_default(),
         };
         node.record
@@ -137,16 +135,19 @@ impl Planner {
             .collect()
     }
 
-    /// Its first runs, in the order in which they are offered room.
+    /// The compute's first `limit` queued runs, in scheduling order.
     pub fn view_queue(
         &self,
         now: Timestamp,
         compute: &ComputeName,
-        most: usize,
+        limit: usize,
         can_read: CanRead,
     ) -> Vec<proto::QueuedRun> {
-        let (mut turns, mut shown) = (QueueIter::new(self, now, [compute]), Vec::new());
-        while let Some((id, group)) = turns.next(self, now).filter(|_| shown.len() < most) {
+        let mut queue = QueueIter::new(self, now, [compute]);
+        let mut shown = Vec::new();
+        while shown.len() < limit
+            && let Some((id, group)) = queue.next(self, now)
+        {
             let run = &self.runs[&id];
             shown.push(proto::QueuedRun {
                 name: run.name_for(can_read).into(),
@@ -162,7 +163,7 @@ impl Planner {
                     String::new()
                 },
             });
-            turns.go_on(self, now, id, group);
+            queue.continue_group(self, now, id, group);
         }
         shown
     }
@@ -174,59 +175,63 @@ impl Planner {
         release: Option<Timestamp>,
     ) -> (proto::NodeState, String) {
         use proto::NodeState as Shown;
-        let state = &node.record.state;
-        let is_attached = self.policy_of(&node.record.name).is_attached();
-        let has_runs = self.runs_on_machine_of(&node.record.name).next().is_some();
-        match (state, &node.unready, release) {
-            (NodeState::Unreachable { .. } | NodeState::Lost, ..)
-                if self.provider_of(&node.record.name).is_none() && !has_runs =>
-            {
-                (
-                    Shown::Unreachable,
-                    "Its agent is silent. It takes work again once that connects.".into(),
-                )
+        let name = &node.record.name;
+        let has_runs = self.runs_on_machine_of(name).next().is_some();
+        match &node.record.state {
+            NodeState::Starting { .. } => match &node.pending_reason {
+                Some(pending) => (Shown::Starting, pending.why.clone()),
+                None => (Shown::Starting, "Its agent has not connected yet.".into()),
+            },
+            NodeState::Unreachable { .. } | NodeState::Lost => {
+                let reason = if self.provider_of(name).is_none() && !has_runs {
+                    "Its agent is silent. It takes work again once that connects.".into()
+                } else {
+                    let left = self.time_left(now, &node.record);
+                    format!("Its agent is silent. It is given up in {left}.")
+                };
+                (Shown::Unreachable, reason)
             }
-            (NodeState::Starting { .. }, ..) if let Some(hold) = &node.hold => {
-                (Shown::Starting, hold.why.clone())
-            }
-            (NodeState::Starting { .. }, ..) => {
-                (Shown::Starting, "Its agent has not connected yet.".into())
-            }
-            (NodeState::Unreachable { .. } | NodeState::Lost, ..) => (
-                Shown::Unreachable,
-                format!(
-                    "Its agent is silent. It is given up in {}.",
-                    self.time_left(now, &node.record)
-                ),
-            ),
-            (NodeState::Releasing { why }, ..) => {
+            NodeState::Releasing { why } => {
                 (Shown::Releasing, format!("Being released, since {why}."))
             }
-            _ if node.record.drained => (
-                Shown::Draining,
-                "It takes no work until `runyard compute resume`.".into(),
-            ),
-            (_, Some(why), _) => (Shown::Draining, format!("It takes no work: {why}.")),
-            _ if let Some(rest) = self.explain_rest(now, node) => (
-                Shown::Draining,
-                format!("It {rest}. `runyard compute resume` ends that."),
-            ),
-            _ if has_runs => (Shown::Busy, String::new()),
-            _ if !node.record.abandoned.is_empty() => {
-                (Shown::Busy, "Ending an attempt that was given up.".into())
+            NodeState::Connected => {
+                if let Some(reason) = self.explain_draining(now, node) {
+                    (Shown::Draining, reason)
+                } else if has_runs {
+                    (Shown::Busy, String::new())
+                } else if !node.record.abandoned.is_empty() {
+                    (Shown::Busy, "Ending an attempt that was given up.".into())
+                } else {
+                    (Shown::Idle, self.explain_idle(now, node, release))
+                }
             }
-            _ if is_attached => (Shown::Idle, String::new()),
-            (.., Some(due)) => (
-                Shown::Idle,
-                format!(
-                    "To be released in {}.",
-                    text::seconds(now.seconds_until(due))
-                ),
-            ),
-            _ if self.computes[&node.record.compute].queue.is_empty() => {
-                (Shown::Idle, "Kept to satisfy min_instances.".into())
-            }
-            _ => (Shown::Idle, "Kept for a queued run.".into()),
+        }
+    }
+
+    fn explain_draining(&self, now: Timestamp, node: &NodeEntry) -> Option<String> {
+        if node.record.drained {
+            return Some("It takes no work until `runyard compute resume`.".into());
+        }
+        if let Some(why) = &node.unready {
+            return Some(format!("It takes no work: {why}."));
+        }
+        let quarantine = self.explain_quarantine(now, node)?;
+        Some(format!(
+            "It {quarantine}. `runyard compute resume` ends that."
+        ))
+    }
+
+    fn explain_idle(&self, now: Timestamp, node: &NodeEntry, release: Option<Timestamp>) -> String {
+        let compute = &self.computes[&node.record.compute];
+        if compute.record.policy.is_attached() {
+            String::new()
+        } else if let Some(due) = release {
+            let left = text::seconds(now.seconds_until(due));
+            format!("To be released in {left}.")
+        } else if compute.queue.is_empty() {
+            "Kept to satisfy min_instances.".into()
+        } else {
+            "Kept for a queued run.".into()
         }
     }
 

@@ -3,7 +3,7 @@ use runyard_proto::{Outcome, OutcomeKind, Phase, RunStatus};
 use super::world::*;
 use crate::{Input, Policy, Refusal, Report, Request, RunId};
 
-/// With what its agent would say on its return.
+/// Also returns the report that the machine's agent would send on its return.
 fn with_a_run_on_a_lost_machine() -> (World, RunId, Report) {
     let mut world = World::new(Policy::ATTACHED);
     world.join("box");
@@ -20,7 +20,7 @@ fn with_a_run_on_a_lost_machine() -> (World, RunId, Report) {
 fn a_run_waits_for_a_first_machine_and_is_refused_once_it_is_known_to_fit_none() {
     let mut world = World::new(Policy::ATTACHED);
     let run = world.submit(cpus(8));
-    assert!(world.reason(run).contains("which no machine has joined"));
+    world.assert_reason_contains(run, "which no machine has joined");
     world.join("box");
     world.join("box");
     assert!(
@@ -73,11 +73,7 @@ fn an_attempt_that_returns_after_it_is_replaced_keeps_its_share_until_it_is_gone
     let next = world.submit(Request::WholeNode);
     world.connect(&"box".into(), vec![report.clone()]).unwrap();
     assert!(world.desired[&"box".into()][0].discard);
-    assert!(
-        world
-            .reason(next)
-            .contains("box is ending an attempt that was given up")
-    );
+    world.assert_reason_contains(next, "box is ending an attempt that was given up");
 
     let success = Some(Outcome::new(OutcomeKind::Succeeded, ""));
     world.send(

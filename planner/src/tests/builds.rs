@@ -38,17 +38,17 @@ fn one_build_serves_all_who_wait_and_takes_no_share_of_the_node() {
 #[test]
 fn runs_do_not_wait_while_their_build_serves_other_machines_and_their_end_does_not_stop_it() {
     let (mut world, runs, build) = waiting_for_a_build();
-    world.send(
-        world.node_of(build),
-        Report {
-            standing: Standing::Serving,
-            ..Report::new(build, 1, Phase::Running)
-        },
-    );
+    let report = Report {
+        standing: Standing::Serving,
+        ..Report::new(build, 1, Phase::Running)
+    };
+    world.send(world.node_of(build), report);
     assert!(
         world.assignment(runs[0]).environment_built && world.assignment(runs[1]).environment_built
     );
-    runs.into_iter().for_each(|run| world.succeed(run));
+    for run in runs {
+        world.succeed(run);
+    }
     assert!(!world.assignment(build).stop);
     world.succeed(build);
     assert_eq!(world.status(build), RunStatus::Completed);

@@ -5,9 +5,14 @@ use crate::{Request::WholeNode, *};
 
 const HOUR: u64 = 3600;
 
-fn limited(world: &mut World, request: Request, terms: SchedulingOptions, seconds: u64) -> RunId {
+fn limited(world: &mut World, request: Request, options: SchedulingOptions, seconds: u64) -> RunId {
     world
-        .offer("c", (request, Constraints::default()), terms, Some(seconds))
+        .offer(
+            "c",
+            (request, Constraints::default()),
+            options,
+            Some(seconds),
+        )
         .unwrap()
 }
 
@@ -17,12 +22,7 @@ fn with_quota(machines: usize, quota: Quota) -> World {
         quotas: [("*".into(), quota), ("free".into(), Quota::default())].into(),
         ..Policy::ATTACHED
     };
-    world
-        .apply(Input::PutCompute {
-            name: "c".into(),
-            policy,
-        })
-        .unwrap();
+    world.put_compute("c", policy);
     world
 }
 
@@ -30,15 +30,13 @@ fn with_quota(machines: usize, quota: Quota) -> World {
 fn a_higher_priority_goes_first() {
     let mut world = World::of_machines(1);
     let mut running = world.submit(WholeNode);
-    let [low, medium, high] = [Priority::Low, Priority::Medium, Priority::High].map(|priority| {
-        world.submit_on(
-            WholeNode,
-            SchedulingOptions {
-                priority,
-                ..SchedulingOptions::default()
-            },
-        )
-    });
+    let with_priority = |priority| SchedulingOptions {
+        priority,
+        ..SchedulingOptions::default()
+    };
+    let low = world.submit_on(WholeNode, with_priority(Priority::Low));
+    let medium = world.submit_on(WholeNode, with_priority(Priority::Medium));
+    let high = world.submit_on(WholeNode, with_priority(Priority::High));
     assert!(world.reason(low).starts_with("Place 3 of 3"));
     for next in [high, medium, low] {
         world.succeed(running);
@@ -70,7 +68,7 @@ fn a_single_job_gets_the_next_free_node_from_a_sweep_whatever_its_owner_has_used
 }
 
 #[test]
-fn users_take_turns_and_recent_use_counts_across_a_restart_until_it_fades() {
+fn users_alternate_and_recent_use_counts_across_a_restart_until_it_fades() {
     let placed_after = |hours| {
         let mut world = World::of_machines(2);
         let earlier = world.submit_on(
@@ -100,10 +98,8 @@ fn a_short_run_passes_the_blocked_head_and_a_long_or_unlimited_one_does_not() {
     let first = limited(&mut world, WholeNode, SchedulingOptions::default(), HOUR);
     world.reach(first, Phase::Running);
     let head = world.submit_on(WholeNode, on_nodes(2));
-    let (unlimited, long) = (
-        world.submit(WholeNode),
-        limited(&mut world, WholeNode, SchedulingOptions::default(), HOUR),
-    );
+    let unlimited = world.submit(WholeNode);
+    let long = limited(&mut world, WholeNode, SchedulingOptions::default(), HOUR);
     let explanation = world.planner.explain_fully(world.now, &world.runs[&long]);
     assert_eq!(
         explanation.nodes[1].remedy,
@@ -127,9 +123,9 @@ fn a_short_run_passes_the_blocked_head_and_a_long_or_unlimited_one_does_not() {
     world.reach(short, Phase::Running);
     world.pass(HOUR / 2);
     assert!(world.assignment(first).stop && world.assignment(short).is_preempted);
-    [first, short]
-        .into_iter()
-        .for_each(|run| world.finish(run, OutcomeKind::Stopped, ""));
+    for run in [first, short] {
+        world.finish(run, OutcomeKind::Stopped, "");
+    }
     assert!(world.is_placed(head) && world.runs[&short].end.is_none());
 }
 
@@ -198,20 +194,18 @@ fn a_quota_holds_its_user_alone_and_is_kept_for_their_earlier_run() {
 
 #[test]
 fn a_cluster_neither_grows_nor_keeps_nodes_for_runs_beyond_a_quota() {
-    let quotas = [(
-        "*".into(),
-        Quota {
-            runs: Some(1),
-            ..Quota::default()
-        },
-    )]
-    .into();
+    let quota = Quota {
+        runs: Some(1),
+        ..Quota::default()
+    };
     let mut world = World::new(Policy {
-        quotas,
+        quotas: [("*".into(), quota)].into(),
         ..policy(0, 4)
     });
     let other = world.submit_on(WholeNode, by("other"));
-    let _waiting = [(); 3].map(|()| world.submit(WholeNode));
+    for _ in 0..3 {
+        world.submit(WholeNode);
+    }
     world.provide();
     assert_eq!(world.nodes.len(), 2);
     world.succeed(other);

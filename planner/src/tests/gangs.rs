@@ -18,15 +18,14 @@ fn failure(reason: &str, failed_at: i64) -> Outcome {
     }
 }
 
-fn stand(world: &mut World, run: RunId, rank: u32, standing: Standing) {
-    world.send(
-        world.present(run)[rank as usize].1.clone(),
-        Report {
-            rank,
-            standing,
-            ..world.report_of(run, Phase::Running)
-        },
-    );
+fn report_standing(world: &mut World, run: RunId, rank: u32, standing: Standing) {
+    let node = world.present(run)[rank as usize].1.clone();
+    let report = Report {
+        rank,
+        standing,
+        ..world.report_of(run, Phase::Running)
+    };
+    world.send(node, report);
 }
 
 #[test]
@@ -55,14 +54,12 @@ fn no_rank_hears_of_its_peers_until_all_are_ready() {
             address: node.to_string(),
             ports: vec![rank],
         });
-        world.send(
-            node,
-            Report {
-                rank,
-                contact,
-                ..world.report_of(run, Phase::Accepted)
-            },
-        );
+        let report = Report {
+            rank,
+            contact,
+            ..world.report_of(run, Phase::Accepted)
+        };
+        world.send(node, report);
         assert_eq!(
             world.reason(run),
             ["Preparing on m2.", "Preparing on m1, m2."][rank as usize]
@@ -144,11 +141,11 @@ fn retries_cover_the_users_failures_apart_from_the_platforms() {
 #[test]
 fn a_gang_is_hung_only_while_all_its_ranks_are_and_servers_go_with_the_workers() {
     let (mut world, run) = running_pair();
-    stand(&mut world, run, 0, Standing::Stalled);
-    stand(&mut world, run, 0, Standing::Unspecified);
-    stand(&mut world, run, 1, Standing::Stalled);
+    report_standing(&mut world, run, 0, Standing::Stalled);
+    report_standing(&mut world, run, 0, Standing::Unspecified);
+    report_standing(&mut world, run, 1, Standing::Stalled);
     assert!(!world.assignment(run).stop);
-    stand(&mut world, run, 0, Standing::Stalled);
+    report_standing(&mut world, run, 0, Standing::Stalled);
     assert!(world.assignment(run).stop);
     world.finish(run, Stopped, "");
     assert!(
@@ -156,16 +153,16 @@ fn a_gang_is_hung_only_while_all_its_ranks_are_and_servers_go_with_the_workers()
     );
 
     let (mut world, run) = running_pair();
-    stand(&mut world, run, 1, Standing::Serving);
+    report_standing(&mut world, run, 1, Standing::Serving);
     assert!(!world.assignment_of(run, 1).stop);
     world.end_rank(run, 0, Outcome::new(Succeeded, ""));
     assert!(world.assignment_of(run, 1).stop);
 }
 
 #[test]
-fn a_gang_goes_on_without_a_spare_rank_but_not_without_the_one_that_it_serves() {
+fn a_gang_goes_on_without_an_optional_rank_but_not_without_the_one_that_it_serves() {
     let (mut world, run) = running_pair();
-    stand(&mut world, run, 1, Standing::Spare);
+    report_standing(&mut world, run, 1, Standing::Spare);
     world.disconnect(&"m2".into());
     assert!(
         world
@@ -188,9 +185,9 @@ fn a_gang_goes_on_without_a_spare_rank_but_not_without_the_one_that_it_serves() 
         )
     );
 
-    // The report of its end no longer says that it is spare.
+    // The report of its end no longer says that it is optional.
     let (mut world, run) = running_pair();
-    stand(&mut world, run, 1, Standing::Spare);
+    report_standing(&mut world, run, 1, Standing::Spare);
     world
         .apply(Input::Evicted {
             node: "m2".into(),
@@ -206,7 +203,7 @@ fn a_gang_goes_on_without_a_spare_rank_but_not_without_the_one_that_it_serves() 
     );
 
     let (mut world, run) = running_pair();
-    stand(&mut world, run, 1, Standing::Spare);
+    report_standing(&mut world, run, 1, Standing::Spare);
     world.end_rank(run, 0, Outcome::new(PlatformFailure, "Killed."));
     assert!(world.assignment_of(run, 1).stop);
     world.end_rank(run, 1, Outcome::new(Succeeded, ""));
@@ -216,21 +213,12 @@ fn a_gang_goes_on_without_a_spare_rank_but_not_without_the_one_that_it_serves() 
 #[test]
 fn a_pool_carves_all_of_a_gang_or_nothing_and_may_put_it_on_one_machine() {
     let mut world = World::of_machines(1);
-    let policy = pooled(
-        Capacity {
-            cpu_millis: 4000,
-            memory: 16 * GIB,
-            gpus: 1,
-        },
-        0,
-        4,
-    );
-    world
-        .apply(Input::PutCompute {
-            name: "p".into(),
-            policy,
-        })
-        .unwrap();
+    let size = Capacity {
+        cpu_millis: 4000,
+        memory: 16 * GIB,
+        gpus: 1,
+    };
+    world.put_compute("p", pooled(size, 0, 4));
     let first = world.submit_to("p", WholeNode).unwrap();
     let gang = world
         .offer("p", (WholeNode, Constraints::default()), on_nodes(2), None)
@@ -265,28 +253,19 @@ fn an_attempt_of_an_earlier_format_has_one_rank() {
 }
 
 #[test]
-fn a_gang_goes_on_when_the_machine_under_a_spare_slice_is_evicted() {
+fn a_gang_goes_on_when_the_machine_under_an_optional_slice_is_evicted() {
     let mut world = World::of_machines(2);
-    let policy = pooled(
-        Capacity {
-            cpu_millis: 8000,
-            memory: 16 * GIB,
-            gpus: 2,
-        },
-        0,
-        2,
-    );
-    world
-        .apply(Input::PutCompute {
-            name: "p".into(),
-            policy,
-        })
-        .unwrap();
+    let size = Capacity {
+        cpu_millis: 8000,
+        memory: 16 * GIB,
+        gpus: 2,
+    };
+    world.put_compute("p", pooled(size, 0, 2));
     let run = world
         .offer("p", (WholeNode, Constraints::default()), on_nodes(2), None)
         .unwrap();
     world.reach(run, Phase::Running);
-    stand(&mut world, run, 1, Standing::Spare);
+    report_standing(&mut world, run, 1, Standing::Spare);
     let node = world.nodes[&world.present(run)[1].1].host.clone().unwrap();
     world
         .apply(Input::Evicted {

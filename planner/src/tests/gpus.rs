@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use runyard_proto::{OutcomeKind, Phase, WithheldGpu};
 
 use super::world::*;
@@ -13,16 +15,12 @@ fn fraction(gpu_thousandths: u32) -> Request {
 }
 
 fn withhold(world: &mut World, node: &str, why: Option<(&str, bool)>) {
-    let withheld = why.map(|(reason, is_broken)| {
-        (
-            "gpu-a".into(),
-            WithheldGpu {
-                reason: reason.into(),
-                is_broken,
-            },
-        )
-    });
-    let (node, withheld) = (NodeName::from(node), withheld.into_iter().collect());
+    let mut withheld = BTreeMap::new();
+    if let Some((reason, is_broken)) = why {
+        let reason = reason.into();
+        withheld.insert("gpu-a".into(), WithheldGpu { reason, is_broken });
+    }
+    let node = NodeName::from(node);
     world
         .apply(Input::Withheld {
             session: world.session(&node),
@@ -54,14 +52,19 @@ fn fractions_fill_one_gpu_and_keep_it_from_whole_ones_until_the_last_has_gone() 
 fn a_model_is_matched_by_whole_words_and_memory_as_it_is_sold() {
     let mut world = World::of_machines(1);
     let mut given = |gpu_model: &str, gib: u64| {
-        let needs = Constraints {
+        let constraints = Constraints {
             gpu_model: gpu_model.into(),
             gpu_memory: gib * GIB,
             ..Constraints::default()
         };
         let run = world
-            .offer("c", (gpus(1), needs), SchedulingOptions::default(), None)
-            .map_err(|it| it.to_string())?;
+            .offer(
+                "c",
+                (gpus(1), constraints),
+                SchedulingOptions::default(),
+                None,
+            )
+            .map_err(|refusal| refusal.to_string())?;
         let gpu = world.assignment(run).gpu_uuids.concat();
         world.succeed(run);
         Ok::<_, String>(gpu)
@@ -84,26 +87,20 @@ fn a_model_is_matched_by_whole_words_and_memory_as_it_is_sold() {
 #[test]
 fn a_run_fails_once_a_clusters_first_node_shows_another_model() {
     let mut world = World::new(policy(0, 2));
-    let needs = Constraints {
+    let constraints = Constraints {
         gpu_model: "H100".into(),
         ..Constraints::default()
     };
     let run = world
         .offer(
             "c",
-            (Request::WholeNode, needs),
+            (Request::WholeNode, constraints),
             SchedulingOptions::default(),
             None,
         )
         .unwrap();
     world.provide();
-    assert!(
-        world
-            .reason(run)
-            .contains("c-1 has turned out to have 1 × NVIDIA A10"),
-        "{}",
-        world.reason(run)
-    );
+    world.assert_reason_contains(run, "c-1 has turned out to have 1 × NVIDIA A10");
 }
 
 #[test]
@@ -134,7 +131,7 @@ fn a_cluster_replaces_a_node_whose_gpu_has_broken() {
 }
 
 #[test]
-fn a_node_that_fails_every_run_is_rested_while_another_succeeds_but_not_for_one_users_bug() {
+fn a_node_that_fails_every_run_is_quarantined_while_another_succeeds_but_not_for_one_users_bug() {
     let mut world = World::of_machines(2);
     let fail = |world: &mut World| {
         let run = world.submit(Request::WholeNode);
@@ -143,19 +140,16 @@ fn a_node_that_fails_every_run_is_rested_while_another_succeeds_but_not_for_one_
         world.node_of(run).to_string()
     };
     assert_eq!([(); 8].map(|()| fail(&mut world)), ["m1"; 8]);
-    let [_, healthy] = [(); 2].map(|()| world.submit(Request::WholeNode));
+    let failing = world.submit(Request::WholeNode);
+    let healthy = world.submit(Request::WholeNode);
     world.succeed(healthy);
-    world.finish(
-        RunId(healthy.0 - 1),
-        OutcomeKind::UserFailure,
-        "CUDA error.",
-    );
-    let [next, waiting] = [(); 2].map(|()| world.submit(Request::WholeNode));
+    world.finish(failing, OutcomeKind::UserFailure, "CUDA error.");
+    let next = world.submit(Request::WholeNode);
+    let waiting = world.submit(Request::WholeNode);
     assert_eq!(world.node_of(next), "m2".into());
-    assert!(
-        world
-            .reason(waiting)
-            .contains("m1 has failed 9 runs in a row, and gets no more for 5 min")
+    world.assert_reason_contains(
+        waiting,
+        "m1 has failed 9 runs in a row, and gets no more for 5 min",
     );
     world.pass(300);
     assert_eq!(world.node_of(waiting), "m1".into());

@@ -4,15 +4,13 @@ use super::world::{World, gpus, policy};
 use crate::Request;
 
 #[test]
-fn guests_wait_for_their_host_take_turns_and_use_its_gpus() {
+fn jobs_on_an_instance_wait_for_it_run_one_at_a_time_and_use_its_gpus() {
     let mut world = World::new(policy(0, 1));
     let first = world.submit(Request::OnInstance);
     world.provide();
     assert!(!world.is_placed(first));
-    let (host, second) = (
-        world.submit(Request::hosting(2)),
-        world.submit(Request::OnInstance),
-    );
+    let host = world.submit(Request::hosting(2));
+    let second = world.submit(Request::OnInstance);
     assert_eq!(
         [host, first, second].map(|run| world.is_placed(run)),
         [true, true, false]

@@ -1,10 +1,10 @@
 mod attached;
 mod builds;
+mod constraints;
 mod fairness;
 mod gangs;
 mod gpus;
 mod instances;
-mod needs;
 mod pods;
 mod pools;
 mod preemption;

@@ -15,16 +15,12 @@ fn ordered(world: &mut World) -> Vec<NodeName> {
         .collect()
 }
 
-fn hear(world: &mut World, node: &NodeName, news: PodEvent) {
-    world
-        .apply(Input::Pod {
-            node: node.clone(),
-            news,
-        })
-        .unwrap();
+fn send_pod_event(world: &mut World, node: &NodeName, news: PodEvent) {
+    let node = node.clone();
+    world.apply(Input::Pod { node, news }).unwrap();
 }
 
-fn no_room() -> PodEvent {
+fn unschedulable() -> PodEvent {
     PodEvent::Held(PendingReason {
         why: "No room.".into(),
         cause: PendingCause::Room,
@@ -34,7 +30,8 @@ fn no_room() -> PodEvent {
 #[test]
 fn a_pod_serves_one_attempt_and_is_the_size_of_its_run_whatever_its_agent_sees() {
     let mut world = World::new(of_pods(1));
-    let (first, second) = (world.submit(gpus(8)), world.submit(cpus(1)));
+    let first = world.submit(gpus(8));
+    let second = world.submit(cpus(1));
     world.provide();
     let pod = world.node_of(first);
     assert_eq!(world.nodes[&pod].capacity.gpus, 8);
@@ -51,27 +48,21 @@ fn a_pod_serves_one_attempt_and_is_the_size_of_its_run_whatever_its_agent_sees()
 }
 
 #[test]
-fn a_pod_may_wait_for_room_for_ever_but_not_for_its_agent() {
+fn a_pod_may_wait_for_capacity_for_ever_but_not_for_its_agent() {
     let mut world = World::new(of_pods(1));
     let run = world.submit(cpus(1));
     let pod = ordered(&mut world).remove(0);
-    hear(&mut world, &pod, no_room());
+    send_pod_event(&mut world, &pod, unschedulable());
     world.pass(100 * SETTINGS.node_start_timeout_seconds);
     assert_eq!(
         (world.status(run), world.reason(run).as_str()),
         (RunStatus::Queued, "No room.")
     );
-    hear(&mut world, &pod, PodEvent::Placed);
+    send_pod_event(&mut world, &pod, PodEvent::Placed);
     world.pass(SETTINGS.node_start_timeout_seconds - 1);
     assert_eq!(world.effects, []);
     world.pass(1);
-    assert!(
-        world
-            .reason(run)
-            .contains("did not connect within 10 min (`kubectl get events`"),
-        "{}",
-        world.reason(run)
-    );
+    world.assert_reason_contains(run, "did not connect within 10 min (`kubectl get events`");
 }
 
 #[test]
@@ -81,7 +72,7 @@ fn two_gangs_that_each_have_half_do_not_block_each_other_for_ever() {
     let pods = ordered(&mut world);
     for half in [0, 2] {
         world.connect(&pods[half], Vec::new()).unwrap();
-        hear(&mut world, &pods[half + 1], no_room());
+        send_pod_event(&mut world, &pods[half + 1], unschedulable());
         world.pass(10);
     }
     assert_eq!(
@@ -100,25 +91,19 @@ fn two_gangs_that_each_have_half_do_not_block_each_other_for_ever() {
 #[test]
 fn a_gang_that_a_quota_has_split_gives_back_pods_that_have_no_node_either() {
     let mut world = World::new(of_pods(4));
-    let [split, whole] = [(); 2].map(|()| world.submit_on(gpus(1), on_nodes(2)));
+    let split = world.submit_on(gpus(1), on_nodes(2));
+    let whole = world.submit_on(gpus(1), on_nodes(2));
     let over_quota = PodEvent::Held(PendingReason {
         why: "Over quota.".into(),
         cause: PendingCause::Quota,
     });
-    for (pod, news) in ordered(&mut world).iter().zip([
-        no_room(),
-        over_quota.clone(),
-        over_quota.clone(),
-        over_quota,
-    ]) {
-        hear(&mut world, pod, news);
+    let pods = ordered(&mut world);
+    send_pod_event(&mut world, &pods[0], unschedulable());
+    for pod in &pods[1..] {
+        send_pod_event(&mut world, pod, over_quota.clone());
     }
     world.pass(200);
-    assert!(
-        world.reason(split).contains("has given the others back"),
-        "{}",
-        world.reason(split)
-    );
+    world.assert_reason_contains(split, "has given the others back");
     assert_eq!(world.reason(whole), "Over quota.");
 }
 
@@ -131,13 +116,13 @@ fn a_disruption_costs_no_attempt_and_the_kubelets_evictions_are_bounded() {
         world.provide();
         let pod = world.node_of(run);
         if is_disruption {
-            hear(
+            send_pod_event(
                 &mut world,
                 &pod,
                 PodEvent::Disrupted("because of a drain".into()),
             );
         }
-        hear(&mut world, &pod, evicted.clone());
+        send_pod_event(&mut world, &pod, evicted.clone());
     }
     assert_eq!(
         (world.status(run), world.reason(run).as_str()),

@@ -21,14 +21,11 @@ fn size(cpus: u64, gib: u64, gpus: u32) -> Capacity {
 /// `c` is attached, and each of its machines has 8 CPUs, 64 GiB and 2 GPUs.
 fn world(machines: &[&str], clusters: &[(&str, Policy)]) -> World {
     let mut world = World::new(Policy::ATTACHED);
-    machines.iter().for_each(|name| world.join(name));
+    for name in machines {
+        world.join(name);
+    }
     for (name, policy) in clusters {
-        world
-            .apply(Input::PutCompute {
-                name: (*name).into(),
-                policy: policy.clone(),
-            })
-            .unwrap();
+        world.put_compute(name, policy.clone());
     }
     world
 }
@@ -48,14 +45,16 @@ fn a_slice_has_its_size_and_leaves_the_other_gpu_its_part_of_the_machine() {
     assert_eq!(slice_of(&world, runs[0]).capacity, size(4, 32, 1));
     let given: Vec<_> = world.desired[&"box".into()]
         .iter()
-        .map(|it| (it.gpu_uuids[0].as_str(), it.cpu_limit))
+        .map(|assignment| (assignment.gpu_uuids[0].as_str(), assignment.cpu_limit))
         .collect();
     assert_eq!(given, [("gpu-a", 4.0), ("gpu-b", 4.0)]);
     assert_eq!(
         world.reason(runs[2]),
         "Place 1 of 1 in the queue of gpu, whose pool has no room for a node: box is held by r1, r2."
     );
-    runs.into_iter().for_each(|run| world.succeed(run));
+    for run in runs {
+        world.succeed(run);
+    }
     world.pass(120);
     assert_eq!((world.nodes.len(), world.effects.len()), (1, 0));
 }
@@ -63,17 +62,7 @@ fn a_slice_has_its_size_and_leaves_the_other_gpu_its_part_of_the_machine() {
 #[test]
 fn a_size_with_no_limit_gives_a_run_only_its_share() {
     let mut world = world(&["box"], &[("any", pooled(UNLIMITED, 0, 4))]);
-    let with_gpu = world
-        .submit_to(
-            "any",
-            Request::Share {
-                cpu_millis: None,
-                memory: 0,
-                gpus: 1,
-                gpu_thousandths: 0,
-            },
-        )
-        .unwrap();
+    let with_gpu = world.submit_to("any", gpus(1)).unwrap();
     let large = world.submit_to("any", cpus(4)).unwrap();
     assert_eq!(
         [with_gpu, large].map(|run| slice_of(&world, run).capacity),
@@ -118,25 +107,14 @@ fn idle_slices_give_way_at_once_but_those_of_min_instances_do_not() {
     let whole = world.submit(WHOLE);
     assert_eq!((world.status(whole), world.nodes.len()), (Preparing, 1));
     world.succeed(whole);
-    world
-        .apply(Input::PutCompute {
-            name: "kept".into(),
-            policy: pooled(size(2, 8, 0), 1, 4),
-        })
-        .unwrap();
-    let (blocked, passing) = (
-        world.submit(WHOLE),
-        world.submit_to("small", WHOLE).unwrap(),
-    );
+    world.put_compute("kept", pooled(size(2, 8, 0), 1, 4));
+    let blocked = world.submit(WHOLE);
+    let passing = world.submit_to("small", WHOLE).unwrap();
     assert_eq!(
         [world.status(blocked), world.status(passing)],
         [Queued, Preparing]
     );
-    assert!(
-        world.reason(blocked).contains("kept-2"),
-        "{}",
-        world.reason(blocked)
-    );
+    world.assert_reason_contains(blocked, "kept-2");
 }
 
 #[test]
@@ -149,10 +127,8 @@ fn a_stream_of_small_nodes_does_not_starve_a_large_one() {
         ],
     );
     let first = [(); 2].map(|()| world.submit_to("small", WHOLE).unwrap());
-    let (large, later) = (
-        world.submit_to("large", WHOLE).unwrap(),
-        world.submit_to("small", WHOLE).unwrap(),
-    );
+    let large = world.submit_to("large", WHOLE).unwrap();
+    let later = world.submit_to("small", WHOLE).unwrap();
     world.succeed(first[0]);
     assert_eq!(world.status(later), Queued);
     world.succeed(first[1]);
@@ -219,15 +195,10 @@ fn a_drained_machine_finishes_its_runs_and_takes_none_until_it_is_resumed() {
 
 #[test]
 fn a_slice_that_was_cut_for_a_share_is_no_whole_node() {
-    for (least, most) in [(0, 1), (0, 4), (1, 4)] {
-        let mut world = world(&["box"], &[("any", pooled(UNLIMITED, 0, most))]);
+    for (min_nodes, max_nodes) in [(0, 1), (0, 4), (1, 4)] {
+        let mut world = world(&["box"], &[("any", pooled(UNLIMITED, 0, max_nodes))]);
         let small = world.submit_to("any", cpus(1)).unwrap();
-        world
-            .apply(Input::PutCompute {
-                name: "any".into(),
-                policy: pooled(UNLIMITED, least, most),
-            })
-            .unwrap();
+        world.put_compute("any", pooled(UNLIMITED, min_nodes, max_nodes));
         world.succeed(small);
         let whole = world.submit_to("any", WHOLE).unwrap();
         assert_eq!(slice_of(&world, whole).capacity, size(8, 64, 2));
@@ -236,18 +207,13 @@ fn a_slice_that_was_cut_for_a_share_is_no_whole_node() {
 
 #[test]
 fn a_large_run_does_not_starve_behind_its_own_clusters_small_ones() {
-    for most in [2, 10] {
-        let mut world = world(&["box"], &[("any", pooled(UNLIMITED, 0, most))]);
+    for max_nodes in [2, 10] {
+        let mut world = world(&["box"], &[("any", pooled(UNLIMITED, 0, max_nodes))]);
         let first = [(); 2].map(|()| world.submit_to("any", cpus(4)).unwrap());
-        let [large, later] = [8, 4].map(|count| world.submit_to("any", cpus(count)).unwrap());
+        let large = world.submit_to("any", cpus(8)).unwrap();
+        let later = world.submit_to("any", cpus(4)).unwrap();
         world.succeed(first[0]);
-        assert!(
-            world
-                .reason(later)
-                .contains("is kept for a larger run ahead of it"),
-            "{}",
-            world.reason(later)
-        );
+        world.assert_reason_contains(later, "is kept for a larger run ahead of it");
         world.succeed(first[1]);
         assert_eq!(
             [world.status(large), world.status(later)],
@@ -257,7 +223,7 @@ fn a_large_run_does_not_starve_behind_its_own_clusters_small_ones() {
 }
 
 #[test]
-fn the_room_of_a_slice_that_idles_out_goes_to_a_waiting_run() {
+fn the_capacity_of_a_slice_that_idles_out_goes_to_a_waiting_run() {
     let mut world = world(
         &["box"],
         &[
@@ -292,23 +258,15 @@ fn the_quota_of_the_machines_counts_what_pools_carve_from_them() {
             ("other", pooled(UNLIMITED, 0, 4)),
         ],
     );
-    let quotas = [(
-        "*".into(),
-        Quota {
-            runs: Some(2),
-            ..Quota::default()
-        },
-    )]
-    .into();
-    world
-        .apply(Input::PutCompute {
-            name: "c".into(),
-            policy: Policy {
-                quotas,
-                ..Policy::ATTACHED
-            },
-        })
-        .unwrap();
+    let quota = Quota {
+        runs: Some(2),
+        ..Quota::default()
+    };
+    let policy = Policy {
+        quotas: [("*".into(), quota)].into(),
+        ..Policy::ATTACHED
+    };
+    world.put_compute("c", policy);
     let runs = ["any", "c", "other", "c"].map(|compute| world.submit_to(compute, cpus(1)).unwrap());
     assert_eq!(
         runs.map(|run| world.is_placed(run)),
@@ -343,7 +301,7 @@ fn a_share_is_held_to_its_part_of_the_memory() {
     }
     let limits: Vec<_> = world.desired[&"box".into()]
         .iter()
-        .map(|it| it.memory_limit / GIB)
+        .map(|assignment| assignment.memory_limit / GIB)
         .collect();
     assert_eq!(limits, [16, 32, 20]);
 }

@@ -41,7 +41,8 @@ fn only_as_many_spot_runs_go_as_are_in_the_way_and_the_youngest_first() {
 fn nothing_is_preempted_for_a_spot_run_nor_where_that_would_not_be_enough_nor_while_the_cluster_can_grow()
  {
     let mut world = World::of_machines(1);
-    let (cheap, _ordinary) = (world.submit_on(gpus(1), spot()), world.submit(gpus(1)));
+    let cheap = world.submit_on(gpus(1), spot());
+    world.submit(gpus(1));
     world.submit_on(gpus(1), spot());
     world.submit(gpus(2));
     assert!(!world.assignment(cheap).stop);
@@ -59,21 +60,12 @@ fn nothing_is_preempted_for_a_spot_run_nor_where_that_would_not_be_enough_nor_wh
 #[test]
 fn several_waiting_runs_clear_their_nodes_at_once_also_in_a_pool() {
     let mut world = World::of_machines(3);
-    let policy = pooled(
-        Capacity {
-            cpu_millis: 8000,
-            memory: 16 * GIB,
-            gpus: 2,
-        },
-        0,
-        3,
-    );
-    world
-        .apply(Input::PutCompute {
-            name: "p".into(),
-            policy,
-        })
-        .unwrap();
+    let size = Capacity {
+        cpu_millis: 8000,
+        memory: 16 * GIB,
+        gpus: 2,
+    };
+    world.put_compute("p", pooled(size, 0, 3));
     let spots = [(); 3].map(|()| {
         world
             .offer("p", (WholeNode, Constraints::default()), spot(), None)
@@ -88,9 +80,9 @@ fn several_waiting_runs_clear_their_nodes_at_once_also_in_a_pool() {
         .filter(|run| world.assignment(*run).stop)
         .collect();
     assert_eq!(victims.len(), 2);
-    victims
-        .into_iter()
-        .for_each(|run| world.finish(run, Stopped, ""));
+    for run in victims {
+        world.finish(run, Stopped, "");
+    }
     assert_eq!(ordinary.map(|run| world.is_placed(run)), [true; 2]);
 }
 

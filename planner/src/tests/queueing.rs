@@ -51,11 +51,7 @@ fn a_stream_of_small_runs_does_not_starve_a_whole_node_run() {
     let first = world.submit(cpus(1));
     let whole = world.submit(Request::WholeNode);
     let later = world.submit(cpus(1));
-    assert!(
-        world
-            .reason(later)
-            .contains("c-1 is kept for a larger run ahead of it")
-    );
+    world.assert_reason_contains(later, "c-1 is kept for a larger run ahead of it");
     world.succeed(first);
     assert_eq!(
         [world.status(whole), world.status(later)],
@@ -88,7 +84,9 @@ fn nodes_on_one_machine_never_share_a_gpu() {
 fn a_canceled_run_keeps_its_node_until_the_agent_confirms() {
     let mut world = World::new(policy(1, 1));
     world.provide();
-    let [running, next, queued] = [(); 3].map(|()| world.submit(Request::WholeNode));
+    let running = world.submit(Request::WholeNode);
+    let next = world.submit(Request::WholeNode);
+    let queued = world.submit(Request::WholeNode);
     world.apply(Input::Cancel(queued)).unwrap();
     world.apply(Input::Cancel(running)).unwrap();
     assert!(world.assignment(running).stop);

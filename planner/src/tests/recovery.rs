@@ -128,13 +128,11 @@ fn storing_results_may_take_any_time_but_not_stand_still() {
         ..Outcome::new(OutcomeKind::Succeeded, "")
     };
     for _ in 0..5 {
-        world.send(
-            "c-1".into(),
-            Report {
-                outcome: Some(exited.clone()),
-                ..world.report_of(run, Phase::Finalizing)
-            },
-        );
+        let report = Report {
+            outcome: Some(exited.clone()),
+            ..world.report_of(run, Phase::Finalizing)
+        };
+        world.send("c-1".into(), report);
         world.pass(1799);
     }
     assert_eq!(world.status(run), RunStatus::Finalizing);
@@ -146,7 +144,7 @@ fn storing_results_may_take_any_time_but_not_stand_still() {
         ),
         (RunStatus::Failed, Some(0))
     );
-    assert!(world.reason(run).contains("no headway for 30 min"));
+    world.assert_reason_contains(run, "no headway for 30 min");
 }
 
 #[test]
@@ -219,31 +217,21 @@ fn a_silent_node_is_not_lost_for_the_time_in_which_the_scheduler_slept() {
     world.pass(SETTINGS.node_lost_after_seconds - 1);
     assert_eq!(world.status(run), RunStatus::Running);
     world.pass(1);
-    assert!(
-        world.reason(run).contains("was lost"),
-        "{}",
-        world.reason(run)
-    );
+    world.assert_reason_contains(run, "was lost");
 }
 
 #[test]
 fn an_attached_machine_takes_other_work_while_results_are_stuck_and_keeps_them() {
     let mut world = World::of_machines(1);
-    let (stuck, next) = (
-        world.submit(Request::WholeNode),
-        world.submit(Request::WholeNode),
-    );
-    let (node, exited) = (
-        world.node_of(stuck),
-        Outcome::new(OutcomeKind::Succeeded, ""),
-    );
-    world.send(
-        node,
-        Report {
-            outcome: Some(exited),
-            ..world.report_of(stuck, Phase::Finalizing)
-        },
-    );
+    let stuck = world.submit(Request::WholeNode);
+    let next = world.submit(Request::WholeNode);
+    let node = world.node_of(stuck);
+    let exited = Outcome::new(OutcomeKind::Succeeded, "");
+    let report = Report {
+        outcome: Some(exited),
+        ..world.report_of(stuck, Phase::Finalizing)
+    };
+    world.send(node, report);
     world.pass(100 * SETTINGS.finalize_timeout_seconds);
     assert_eq!(
         (world.status(stuck), world.is_placed(next)),

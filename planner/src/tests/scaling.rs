@@ -35,7 +35,7 @@ fn an_idle_node_goes_after_the_idle_time_and_only_once_the_provider_confirms() {
     );
 
     let next = world.submit(Request::WholeNode);
-    assert!(world.reason(next).contains("c-1 is being released"));
+    world.assert_reason_contains(next, "c-1 is being released");
     world.provide();
     assert_eq!(world.node_of(next).as_str(), "c-2");
 }
@@ -45,7 +45,9 @@ fn the_minimum_is_kept() {
     let mut world = World::new(policy(1, 3));
     let runs = [(); 3].map(|()| world.submit(Request::WholeNode));
     world.provide();
-    runs.into_iter().for_each(|run| world.succeed(run));
+    for run in runs {
+        world.succeed(run);
+    }
     world.pass(10_000);
     world.provide();
     assert_eq!(world.nodes.len(), 1);
@@ -89,12 +91,7 @@ fn a_lowered_maximum_takes_nodes_as_they_come_free() {
     let mut world = World::new(policy(0, 2));
     let runs = [(); 3].map(|()| world.submit(Request::WholeNode));
     world.provide();
-    world
-        .apply(Input::PutCompute {
-            name: "c".into(),
-            policy: policy(0, 1),
-        })
-        .unwrap();
+    world.put_compute("c", policy(0, 1));
     world.succeed(runs[0]);
     world.provide();
     assert_eq!(
@@ -124,7 +121,8 @@ fn a_compute_with_live_runs_is_not_deleted() {
 #[test]
 fn a_forced_halt_cancels_placed_runs_and_keeps_queued_ones() {
     let mut world = World::new(policy(1, 1));
-    let [running, queued] = [(); 2].map(|()| world.submit(Request::WholeNode));
+    let running = world.submit(Request::WholeNode);
+    let queued = world.submit(Request::WholeNode);
     world.provide();
     assert_eq!(
         world.apply(Input::Halt { force: false }),
@@ -182,13 +180,7 @@ fn a_machine_that_lacks_its_gpus_gets_no_work() {
     });
     let run = world.submit(Request::WholeNode);
     world.provide();
-    assert!(
-        world
-            .reason(run)
-            .contains("c-1 found 2 GPUs, and its size has 4"),
-        "{}",
-        world.reason(run)
-    );
+    world.assert_reason_contains(run, "c-1 found 2 GPUs, and its size has 4");
 }
 
 #[test]

@@ -14,10 +14,11 @@ const HISTORIES: u64 = 60;
 const TICK: u64 = 600;
 const MAX_RUN: u64 = 3600;
 const USERS: [&str; 3] = ["one", "other", "victim"];
-/// A run is overdue after the patience. Each user's may then be ahead of it, and wait for one run to end and run itself.
+/// A run is overdue after `queue_patience_seconds`. One run of each user may then be ahead of it, and each of those
+/// waits for a run to end and then runs itself.
 const BOUND: u64 = SETTINGS.queue_patience_seconds + 2 * USERS.len() as u64 * (MAX_RUN + TICK);
 
-struct Siege {
+struct BusyCluster {
     world: World,
     random: Xoshiro256PlusPlus,
     computes: Vec<&'static str>,
@@ -25,17 +26,14 @@ struct Siege {
     ends: BTreeMap<RunId, Timestamp>,
 }
 
-impl Siege {
+impl BusyCluster {
     fn new(seed: u64) -> Self {
-        let quotas: BTreeMap<_, _> = [(
-            "victim".into(),
-            Quota {
-                gpu_thousandths: Some(6000),
-                ..Quota::default()
-            },
-        )]
-        .into();
-        let (mut world, mut computes) = (World::of_machines(3), vec!["c"]);
+        let quota = Quota {
+            gpu_thousandths: Some(6000),
+            ..Quota::default()
+        };
+        let mut world = World::of_machines(3);
+        let mut computes = vec!["c"];
         let size = |gpus| Capacity {
             cpu_millis: 8000,
             memory: 16 * GIB,
@@ -50,16 +48,11 @@ impl Siege {
             ],
         };
         for (name, policy) in others {
-            world
-                .apply(Input::PutCompute {
-                    name: name.into(),
-                    policy: Policy {
-                        quotas: quotas.clone(),
-                        ..policy
-                    },
-                })
-                .unwrap();
-            computes.retain(|_| name != "cluster");
+            let quotas = [("victim".into(), quota)].into();
+            world.put_compute(name, Policy { quotas, ..policy });
+            if name == "cluster" {
+                computes.clear();
+            }
             computes.push(name);
         }
         Self {
@@ -70,13 +63,13 @@ impl Siege {
         }
     }
 
-    fn submit(&mut self, request: Request, terms: SchedulingOptions) -> RunId {
+    fn submit(&mut self, request: Request, options: SchedulingOptions) -> RunId {
         let compute = self.computes.choose(&mut self.random).unwrap();
         let limit = [None, Some(MAX_RUN + TICK)]
             .choose(&mut self.random)
             .unwrap();
         self.world
-            .offer(compute, (request, Constraints::default()), terms, *limit)
+            .offer(compute, (request, Constraints::default()), options, *limit)
             .unwrap()
     }
 
@@ -88,13 +81,11 @@ impl Siege {
                 .live_runs()
                 .filter(|run| run.terms.owner.as_str() == user && run.attempts.is_empty());
             for _ in waiting.count()..4 {
-                self.submit(
-                    gpus(1),
-                    SchedulingOptions {
-                        priority: Priority::High,
-                        ..by(user)
-                    },
-                );
+                let options = SchedulingOptions {
+                    priority: Priority::High,
+                    ..by(user)
+                };
+                self.submit(gpus(1), options);
             }
         }
         self.world.provide();
@@ -124,18 +115,20 @@ impl Siege {
 
 #[test]
 fn a_large_run_of_the_lowest_priority_completes_in_bounded_time() {
-    let mut longest = 0;
+    let mut max_wait = 0;
     for seed in 0..HISTORIES {
-        let mut siege = Siege::new(seed);
-        (0..6).for_each(|_| siege.tick());
-        let terms = SchedulingOptions {
-            nodes: siege.random.random_range(1..=3),
+        let mut cluster = BusyCluster::new(seed);
+        for _ in 0..6 {
+            cluster.tick();
+        }
+        let options = SchedulingOptions {
+            nodes: cluster.random.random_range(1..=3),
             priority: Priority::Low,
-            is_spot: siege.random.random(),
+            is_spot: cluster.random.random(),
             ..by("victim")
         };
-        let victim = siege.submit(WholeNode, terms);
-        // Its patience counts from when it is its owner's oldest.
+        let victim = cluster.submit(WholeNode, options);
+        // The time until it is overdue counts from when it is its owner's oldest.
         let is_ahead = |run: &Run| {
             run.terms.owner.as_str() == "victim" && run.id < victim && run.attempts.is_empty()
         };
@@ -144,24 +137,24 @@ fn a_large_run_of_the_lowest_priority_completes_in_bounded_time() {
                 waited <= 4 * BOUND,
                 "seed {seed}: the runs before it starve"
             );
-            if !siege.world.live_runs().any(is_ahead) {
+            if !cluster.world.live_runs().any(is_ahead) {
                 break;
             }
-            siege.tick();
+            cluster.tick();
         }
-        let since = siege.world.now;
-        while siege.world.runs[&victim].end.is_none() {
-            longest = longest.max(since.seconds_until(siege.world.now));
+        let since = cluster.world.now;
+        while cluster.world.runs[&victim].end.is_none() {
+            max_wait = max_wait.max(since.seconds_until(cluster.world.now));
             assert!(
-                longest <= BOUND + MAX_RUN,
+                max_wait <= BOUND + MAX_RUN,
                 "seed {seed}: {}",
-                siege.world.reason(victim)
+                cluster.world.reason(victim)
             );
-            siege.tick();
+            cluster.tick();
         }
     }
     assert!(
-        longest > SETTINGS.queue_patience_seconds,
+        max_wait > SETTINGS.queue_patience_seconds,
         "the stream kept nothing waiting"
     );
 }

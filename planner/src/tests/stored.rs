@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use runyard_proto::{Assignment, Phase};
 
-use crate::{fit::FreeCapacity, quotas::Holding, *};
+use crate::{fit::FreeCapacity, node::NodeEntry, quotas::Holding, *};
 
 #[derive(Default)]
 pub struct Stored {
@@ -27,26 +27,17 @@ impl Stored {
         }
         self.nodes
             .retain(|name, _| !changes.removed_nodes.contains(name));
-        self.nodes.extend(
-            changes
-                .nodes
-                .iter()
-                .map(|node| (node.name.clone(), node.clone())),
-        );
-        self.computes.extend(
-            changes
-                .computes
-                .iter()
-                .map(|compute| (compute.name.clone(), compute.clone())),
-        );
+        for node in &changes.nodes {
+            self.nodes.insert(node.name.clone(), node.clone());
+        }
+        for compute in &changes.computes {
+            self.computes.insert(compute.name.clone(), compute.clone());
+        }
         self.computes
             .retain(|name, _| !changes.removed_computes.contains(name));
-        self.accounts.extend(
-            changes
-                .accounts
-                .iter()
-                .map(|account| (account.user.clone(), account.clone())),
-        );
+        for account in &changes.accounts {
+            self.accounts.insert(account.user.clone(), account.clone());
+        }
         self.counters = changes.counters;
     }
 
@@ -54,7 +45,7 @@ impl Stored {
         self.runs.values().filter(|run| run.end.is_none())
     }
 
-    /// By way of the stored text.
+    /// Every record goes through JSON and back.
     pub fn snapshot(&self) -> Snapshot {
         fn stored<'a, T>(records: impl Iterator<Item = &'a T>) -> Vec<T>
         where
@@ -125,101 +116,100 @@ impl Stored {
                 "{} has no reason",
                 run.name
             );
-            let ranks = run
-                .live_attempt()
-                .filter(|_| run.stop.is_none() && run.request().is_some())
-                .into_iter()
-                .flat_map(Attempt::present);
-            for (_, rank) in
-                ranks.filter(|(_, rank)| rank.phase == Phase::NeedsBuild && !rank.environment_built)
-            {
-                let (machine, environment) = (
-                    planner.nodes[&rank.node].machine_id().unwrap().clone(),
-                    run.environment.as_ref().unwrap(),
-                );
-                let build = planner.builds.get(&(machine, environment.clone()));
-                assert!(
-                    build.is_some_and(|build| planner.runs.contains_key(build)),
-                    "{} awaits no build",
-                    run.name
-                );
-            }
+            check_awaited_builds(planner, run);
         }
     }
+}
+
+fn check_awaited_builds(planner: &Planner, run: &Run) {
+    if run.stop.is_some() || run.request().is_none() {
+        return;
+    }
+    let Some(attempt) = run.live_attempt() else {
+        return;
+    };
+    for (_, rank) in attempt.present() {
+        if rank.phase == Phase::NeedsBuild && !rank.environment_built {
+            let machine = planner.nodes[&rank.node].machine_id().unwrap().clone();
+            let environment = run.environment.clone().unwrap();
+            let build = planner.builds.get(&(machine, environment));
+            assert!(
+                build.is_some_and(|build| planner.runs.contains_key(build)),
+                "{} awaits no build",
+                run.name
+            );
+        }
+    }
+}
+
+/// The requests and GPUs of the node's live and abandoned attempts.
+fn shares_on(planner: &Planner, node: &NodeEntry) -> Vec<(Option<Request>, Vec<GpuId>)> {
+    let mut runs = Vec::new();
+    let mut shares = Vec::new();
+    for run in planner.live_runs() {
+        if let Some(attempt) = run.live_attempt()
+            && let Some(number) = attempt.rank_on(&node.record.name)
+        {
+            runs.push(run.id);
+            shares.push(attempt.ranks[number].share(run.request()));
+        }
+    }
+    assert!(runs.iter().eq(&node.runs));
+    for attempt in &node.record.abandoned {
+        shares.push((attempt.request, attempt.gpus.clone()));
+    }
+    shares
+}
+
+fn check_desired_set(planner: &Planner, agent: &NodeName, desired: &[Assignment]) {
+    let mut expected = Vec::new();
+    for name in planner.with_slices(agent) {
+        let node = &planner.nodes[&name];
+        expected.extend(node.runs.iter().map(|run| run.0));
+        expected.extend(node.record.abandoned.iter().map(|attempt| attempt.run.0));
+    }
+    let assigned = desired.iter().map(|assignment| assignment.id.unwrap().run);
+    assert!(assigned.eq(expected));
 }
 
 fn check_shares(planner: &Planner, desired: &BTreeMap<NodeName, Vec<Assignment>>) {
     let mut taken = BTreeMap::new();
     for (name, node) in planner.nodes.iter() {
-        let here = || {
-            planner.live_runs().filter(|run| {
-                run.live_attempt()
-                    .is_some_and(|live| live.rank_on(name).is_some())
-            })
-        };
-        assert!(here().map(|run| &run.id).eq(&node.runs));
         assert!(!node.is_releasing() || node.runs.is_empty());
-        let live = here().map(|run| {
-            let attempt = run.live_attempt().unwrap();
-            let (request, gpus) =
-                attempt.ranks[attempt.rank_on(name).unwrap()].share(run.request());
-            (run.id, request, gpus)
-        });
-        let abandoned = node
-            .record
-            .abandoned
-            .iter()
-            .map(|attempt| (attempt.run, attempt.request, attempt.gpus.clone()));
-        let shares: Vec<_> = live.chain(abandoned).collect();
-        let parts = planner
-            .with_slices(node.agent())
-            .into_iter()
-            .map(|name| &planner.nodes[&name]);
-        let wanted = parts.flat_map(|part| {
-            part.runs
-                .iter()
-                .copied()
-                .chain(part.record.abandoned.iter().map(|it| it.run))
-        });
-        assert!(
-            wanted.map(|run| run.0).eq(desired[node.agent()]
-                .iter()
-                .map(|wanted| wanted.id.unwrap().run))
-        );
-        let mut room = FreeCapacity::empty(node.record.capacity);
-        for slice in planner
+        check_desired_set(planner, node.agent(), &desired[node.agent()]);
+
+        let mut free_capacity = FreeCapacity::empty(node.record.capacity);
+        let slices = planner
             .nodes
             .values()
-            .filter(|slice| slice.record.host.as_ref() == Some(name))
-        {
+            .filter(|slice| slice.record.host.as_ref() == Some(name));
+        for slice in slices {
             assert_eq!(
-                room.fit(slice.record.capacity.as_share()),
+                free_capacity.fit(slice.record.capacity.as_share()),
                 Ok(()),
                 "{name} has too many slices"
             );
-            room.take(slice.record.capacity.as_share());
+            free_capacity.take(slice.record.capacity.as_share());
         }
-        for (_, request, gpus) in shares {
+        for (request, gpus) in shares_on(planner, node) {
             if let Some(request) = request {
-                assert_eq!(room.fit(request), Ok(()), "{name} is overbooked");
-                room.book(request, &gpus);
+                assert_eq!(free_capacity.fit(request), Ok(()), "{name} is overbooked");
+                free_capacity.book(request, &gpus);
                 assert!(
-                    room.shared.values().all(|taken| *taken <= 1000),
+                    free_capacity.shared.values().all(|taken| *taken <= 1000),
                     "a GPU of {name} is overbooked"
                 );
             }
             for gpu in gpus {
-                let other = taken.insert(
-                    (node.machine_id().unwrap().clone(), gpu.clone()),
-                    name.clone(),
-                );
+                let machine = node.machine_id().unwrap().clone();
+                let other = taken.insert((machine, gpu.clone()), name.clone());
                 let is_shared = |other: NodeName| {
                     other == *name && request.and_then(Request::fraction).is_some()
                 };
                 assert!(other.is_none_or(is_shared), "{gpu} is booked twice");
             }
         }
-        assert_eq!(room, node.room);
+        assert_eq!(free_capacity, node.free_capacity);
     }
     assert_eq!(taken, planner.taken_gpus);
 }
@@ -241,31 +231,22 @@ fn check_user_usages(planner: &Planner) {
                     "{} has some of its nodes",
                     run.name
                 );
-                let holders = attempt.present().filter(|(_, rank)| !rank.has_freed_share);
-                let sizes = holders.map(|(_, rank)| planner.nodes[&rank.node].record.capacity);
-                let all = sizes.fold(held, |all, size| {
-                    all + Holding::of(run.request().unwrap(), size, 1)
-                });
-                held = Holding {
-                    runs: held.runs + 1,
-                    ..all
-                };
-                spot_ranks += if run.terms.is_spot {
-                    attempt.present().count()
-                } else {
-                    0
-                };
-            }
-            assert_eq!(
-                (
-                    user_usage.live,
-                    Holding {
-                        runs: user_usage.placed.len() as u64,
-                        ..user_usage.held
+                held.runs += 1;
+                for (_, rank) in attempt.present() {
+                    spot_ranks += usize::from(run.terms.is_spot);
+                    if !rank.has_freed_share {
+                        let size = planner.nodes[&rank.node].record.capacity;
+                        let holding = Holding::of(run.request().unwrap(), size, 1);
+                        held = held + Holding { runs: 0, ..holding };
                     }
-                ),
-                (runs().count(), held)
-            );
+                }
+            }
+            let booked = Holding {
+                runs: user_usage.placed.len() as u64,
+                ..user_usage.held
+            };
+            assert_eq!(user_usage.live, runs().count());
+            assert_eq!(booked, held);
         }
     }
     assert_eq!(planner.spot_ranks, spot_ranks);

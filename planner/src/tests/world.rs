@@ -109,26 +109,20 @@ impl Deref for World {
 }
 
 pub fn machine(id: &str) -> Machine {
+    let kind = |model: &str, gib: u64| GpuKind {
+        model: model.into(),
+        memory: gib * GIB,
+    };
     Machine {
         id: id.into(),
         cpu_millis: 8000,
         memory: 64 * GIB,
         disk: 100 * GIB,
         gpus: vec!["gpu-a".into(), "gpu-b".into()],
-        gpu_kinds: [
-            ("gpu-a", "NVIDIA A10", 22),
-            ("gpu-b", "NVIDIA A100-SXM4-80GB", 80),
-        ]
-        .map(|(gpu, model, size)| {
-            (
-                gpu.into(),
-                GpuKind {
-                    model: model.into(),
-                    memory: size * GIB,
-                },
-            )
-        })
-        .into(),
+        gpu_kinds: BTreeMap::from([
+            ("gpu-a".into(), kind("NVIDIA A10", 22)),
+            ("gpu-b".into(), kind("NVIDIA A100-SXM4-80GB", 80)),
+        ]),
     }
 }
 
@@ -146,13 +140,13 @@ impl World {
             sessions: BTreeMap::new(),
             last_session: 0,
         };
+        world.put_compute("c", policy);
         world
-            .apply(Input::PutCompute {
-                name: "c".into(),
-                policy,
-            })
-            .unwrap();
-        world
+    }
+
+    pub fn put_compute(&mut self, name: &str, policy: Policy) {
+        let name = name.into();
+        self.apply(Input::PutCompute { name, policy }).unwrap();
     }
 
     pub fn apply(&mut self, input: Input) -> Result<(), Refusal> {
@@ -221,7 +215,9 @@ impl World {
     /// With `count` machines that have joined `c`.
     pub fn of_machines(count: usize) -> Self {
         let mut world = Self::new(Policy::ATTACHED);
-        (1..=count).for_each(|number| world.join(&format!("m{number}")));
+        for number in 1..=count {
+            world.join(&format!("m{number}"));
+        }
         world
     }
 
@@ -234,8 +230,8 @@ impl World {
         )
     }
 
-    pub fn submit_on(&mut self, request: Request, terms: SchedulingOptions) -> RunId {
-        self.offer("c", (request, Constraints::default()), terms, None)
+    pub fn submit_on(&mut self, request: Request, options: SchedulingOptions) -> RunId {
+        self.offer("c", (request, Constraints::default()), options, None)
             .unwrap()
     }
 
@@ -243,17 +239,17 @@ impl World {
         &mut self,
         compute: &str,
         asked: (Request, Constraints),
-        terms: SchedulingOptions,
+        options: SchedulingOptions,
         timeout_seconds: Option<u64>,
     ) -> Result<RunId, Refusal> {
-        self.submit_with(compute, asked, terms, timeout_seconds, None, &[])
+        self.submit_with(compute, asked, options, timeout_seconds, None, &[])
     }
 
     pub fn submit_with(
         &mut self,
         compute: &str,
-        (request, needs): (Request, Constraints),
-        terms: SchedulingOptions,
+        (request, constraints): (Request, Constraints),
+        options: SchedulingOptions,
         timeout_seconds: Option<u64>,
         environment: Option<&str>,
         uses: &[(&str, u64)],
@@ -263,8 +259,8 @@ impl World {
             name: format!("r{}", id.0).into(),
             compute: compute.into(),
             request,
-            needs,
-            terms,
+            needs: constraints,
+            terms: options,
             uses: uses
                 .iter()
                 .map(|(key, size)| (ContentKey::from(*key), *size))
@@ -284,7 +280,10 @@ impl World {
     pub fn provide(&mut self) {
         while !self.effects.is_empty() {
             match self.effects.remove(0) {
-                Effect::CreateNode { node, .. } => drop(self.connect(&node, Vec::new())),
+                Effect::CreateNode { node, .. } => {
+                    // The node may have been released since it was asked for.
+                    let _ = self.connect(&node, Vec::new());
+                }
                 Effect::DeleteNode { node, .. } => self.apply(Input::NodeDeleted(node)).unwrap(),
             }
         }
@@ -341,13 +340,11 @@ impl World {
 
     pub fn reach(&mut self, run: RunId, phase: Phase) {
         for (rank, node) in self.present(run) {
-            self.send(
-                node,
-                Report {
-                    rank,
-                    ..self.report_of(run, phase)
-                },
-            );
+            let report = Report {
+                rank,
+                ..self.report_of(run, phase)
+            };
+            self.send(node, report);
         }
     }
 
@@ -367,14 +364,12 @@ impl World {
         let node = self.runs[&run].attempts.last().unwrap().ranks[rank as usize]
             .node
             .clone();
-        self.send(
-            node,
-            Report {
-                rank,
-                outcome: Some(outcome),
-                ..self.report_of(run, Phase::Done)
-            },
-        );
+        let report = Report {
+            rank,
+            outcome: Some(outcome),
+            ..self.report_of(run, Phase::Done)
+        };
+        self.send(node, report);
     }
 
     pub fn is_placed(&self, run: RunId) -> bool {
@@ -389,18 +384,14 @@ impl World {
 
     /// Lets agents remove the attempts that were given up.
     pub fn confirm_discards(&mut self) {
-        for node in self.nodes.values().cloned().collect::<Vec<_>>() {
-            for Abandoned {
-                run, attempt, rank, ..
-            } in node.abandoned
-            {
-                self.send(
-                    node.name.clone(),
-                    Report {
-                        rank,
-                        ..Report::new(run, attempt, Phase::Done)
-                    },
-                );
+        let nodes: Vec<_> = self.nodes.values().cloned().collect();
+        for node in nodes {
+            for abandoned in node.abandoned {
+                let report = Report {
+                    rank: abandoned.rank,
+                    ..Report::new(abandoned.run, abandoned.attempt, Phase::Done)
+                };
+                self.send(node.name.clone(), report);
             }
         }
     }
@@ -424,22 +415,16 @@ impl World {
     }
 
     pub fn assignment_of(&self, run: RunId, rank: u32) -> &Assignment {
-        let present = self
-            .desired
+        let id = AttemptId {
+            run: run.0,
+            number: self.runs[&run].attempts.len() as u32,
+            rank,
+        };
+        self.desired
             .iter()
             .filter(|(node, _)| self.nodes.contains_key(node))
-            .flat_map(|(_, all)| all);
-        let attempt = self.runs[&run].attempts.len() as u32;
-        present
-            .into_iter()
-            .find(|it| {
-                it.id
-                    == Some(AttemptId {
-                        run: run.0,
-                        number: attempt,
-                        rank,
-                    })
-            })
+            .flat_map(|(_, assignments)| assignments)
+            .find(|assignment| assignment.id == Some(id))
             .unwrap()
     }
 
@@ -449,10 +434,16 @@ impl World {
 
     pub fn reason(&self, run: RunId) -> String {
         let run = &self.runs[&run];
-        run.end.as_ref().map_or_else(
-            || self.planner.explain(self.now, run),
-            |end| end.reason.clone(),
-        )
+        match &run.end {
+            Some(end) => end.reason.clone(),
+            None => self.planner.explain(self.now, run),
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_reason_contains(&self, run: RunId, text: &str) {
+        let reason = self.reason(run);
+        assert!(reason.contains(text), "{reason}");
     }
 
     pub fn builds(&self) -> Vec<RunId> {

@@ -8,12 +8,17 @@ use runyard_proto::{Assignment, Contact, Outcome, OutcomeKind, Phase, Standing, 
 use super::Simulation;
 use crate::{EnvironmentKey, GpuId, Input, Machine, NodeName, Report, RunId, SessionId};
 
-/// A run, an attempt's number, and a rank.
-pub type Id = (RunId, u32, u32);
+/// One rank of one attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id {
+    pub run: RunId,
+    pub attempt: u32,
+    pub rank: u32,
+}
 
 /// Every other gang is like a Spark job, which needs only its first rank once it runs.
-pub fn is_spare((run, _, rank): Id) -> bool {
-    rank > 0 && run.0 % 2 == 0
+pub fn is_optional(id: Id) -> bool {
+    id.rank > 0 && id.run.0.is_multiple_of(2)
 }
 
 /// Every machine has it, which the scheduler learns only after the hello.
@@ -60,12 +65,11 @@ impl Agent {
 
     pub fn connect(&mut self, node: NodeName, session: SessionId) {
         let attempts = self.held.keys().filter_map(|id| self.report(*id)).collect();
-        let (machine, unready) = (self.machine.clone(), self.unready.clone());
         let hello = Input::Connected {
             node: node.clone(),
             session,
-            machine,
-            unready,
+            machine: self.machine.clone(),
+            unready: self.unready.clone(),
             withheld: self.withheld.clone(),
             attempts,
         };
@@ -82,61 +86,73 @@ impl Agent {
     }
 
     pub fn receive(&mut self, desired: Vec<Assignment>) {
-        self.held
-            .values_mut()
-            .for_each(|held| held.is_unwanted = true);
+        for held in self.held.values_mut() {
+            held.is_unwanted = true;
+        }
         for assignment in desired {
-            let id = assignment
-                .id
-                .map(|id| (RunId(id.run), id.number, id.rank))
-                .unwrap();
-            let (phase, outcome) = self
-                .held
-                .remove(&id)
-                .map_or((Phase::Accepted, None), |old| (old.phase, old.outcome));
-            self.held.insert(
-                id,
-                Held {
-                    assignment,
-                    phase,
-                    outcome,
-                    is_unwanted: false,
-                },
-            );
+            let id = assignment.id.unwrap();
+            let id = Id {
+                run: RunId(id.run),
+                attempt: id.number,
+                rank: id.rank,
+            };
+            let (phase, outcome) = match self.held.remove(&id) {
+                Some(old) => (old.phase, old.outcome),
+                None => (Phase::Accepted, None),
+            };
+            let held = Held {
+                assignment,
+                phase,
+                outcome,
+                is_unwanted: false,
+            };
+            self.held.insert(id, held);
         }
     }
 
     fn report(&self, id: Id) -> Option<Report> {
         let held = self.held.get(&id).filter(|held| !held.is_unwanted)?;
         let contact = (held.phase == Phase::Preparing).then(Contact::default);
-        let standing = if is_spare(id) && held.phase == Phase::Running {
+        let standing = if is_optional(id) && held.phase == Phase::Running {
             Standing::Spare
         } else {
             Standing::Unspecified
         };
         let outcome = held.outcome.clone();
         Some(Report {
-            rank: id.2,
+            rank: id.rank,
             contact,
             standing,
             outcome,
-            ..Report::new(id.0, id.1, held.phase)
+            ..Report::new(id.run, id.attempt, held.phase)
         })
     }
 }
 
 impl Simulation {
+    /// How a command would end now.
+    fn draw_result(&mut self) -> OutcomeKind {
+        if self.fails(0.1) {
+            OutcomeKind::UserFailure
+        } else if self.fails(0.1) {
+            OutcomeKind::PlatformFailure
+        } else {
+            OutcomeKind::Succeeded
+        }
+    }
+
     /// Takes one attempt one step further, if it can go on.
     pub(super) fn work(&mut self, node: &NodeName, id: Id) {
-        let failure = [OutcomeKind::UserFailure, OutcomeKind::PlatformFailure]
-            .into_iter()
-            .find(|_| self.fails(0.1));
-        let takes_longer = self.is_stormy && self.random.random_bool(0.6);
-        let (run, agent) = (&self.stored.runs[&id.0], self.agents.get_mut(node).unwrap());
+        let result = self.draw_result();
+        let takes_longer = self.injects_faults && self.random.random_bool(0.6);
+        let run = &self.stored.runs[&id.run];
+        let agent = self.agents.get_mut(node).unwrap();
         let held = agent.held.get_mut(&id).unwrap();
         if held.is_unwanted {
-            return drop(agent.held.remove(&id));
+            agent.held.remove(&id);
+            return;
         }
+
         let is_build = run.request().is_none();
         let lacks_environment = !is_build
             && run
@@ -150,25 +166,28 @@ impl Simulation {
             Phase::Finalizing => (Phase::Done, None),
             _ if held.assignment.stop => (Phase::Finalizing, Some(OutcomeKind::Stopped)),
             Phase::Running if takes_longer => return,
-            Phase::Running => (Phase::Finalizing, failure.or(Some(OutcomeKind::Succeeded))),
+            Phase::Running => (Phase::Finalizing, Some(result)),
             Phase::NeedsBuild if !held.assignment.environment_built => return,
             Phase::Accepted if lacks_environment => (Phase::NeedsBuild, None),
             Phase::Preparing if held.assignment.peers.is_empty() => return,
             Phase::Accepted | Phase::NeedsBuild if run.terms.nodes > 1 => (Phase::Preparing, None),
             _ => (Phase::Running, None),
         };
+
         held.phase = phase;
         if let Some(kind) = ending {
             let exit_code = (kind == OutcomeKind::UserFailure).then_some(1);
+            let reason = format!("Attempt {} said {kind:?}.", id.attempt);
             held.outcome = Some(Outcome {
                 exit_code,
-                ..Outcome::new(kind, format!("Attempt {} said {kind:?}.", id.1))
+                ..Outcome::new(kind, reason)
             });
-            agent.built.extend(
-                run.environment
-                    .clone()
-                    .filter(|_| is_build && kind == OutcomeKind::Succeeded),
-            );
+            if is_build
+                && kind == OutcomeKind::Succeeded
+                && let Some(environment) = &run.environment
+            {
+                agent.built.insert(environment.clone());
+            }
         }
         if let (Some(report), Some(link)) = (agent.report(id), &mut agent.link) {
             link.up.push_back(Input::Reported {
@@ -177,6 +196,7 @@ impl Simulation {
                 report,
             });
         }
+
         match phase {
             Phase::Preparing => {
                 self.oracle.ready.insert(id);

@@ -4,7 +4,7 @@
 //! `RUNYARD_HISTORIES=N` runs that many histories from a random seed, and `RUNYARD_SEED=S` replays one, step by step.
 
 mod agent;
-mod families;
+mod parent_runs;
 mod promises;
 mod scheduler;
 mod steps;
@@ -43,8 +43,8 @@ fn put_compute(name: &str, policy: Policy) -> Input {
 struct Simulation {
     random: Xoshiro256PlusPlus,
     is_traced: bool,
-    /// Once false, nothing fails any more, and no new work comes.
-    is_stormy: bool,
+    /// Once this is false, nothing fails any more, and no new work comes.
+    injects_faults: bool,
     now: Timestamp,
     stored: Stored,
     /// `None` while it is down.
@@ -63,7 +63,7 @@ impl Simulation {
             one_machine: random.random(),
             random,
             is_traced,
-            is_stormy: false,
+            injects_faults: false,
             now: Timestamp(0),
             stored: Stored::default(),
             scheduler: None,
@@ -72,22 +72,18 @@ impl Simulation {
         };
         simulation.start_scheduler();
         simulation.put_cluster(0, 3);
-        simulation.tell(put_compute("pool", Policy::ATTACHED));
-        simulation.tell(put_compute("pods", of_pods(3)));
+        simulation.send_input(put_compute("pool", Policy::ATTACHED));
+        simulation.send_input(put_compute("pods", of_pods(3)));
         for (name, gpus) in [("halves", 1), ("wholes", 2)] {
-            let policy = pooled(
-                Capacity {
-                    cpu_millis: 4000,
-                    memory: 16 * GIB,
-                    gpus,
-                },
-                0,
-                2,
-            );
-            simulation.tell(put_compute(name, policy));
+            let size = Capacity {
+                cpu_millis: 4000,
+                memory: 16 * GIB,
+                gpus,
+            };
+            simulation.send_input(put_compute(name, pooled(size, 0, 2)));
         }
         for name in ["box", "other-box"] {
-            simulation.tell(Input::Join {
+            simulation.send_input(Input::Join {
                 node: name.into(),
                 compute: "pool".into(),
                 machine: machine(name),
@@ -100,34 +96,36 @@ impl Simulation {
         simulation
     }
 
-    fn put_cluster(&mut self, least: u32, most: u32) {
-        self.tell(put_compute(
-            "cluster",
-            Policy {
-                shares_machine: self.one_machine,
-                ..policy(least, most)
-            },
-        ));
+    fn put_cluster(&mut self, min_nodes: u32, max_nodes: u32) {
+        let policy = Policy {
+            shares_machine: self.one_machine,
+            ..policy(min_nodes, max_nodes)
+        };
+        self.send_input(put_compute("cluster", policy));
     }
 
     fn run(mut self) -> Oracle {
-        self.is_stormy = true;
+        self.injects_faults = true;
         for _ in 0..STEPS {
             self.take_a_step();
             self.check_promises();
         }
-        self.is_stormy = false;
+        self.injects_faults = false;
         self.settle();
         self.oracle
     }
 
-    /// False once the storm is over.
+    /// Always false once faults have stopped.
     fn fails(&mut self, chance: f64) -> bool {
-        self.is_stormy && self.random.random_bool(chance)
+        self.injects_faults && self.random.random_bool(chance)
     }
 
     fn pick<T>(&mut self, mut items: Vec<T>) -> Option<T> {
-        (!items.is_empty()).then(|| items.swap_remove(self.random.random_range(0..items.len())))
+        if items.is_empty() {
+            return None;
+        }
+        let index = self.random.random_range(0..items.len());
+        Some(items.swap_remove(index))
     }
 
     fn trace(&self, event: std::fmt::Arguments) {
@@ -145,19 +143,22 @@ fn every_history_keeps_the_promises_and_settles() {
             .map(|text| text.parse::<u64>().expect("a whole number"))
     };
     if let Some(seed) = number("RUNYARD_SEED") {
-        return drop(Simulation::new(seed, true).run());
+        Simulation::new(seed, true).run();
+        return;
     }
-    let (first, count) =
-        number("RUNYARD_HISTORIES").map_or((0, HISTORIES), |count| (rand::random::<u32>(), count));
+    let (first, count) = match number("RUNYARD_HISTORIES") {
+        Some(count) => (rand::random::<u32>(), count),
+        None => (0, HISTORIES),
+    };
+
     let mut seen = BTreeMap::<_, u64>::new();
     for seed in (u64::from(first)..).take(count as usize) {
         let oracle = panic::catch_unwind(|| Simulation::new(seed, false).run());
         let oracle =
             oracle.unwrap_or_else(|_| panic!("replay that history with RUNYARD_SEED={seed}"));
-        oracle
-            .events
-            .into_iter()
-            .for_each(|event| *seen.entry(event).or_default() += 1);
+        for event in oracle.events {
+            *seen.entry(event).or_default() += 1;
+        }
     }
     eprintln!("of {count} histories from seed {first}, so many had: {seen:#?}");
     // A simulation that never got into trouble would prove nothing.

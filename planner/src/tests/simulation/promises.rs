@@ -6,11 +6,11 @@ use runyard_proto::{Phase, RunStatus};
 
 use super::{
     LIMITED, QUOTA, Simulation,
-    agent::{Id, is_spare},
+    agent::{Held, Id, is_optional},
 };
 use crate::{
-    Changes, NodeName, Request, Run, RunId, RunName, Timestamp, fit::FreeCapacity,
-    tests::world::SETTINGS,
+    Attempt, Changes, End, GpuId, NodeName, Request, Run, RunId, RunName, Timestamp,
+    fit::FreeCapacity, tests::world::SETTINGS,
 };
 
 /// How many different texts [`Oracle::events`] can hold.
@@ -33,7 +33,7 @@ pub struct Oracle {
 
 impl Oracle {
     pub fn note_start(&mut self, node: &NodeName, id: Id, nodes: u32) {
-        let are_all_ready = (0..nodes).all(|rank| self.ready.contains(&(id.0, id.1, rank)));
+        let are_all_ready = (0..nodes).all(|rank| self.ready.contains(&Id { rank, ..id }));
         assert!(
             nodes == 1 || are_all_ready,
             "{id:?} started before its peers were ready"
@@ -64,43 +64,26 @@ impl Simulation {
                 .nodes
                 .get(name)
                 .unwrap_or_else(|| panic!("the machine of {name} is leaked"));
-            let mut room = FreeCapacity::empty(node.capacity);
-            for (id, held) in agent
-                .held
-                .iter()
-                .filter(|(_, held)| held.phase == Phase::Running)
-            {
-                let run = &self.stored.runs[&id.0];
-                for gpu in &held.assignment.gpu_uuids {
+            let mut free_capacity = FreeCapacity::empty(node.capacity);
+            for (id, held) in &agent.held {
+                if held.phase != Phase::Running {
+                    continue;
+                }
+                let run = &self.stored.runs[&id.run];
+                let uuids = &held.assignment.gpu_uuids;
+                for gpu in uuids {
                     let taken = gpus.entry((&agent.machine.id, gpu)).or_default();
                     *taken += run.request().and_then(Request::fraction).unwrap_or(1000);
                     assert!(*taken <= 1000, "too many commands run on {gpu}");
                 }
-                if let Some(mut request) = run.request() {
-                    if ["halves", "wholes"].contains(&run.compute.as_str())
-                        && request == Request::WholeNode
-                    {
-                        let (cpus, gpus) = (
-                            held.assignment.cpu_limit * 1000.0,
-                            held.assignment.gpu_uuids.len() as u32,
-                        );
-                        request = Request::Share {
-                            cpu_millis: Some(cpus as u64),
-                            memory: held.assignment.memory_limit,
-                            gpus,
-                            gpu_thousandths: 0,
-                        };
-                    }
-                    assert_eq!(room.fit(request), Ok(()), "{name} runs more than it holds");
-                    room.book(
-                        request,
-                        &held
-                            .assignment
-                            .gpu_uuids
-                            .iter()
-                            .map(|it| it.as_str().into())
-                            .collect::<Vec<_>>(),
+                if let Some(request) = request_on_machine(run, held) {
+                    assert_eq!(
+                        free_capacity.fit(request),
+                        Ok(()),
+                        "{name} runs more than it holds"
                     );
+                    let gpus: Vec<GpuId> = uuids.iter().map(|gpu| gpu.as_str().into()).collect();
+                    free_capacity.book(request, &gpus);
                 }
             }
         }
@@ -115,148 +98,118 @@ impl Simulation {
                 .get(&run.id)
                 .map_or(Vec::new(), |old| old.attempts.clone());
             for (index, old) in before.iter().enumerate() {
-                for rank in (0..old.ranks.len()).filter(|rank| old.ranks[*rank].left_at.is_none()) {
-                    let event = self.check_cause(run, index, rank, scheduler_start);
-                    self.oracle.events.extend(event);
+                for (rank, _) in old.present() {
+                    if let Some(event) = self.check_cause(run, index, rank, scheduler_start) {
+                        self.oracle.events.insert(event);
+                    }
                 }
-                let event = match (&old.end, &run.attempts[index].end) {
-                    (None, Some(end)) if end.reason.contains("environment was not built") => {
-                        Some("a failed build")
-                    }
-                    (None, Some(end)) if end.reason.starts_with("Preempted") => {
-                        // It may have been queued again and cancelled within one batch.
-                        let may_end = run.stop.is_some() || run.environment.is_some();
-                        assert!(
-                            may_end
-                                || run
-                                    .end
-                                    .as_ref()
-                                    .is_none_or(|end| end.status == RunStatus::Canceled
-                                        && !end.reason.contains("Preempted")),
-                            "{} ended of a preemption",
-                            run.name
-                        );
-                        let is_for_another = end.reason.starts_with("Preempted for")
-                            && !end.reason.contains("borrowed");
-                        assert!(
-                            run.terms.is_spot || !is_for_another,
-                            "{} is no spot run",
-                            run.name
-                        );
-                        Some(if is_for_another {
-                            "a spot run preempted for another"
-                        } else {
-                            "an eviction or a rehearsal"
-                        })
-                    }
-                    (Some(old), new) if new.as_ref() != Some(old) => {
-                        assert_eq!(
-                            index + 1,
-                            before.len(),
-                            "a replaced attempt of {} came back",
-                            run.name
-                        );
-                        Some("an attempt that returned and was kept")
-                    }
-                    _ => None,
-                };
-                self.oracle.events.extend(event);
+                if let Some(event) = check_attempt_end(run, &before, index) {
+                    self.oracle.events.insert(event);
+                }
             }
-            if let Some(end) = run
-                .end
-                .as_ref()
-                .filter(|end| end.status == RunStatus::Completed && !run.is_controlled())
+            if let Some(end) = &run.end
+                && end.status == RunStatus::Completed
+                && !run.is_controlled()
             {
-                let (verdict, lost) = end
-                    .reason
-                    .split_once(" It went on without")
-                    .unwrap_or((&end.reason, ""));
-                assert_eq!(
-                    verdict,
-                    format!("Attempt {} said Succeeded.", run.attempts.len()),
-                    "whose result counts"
-                );
-                let has_done_its_part = |rank| {
-                    let id = (run.id, run.attempts.len() as u32, rank);
-                    let has_started =
-                        || self.oracle.starts.iter().any(|(_, started)| *started == id);
-                    self.oracle.successes.contains(&id) || (is_spare(id) && has_started())
-                };
-                assert!(
-                    (0..run.terms.nodes).all(has_done_its_part),
-                    "{} completed without a rank",
-                    run.name
-                );
-                self.oracle
-                    .events
-                    .extend((!lost.is_empty()).then_some("a success without a spare rank"));
-                self.oracle
-                    .events
-                    .extend((run.compute.as_str() == "pods").then_some("a success in a pod"));
-                self.oracle
-                    .events
-                    .extend((run.terms.nodes > 1).then_some("a gang's success"));
-                self.oracle.events.extend(
-                    run.request()
-                        .and_then(Request::fraction)
-                        .map(|_| "a success on a fraction"),
-                );
-                self.oracle.events.insert(if run.attempts.len() > 1 {
-                    "a retry's success"
-                } else {
-                    "a success"
-                });
+                self.check_success(run, end);
             }
+        }
+    }
+
+    fn check_success(&mut self, run: &Run, end: &End) {
+        let attempt = run.attempts.len() as u32;
+        let (result, lost) = end
+            .reason
+            .split_once(" It went on without")
+            .unwrap_or((&end.reason, ""));
+        assert_eq!(
+            result,
+            format!("Attempt {attempt} said Succeeded."),
+            "whose result counts"
+        );
+        let has_done_its_part = |rank| {
+            let id = Id {
+                run: run.id,
+                attempt,
+                rank,
+            };
+            let has_started = || self.oracle.starts.iter().any(|(_, started)| *started == id);
+            self.oracle.successes.contains(&id) || (is_optional(id) && has_started())
+        };
+        assert!(
+            (0..run.terms.nodes).all(has_done_its_part),
+            "{} completed without a rank",
+            run.name
+        );
+
+        let events = &mut self.oracle.events;
+        if !lost.is_empty() {
+            events.insert("a success without an optional rank");
+        }
+        if run.compute.as_str() == "pods" {
+            events.insert("a success in a pod");
+        }
+        if run.terms.nodes > 1 {
+            events.insert("a gang's success");
+        }
+        if run.request().and_then(Request::fraction).is_some() {
+            events.insert("a success on a fraction");
+        }
+        if attempt > 1 {
+            events.insert("a retry's success");
+        } else {
+            events.insert("a success");
         }
     }
 
     /// Once the changes are stored. Only an attempt that returns from a silent node may take its owner past a quota.
     pub(super) fn check_quotas(&mut self, placed: &[RunId]) {
-        for run in placed
-            .iter()
-            .map(|id| &self.stored.runs[id])
-            .filter(|run| run.terms.owner.as_str() == LIMITED)
-        {
-            let is_beside = |other: &&Run| {
-                (&other.compute, &other.terms.owner) == (&run.compute, &run.terms.owner)
-            };
-            let held: Vec<_> = self
-                .stored
-                .live_runs()
-                .filter(is_beside)
-                .filter_map(|it| Some((it.request()?, it.live_attempt()?)))
-                .collect();
-            let ranks = held.iter().flat_map(|(request, attempt)| {
-                attempt.present().map(move |(_, rank)| (request, rank))
-            });
-            let gpus = ranks.map(|(request, rank)| {
-                request
-                    .fraction()
-                    .map_or(rank.gpus.len() as u64 * 1000, u64::from)
-            });
-            let takes_gpus = run
-                .live_attempt()
-                .is_some_and(|attempt| !attempt.ranks[0].gpus.is_empty());
-            let is_within = Some(held.len() as u64) <= QUOTA.runs
-                && (!takes_gpus || Some(gpus.sum()) <= QUOTA.gpu_thousandths);
-            assert!(is_within, "{} has passed a quota", run.name);
+        let is_limited = |run: &Run| run.terms.owner.as_str() == LIMITED;
+        for id in placed {
+            let run = &self.stored.runs[id];
+            if is_limited(run) {
+                assert!(self.is_within_quota(run), "{} has passed a quota", run.name);
+            }
         }
-        let planner = self.scheduler.iter().map(|it| &it.planner);
-        let limited = self
+
+        let first_queued = self
             .stored
             .live_runs()
-            .filter(|run| run.terms.owner.as_str() == LIMITED && run.live_attempt().is_none());
-        let mut reasons = planner
-            .zip(limited)
-            .map(|(planner, run)| planner.explain(self.now, run));
-        self.oracle.events.extend(
-            reasons
-                .any(|it| it.contains("The quota of"))
-                .then_some("a run that waited for its quota"),
-        );
+            .find(|run| is_limited(run) && run.live_attempt().is_none());
+        if let Some(scheduler) = &self.scheduler
+            && let Some(run) = first_queued
+            && scheduler
+                .planner
+                .explain(self.now, run)
+                .contains("The quota of")
+        {
+            self.oracle.events.insert("a run that waited for its quota");
+        }
     }
 
-    /// An attempt ends without its agent's word only for a true cause.
+    fn is_within_quota(&self, run: &Run) -> bool {
+        let mut runs = 0;
+        let mut gpu_thousandths = 0;
+        for other in self.stored.live_runs() {
+            if other.compute == run.compute
+                && other.terms.owner == run.terms.owner
+                && let Some(request) = other.request()
+                && let Some(attempt) = other.live_attempt()
+            {
+                runs += 1;
+                for (_, rank) in attempt.present() {
+                    let whole_gpus = rank.gpus.len() as u64 * 1000;
+                    gpu_thousandths += request.fraction().map_or(whole_gpus, u64::from);
+                }
+            }
+        }
+        let takes_gpus = run
+            .live_attempt()
+            .is_some_and(|attempt| !attempt.ranks[0].gpus.is_empty());
+        Some(runs) <= QUOTA.runs && (!takes_gpus || Some(gpu_thousandths) <= QUOTA.gpu_thousandths)
+    }
+
+    /// An attempt ends without its agent's report only for a true cause.
     fn check_cause(
         &self,
         run: &Run,
@@ -264,24 +217,23 @@ impl Simulation {
         rank: usize,
         scheduler_start: Timestamp,
     ) -> Option<&'static str> {
-        let (id, rank) = (
-            (run.id, index as u32 + 1, rank as u32),
-            &run.attempts[index].ranks[rank],
-        );
-        let (node, reason) = (
-            &rank.node,
-            &rank
-                .outcome
-                .as_ref()
-                .filter(|_| rank.left_at.is_some())?
-                .reason,
-        );
-        let node = self
+        let id = Id {
+            run: run.id,
+            attempt: index as u32 + 1,
+            rank: rank as u32,
+        };
+        let rank = &run.attempts[index].ranks[rank];
+        let (Some(_), Some(outcome)) = (rank.left_at, &rank.outcome) else {
+            return None;
+        };
+        let reason = &outcome.reason;
+        let host = self
             .stored
             .nodes
-            .get(node)
-            .and_then(|node| node.host.as_ref())
-            .unwrap_or(node);
+            .get(&rank.node)
+            .and_then(|node| node.host.as_ref());
+        let node = host.unwrap_or(&rank.node);
+
         if reason.contains("environment was not built") {
             None
         } else if reason.contains("was lost") {
@@ -307,50 +259,84 @@ impl Simulation {
     }
 
     /// Once faults have stopped, and nothing more happens.
-    pub(super) fn check_rest(&self) {
-        let reason = |run| {
-            self.scheduler
-                .as_ref()
-                .unwrap()
-                .planner
-                .explain(self.now, run)
-        };
-        assert_eq!(
-            self.stored
-                .live_runs()
-                .next()
-                .map(|run| (run.id, reason(run))),
-            None,
-            "a run that fits never ran"
-        );
+    pub(super) fn check_settled(&self) {
+        let planner = &self.scheduler.as_ref().unwrap().planner;
+        let waiting = self.stored.live_runs().next();
+        let waiting = waiting.map(|run| (run.id, planner.explain(self.now, run)));
+        assert_eq!(waiting, None, "a run that fits never ran");
         assert!(
             self.agents.keys().eq(self.stored.nodes.keys()),
             "a node has no machine"
         );
+
+        let nodes = || self.stored.nodes.values();
         assert!(
-            self.stored
-                .nodes
-                .values()
-                .all(|node| node.abandoned.is_empty()),
+            nodes().all(|node| node.abandoned.is_empty()),
             "a share is leaked"
         );
-        assert!(
-            self.stored
-                .nodes
-                .values()
-                .all(|node| node.purpose.is_none()),
-            "a pod is left"
-        );
+        assert!(nodes().all(|node| node.purpose.is_none()), "a pod is left");
         let cluster = &self.stored.computes[&"cluster".into()];
-        let size = self
-            .stored
-            .nodes
-            .values()
-            .filter(|node| node.compute == cluster.name)
-            .count();
+        let size = nodes().filter(|node| node.compute == cluster.name).count();
         assert_eq!(
             size, cluster.policy.min_nodes as usize,
             "the cluster is not at its minimum"
         );
+    }
+}
+
+/// What a running rank takes of its machine. In a pool, a whole node is only a slice of the machine.
+fn request_on_machine(run: &Run, held: &Held) -> Option<Request> {
+    let request = run.request()?;
+    let is_pooled = ["halves", "wholes"].contains(&run.compute.as_str());
+    if !is_pooled || request != Request::WholeNode {
+        return Some(request);
+    }
+    Some(Request::Share {
+        cpu_millis: Some((held.assignment.cpu_limit * 1000.0) as u64),
+        memory: held.assignment.memory_limit,
+        gpus: held.assignment.gpu_uuids.len() as u32,
+        gpu_thousandths: 0,
+    })
+}
+
+/// Checks how the end of an attempt differs from the one stored `before`, and names the event.
+fn check_attempt_end(run: &Run, before: &[Attempt], index: usize) -> Option<&'static str> {
+    match (&before[index].end, &run.attempts[index].end) {
+        (None, Some(end)) if end.reason.contains("environment was not built") => {
+            Some("a failed build")
+        }
+        (None, Some(end)) if end.reason.starts_with("Preempted") => {
+            Some(check_preemption(run, end))
+        }
+        (Some(old), new) if new.as_ref() != Some(old) => {
+            assert_eq!(
+                index + 1,
+                before.len(),
+                "a replaced attempt of {} came back",
+                run.name
+            );
+            Some("an attempt that returned and was kept")
+        }
+        _ => None,
+    }
+}
+
+fn check_preemption(run: &Run, attempt_end: &End) -> &'static str {
+    // It may have been queued again and cancelled within one batch.
+    let may_end = run.stop.is_some() || run.environment.is_some();
+    let is_canceled =
+        |end: &End| end.status == RunStatus::Canceled && !end.reason.contains("Preempted");
+    assert!(
+        may_end || run.end.as_ref().is_none_or(is_canceled),
+        "{} ended of a preemption",
+        run.name
+    );
+
+    let reason = &attempt_end.reason;
+    if reason.starts_with("Preempted for") && !reason.contains("borrowed") {
+        assert!(run.terms.is_spot, "{} is no spot run", run.name);
+        "a spot run preempted for another"
+    } else {
+        "an eviction or a rehearsal"
     }
 }

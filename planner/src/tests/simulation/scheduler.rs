@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use runyard_proto::Assignment;
 
-use super::{Simulation, agent::Agent, families::controlled};
+use super::{Simulation, agent::Agent, parent_runs::controlled};
 use crate::{
-    Effect, Input, NodeName, Planner, Run, SessionId, Timestamp,
+    Effect, Input, NodeName, Planner, Run, RunId, RunName, SessionId, Timestamp,
     tests::world::{SETTINGS, machine},
 };
 
@@ -22,6 +22,19 @@ pub struct Scheduler {
     /// The connections whose hello was accepted.
     sessions: BTreeMap<NodeName, SessionId>,
     last_session: u64,
+}
+
+/// The inputs of a batch that are answered once it is committed.
+#[derive(Default)]
+struct Batch {
+    submitted: Vec<(RunId, RunName)>,
+    hellos: Vec<Hello>,
+}
+
+struct Hello {
+    node: NodeName,
+    session: SessionId,
+    is_accepted: bool,
 }
 
 impl Simulation {
@@ -44,10 +57,12 @@ impl Simulation {
         self.trace(format_args!("{when}"));
         self.oracle.events.insert(when);
         self.scheduler = None;
-        self.agents.values_mut().for_each(|agent| agent.link = None);
+        for agent in self.agents.values_mut() {
+            agent.link = None;
+        }
     }
 
-    pub(super) fn tell(&mut self, input: Input) {
+    pub(super) fn send_input(&mut self, input: Input) {
         if let Some(scheduler) = &mut self.scheduler {
             scheduler.inbox.push(input);
         }
@@ -74,18 +89,20 @@ impl Simulation {
             return;
         };
         self.trace(format_args!("{node} loses {:?}", link.session));
-        let mut late: Vec<_> = link
-            .up
-            .into_iter()
-            .take_while(|_| !self.fails(0.3))
-            .collect();
+        let mut late = Vec::new();
+        for message in link.up {
+            if self.fails(0.3) {
+                break;
+            }
+            late.push(message);
+        }
         late.push(Input::Disconnected {
             node: node.clone(),
             session: link.session,
         });
-        self.scheduler
-            .iter_mut()
-            .for_each(|scheduler| scheduler.stragglers.append(&mut late));
+        if let Some(scheduler) = &mut self.scheduler {
+            scheduler.stragglers.append(&mut late);
+        }
     }
 
     /// One batch: apply, decide, commit, answer, act.
@@ -93,7 +110,67 @@ impl Simulation {
         let Some(mut scheduler) = self.scheduler.take() else {
             return;
         };
-        let (mut submitted, mut greeted, mut children) = (Vec::new(), Vec::new(), Vec::new());
+        let batch = self.apply_inbox(&mut scheduler);
+        let changes = scheduler.planner.decide(self.now);
+        if self.fails(0.01) {
+            self.crash_scheduler("a crash before a commit");
+            return;
+        }
+
+        for hello in batch.hellos.iter().filter(|hello| hello.is_accepted) {
+            self.oracle.heard_at.insert(hello.node.clone(), self.now);
+        }
+        self.check_decision(&changes, scheduler.started_at);
+        let has_new_attempt = |run: &&Run| {
+            let old = self.stored.runs.get(&run.id);
+            old.map_or(0, |old| old.attempts.len()) < run.attempts.len()
+        };
+        let placed: Vec<_> = changes
+            .runs
+            .iter()
+            .filter(has_new_attempt)
+            .map(|run| run.id)
+            .collect();
+        self.stored.commit(&changes);
+        self.check_parents(&changes.runs);
+        if self.fails(0.01) {
+            self.crash_scheduler("a crash between a commit and its effects");
+            return;
+        }
+
+        self.oracle.acknowledged.extend(batch.submitted);
+        scheduler.effects.extend(changes.effects);
+        let mut to_send: Vec<_> = changes
+            .desired
+            .iter()
+            .map(|(node, _)| node.clone())
+            .collect();
+        scheduler.desired.extend(changes.desired);
+        let mut to_break = Vec::new();
+        for hello in batch.hellos {
+            if hello.is_accepted {
+                scheduler.sessions.insert(hello.node.clone(), hello.session);
+                to_send.push(hello.node);
+            } else if self.link_session(&hello.node) == Some(hello.session) {
+                to_break.push(hello.node);
+            }
+        }
+        for node in &to_send {
+            self.send_desired_set(&scheduler, node);
+        }
+
+        self.stored
+            .check(&scheduler.planner, self.now, &scheduler.desired);
+        self.scheduler = Some(scheduler);
+        self.check_quotas(&placed);
+        for node in &to_break {
+            self.break_link(node);
+        }
+    }
+
+    fn apply_inbox(&mut self, scheduler: &mut Scheduler) -> Batch {
+        let mut batch = Batch::default();
+        let mut children = Vec::new();
         for input in std::mem::take(&mut scheduler.inbox) {
             if self.is_repeated(&input, &mut children) {
                 continue;
@@ -105,7 +182,7 @@ impl Simulation {
                 Input::Submit { name, .. } | Input::SubmitControlled { name, .. }
                     if applied.is_ok() =>
                 {
-                    submitted.push((id, name))
+                    batch.submitted.push((id, name));
                 }
                 // A child that is refused is kept as a failed run.
                 Input::Submit {
@@ -113,83 +190,34 @@ impl Simulation {
                     child_of: child_of @ Some(_),
                     ..
                 } => {
-                    let _ = scheduler.planner.apply(
-                        self.now,
-                        controlled(name.to_string(), child_of, Some("Refused.".into())),
-                    );
+                    let failed = controlled(name.to_string(), child_of, Some("Refused.".into()));
+                    let _ = scheduler.planner.apply(self.now, failed);
                 }
-                Input::Connected { node, session, .. } => {
-                    greeted.push((node, session, applied.is_ok()))
-                }
+                Input::Connected { node, session, .. } => batch.hellos.push(Hello {
+                    node,
+                    session,
+                    is_accepted: applied.is_ok(),
+                }),
                 _ => {}
             }
         }
-        let changes = scheduler.planner.decide(self.now);
-        if self.fails(0.01) {
-            return self.crash_scheduler("a crash before a commit");
+        batch
+    }
+
+    fn send_desired_set(&mut self, scheduler: &Scheduler, node: &NodeName) {
+        if let Some(agent) = self.agents.get_mut(node)
+            && let Some(link) = &mut agent.link
+            && scheduler.sessions.get(node) == Some(&link.session)
+        {
+            link.down.push_back(scheduler.desired[node].clone());
         }
-        for (node, ..) in greeted.iter().filter(|(.., is_accepted)| *is_accepted) {
-            self.oracle.heard_at.insert(node.clone(), self.now);
-        }
-        self.check_decision(&changes, scheduler.started_at);
-        let is_new = |run: &&Run| {
-            self.stored
-                .runs
-                .get(&run.id)
-                .map_or(0, |old| old.attempts.len())
-                < run.attempts.len()
-        };
-        let placed: Vec<_> = changes
-            .runs
-            .iter()
-            .filter(is_new)
-            .map(|run| run.id)
-            .collect();
-        self.stored.commit(&changes);
-        self.check_families(&changes.runs);
-        if self.fails(0.01) {
-            return self.crash_scheduler("a crash between a commit and its effects");
-        }
-        self.oracle.acknowledged.extend(submitted);
-        scheduler.effects.extend(changes.effects);
-        let mut to_send: Vec<_> = changes
-            .desired
-            .iter()
-            .map(|(node, _)| node.clone())
-            .collect();
-        scheduler.desired.extend(changes.desired);
-        let mut to_break = Vec::new();
-        for (node, session, is_accepted) in greeted {
-            if is_accepted {
-                scheduler.sessions.insert(node.clone(), session);
-                to_send.push(node);
-            } else if self.link_session(&node) == Some(session) {
-                to_break.push(node);
-            }
-        }
-        for node in to_send {
-            let link = self
-                .agents
-                .get_mut(&node)
-                .and_then(|agent| agent.link.as_mut());
-            if let Some(link) =
-                link.filter(|link| scheduler.sessions.get(&node) == Some(&link.session))
-            {
-                link.down.push_back(scheduler.desired[&node].clone());
-            }
-        }
-        self.stored
-            .check(&scheduler.planner, self.now, &scheduler.desired);
-        self.scheduler = Some(scheduler);
-        self.check_quotas(&placed);
-        to_break.iter().for_each(|node| self.break_link(node));
     }
 
     fn link_session(&self, node: &NodeName) -> Option<SessionId> {
         Some(self.agents.get(node)?.link.as_ref()?.session)
     }
 
-    /// Carries out the oldest effect of one node. A deletion that fails is only one that takes longer.
+    /// Carries out the oldest effect of one node. Deletions never fail here, since a failure only delays them.
     pub(super) fn provide(&mut self) {
         let node_of =
             |(Effect::CreateNode { node, .. } | Effect::DeleteNode { node, .. }): &Effect| {
@@ -214,8 +242,10 @@ impl Simulation {
         if let Effect::DeleteNode { .. } = effect {
             self.break_link(&node);
             self.agents.remove(&node);
-            return self.tell(Input::NodeDeleted(node));
+            self.send_input(Input::NodeDeleted(node));
+            return;
         }
+
         // A call that fails may have made the machine all the same.
         let has_failed = self.fails(0.15);
         if !(has_failed && self.fails(0.5)) {
@@ -230,7 +260,7 @@ impl Simulation {
         }
         if has_failed {
             self.oracle.events.insert("a provider's failure");
-            self.tell(Input::NodeFailedToStart {
+            self.send_input(Input::NodeFailedToStart {
                 node,
                 error: "quota exceeded".into(),
             });

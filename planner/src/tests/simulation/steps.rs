@@ -1,4 +1,4 @@
-//! What can happen next, and how it all comes to rest.
+//! The random steps of a history, and how it settles at the end.
 
 use rand::RngExt;
 use runyard_proto::{Outcome, OutcomeKind, Priority, WithheldGpu};
@@ -11,43 +11,47 @@ use crate::{
 
 type Step = fn(&mut Simulation, &NodeName);
 
-/// With their weights. Each gets some node, which it may ignore.
+/// Each step with its weight. A step gets a random node, which it may ignore.
 const STEPS: [(u32, Step); 23] = [
-    (45, |it, _| it.submit()),
-    (6, |it, _| it.submit_parent()),
-    (60, |it, _| it.control()),
-    (8, |it, _| it.cancel()),
-    (4, |it, _| it.resize()),
-    (4, |it, _| it.preempt()),
-    (2, |it, node| it.evict(node)),
-    (4, |it, node| it.withhold_or_free(node)),
-    (200, |it, _| it.decide()),
-    (60, |it, _| it.provide()),
-    (25, |it, _| it.pass_some_time()),
-    (30, |it, _| it.deliver_a_straggler()),
-    (30, |it, _| it.ensure_scheduler()),
-    (2, |it, _| it.crash_scheduler("a crash between decisions")),
-    (80, |it, node| it.connect(node)),
-    (200, |it, node| it.deliver_up(node)),
-    (150, |it, node| it.deliver_down(node)),
-    (200, |it, node| it.work_on_any(node)),
-    (15, |it, node| it.break_link(node)),
-    (15, |it, node| it.cut_or_mend(node)),
-    (6, |it, node| it.harm(node)),
-    (4, |it, node| it.drain_or_resume(node)),
-    (10, |it, _| it.hear_from_kubernetes()),
+    (45, |simulation, _| simulation.submit()),
+    (6, |simulation, _| simulation.submit_parent()),
+    (60, |simulation, _| simulation.control()),
+    (8, |simulation, _| simulation.cancel()),
+    (4, |simulation, _| simulation.resize()),
+    (4, |simulation, _| simulation.preempt()),
+    (2, |simulation, node| simulation.evict(node)),
+    (4, |simulation, node| simulation.withhold_or_free(node)),
+    (200, |simulation, _| simulation.decide()),
+    (60, |simulation, _| simulation.provide()),
+    (25, |simulation, _| simulation.pass_some_time()),
+    (30, |simulation, _| simulation.deliver_a_straggler()),
+    (30, |simulation, _| simulation.ensure_scheduler()),
+    (2, |simulation, _| {
+        simulation.crash_scheduler("a crash between decisions")
+    }),
+    (80, |simulation, node| simulation.connect(node)),
+    (200, |simulation, node| simulation.deliver_up(node)),
+    (150, |simulation, node| simulation.deliver_down(node)),
+    (200, |simulation, node| simulation.work_on_any(node)),
+    (15, |simulation, node| simulation.break_link(node)),
+    (15, |simulation, node| simulation.partition_or_heal(node)),
+    (6, |simulation, node| simulation.damage_machine(node)),
+    (4, |simulation, node| simulation.drain_or_resume(node)),
+    (10, |simulation, _| simulation.send_pod_event()),
 ];
 
 impl Simulation {
     pub(super) fn take_a_step(&mut self) {
-        let mut left = self
-            .random
-            .random_range(0..STEPS.iter().map(|(weight, _)| weight).sum::<u32>());
-        let chosen = STEPS
-            .iter()
-            .find(|(weight, _)| left.checked_sub(*weight).map(|rest| left = rest).is_none());
+        let total_weight: u32 = STEPS.iter().map(|(weight, _)| weight).sum();
+        let mut left = self.random.random_range(0..total_weight);
         let node = self.pick(self.agents.keys().cloned().collect()).unwrap();
-        chosen.unwrap().1(self, &node);
+        for (weight, step) in STEPS {
+            if left < weight {
+                step(self, &node);
+                return;
+            }
+            left -= weight;
+        }
     }
 
     /// Lets everything take its course, with time passing only when nothing else can happen.
@@ -86,7 +90,8 @@ impl Simulation {
             let scheduler = self.scheduler.as_ref().unwrap();
             if !is_busy && scheduler.effects.is_empty() && scheduler.stragglers.is_empty() {
                 let Some(deadline) = scheduler.planner.next_deadline() else {
-                    return self.check_rest();
+                    self.check_settled();
+                    return;
                 };
                 self.now = deadline;
             }
@@ -116,79 +121,79 @@ impl Simulation {
             .random_range(0..=if compute == "halves" { 1 } else { 2 });
         // The planner cannot know that a cluster's nodes will share one machine, and the scheduler refuses such a gang.
         let may_be_gang = !(self.one_machine && compute == "cluster");
-        let terms = SchedulingOptions {
-            workspace: String::new(),
-            owner: self.pick(vec!["one", "other", LIMITED]).unwrap().into(),
-            nodes: if may_be_gang && self.random.random_bool(0.25) {
-                2
-            } else {
-                1
-            },
-            priority: self
-                .pick(vec![
-                    Priority::Low,
-                    Priority::Medium,
-                    Priority::Medium,
-                    Priority::High,
-                ])
-                .unwrap(),
-            is_spot: self.random.random_bool(0.3),
-            retries: self.random.random_range(0..=1),
-        };
-        let share = Request::Share {
-            cpu_millis: Some(self.random.random_range(1..=4) * 1000),
-            memory: self.random.random_range(0..=8) * GIB,
-            gpus,
-            gpu_thousandths: self
-                .pick(vec![0, 0, 300, 500])
-                .filter(|_| gpus == 1 && !is_pod)
-                .unwrap_or(0),
-        };
-        let input = Input::Submit {
-            terms,
+        let options = self.draw_options(may_be_gang);
+        let request = self.draw_request(gpus, is_pod);
+
+        let mut constraints = Constraints::default();
+        if self.random.random_bool(0.2) {
+            constraints.folders.push(MOUNT.into());
+        }
+        let data = self.pick(vec!["x", "y"]).unwrap();
+        let environment = self.pick(vec![None, None, Some("a"), Some("b")]).unwrap();
+        let timeout_seconds = self
+            .pick(vec![None, None, None, Some(100), Some(500)])
+            .unwrap();
+        self.send_input(Input::Submit {
             name: name.into(),
             compute: compute.into(),
-            request: if self.random.random_bool(0.3) && !is_pod {
-                Request::WholeNode
+            request,
+            needs: constraints,
+            terms: options,
+            uses: vec![(data.into(), GIB)],
+            environment: if is_pod {
+                None
             } else {
-                share
+                environment.map(Into::into)
             },
-            needs: Constraints {
-                folders: self
-                    .random
-                    .random_bool(0.2)
-                    .then(|| MOUNT.into())
-                    .into_iter()
-                    .collect(),
-                ..<_>::default()
-            },
-            uses: self
-                .pick(vec!["x", "y"])
-                .map(|data| (data.into(), GIB))
-                .into_iter()
-                .collect(),
-            environment: self
-                .pick(vec![None, None, Some("a"), Some("b")])
-                .flatten()
-                .filter(|_| !is_pod)
-                .map(Into::into),
-            timeout_seconds: self
-                .pick(vec![None, None, None, Some(100), Some(500)])
-                .flatten(),
+            timeout_seconds,
             child_of,
-        };
-        self.tell(input);
+        });
+    }
+
+    fn draw_options(&mut self, may_be_gang: bool) -> SchedulingOptions {
+        let owner = self.pick(vec!["one", "other", LIMITED]).unwrap();
+        let is_gang = may_be_gang && self.random.random_bool(0.25);
+        let priorities = vec![
+            Priority::Low,
+            Priority::Medium,
+            Priority::Medium,
+            Priority::High,
+        ];
+        SchedulingOptions {
+            workspace: String::new(),
+            owner: owner.into(),
+            nodes: if is_gang { 2 } else { 1 },
+            priority: self.pick(priorities).unwrap(),
+            is_spot: self.random.random_bool(0.3),
+            retries: self.random.random_range(0..=1),
+        }
+    }
+
+    fn draw_request(&mut self, gpus: u32, is_pod: bool) -> Request {
+        let cpus: u64 = self.random.random_range(1..=4);
+        let gib: u64 = self.random.random_range(0..=8);
+        let fraction = self.pick(vec![0, 0, 300, 500]).unwrap();
+        let wants_whole_node = self.random.random_bool(0.3);
+        if wants_whole_node && !is_pod {
+            return Request::WholeNode;
+        }
+        Request::Share {
+            cpu_millis: Some(cpus * 1000),
+            memory: gib * GIB,
+            gpus,
+            gpu_thousandths: if gpus == 1 && !is_pod { fraction } else { 0 },
+        }
     }
 
     fn cancel(&mut self) {
         if let Some(run) = self.pick(self.stored.runs.keys().copied().collect()) {
-            self.tell(Input::Cancel(run));
+            self.send_input(Input::Cancel(run));
         }
     }
 
     fn preempt(&mut self) {
         if let Some(run) = self.pick(self.stored.live_runs().map(|run| run.id).collect()) {
-            self.tell(Input::Preempt(run));
+            self.send_input(Input::Preempt(run));
         }
     }
 
@@ -201,7 +206,7 @@ impl Simulation {
         }
     }
 
-    fn hear_from_kubernetes(&mut self) {
+    fn send_pod_event(&mut self) {
         let pods = self
             .stored
             .nodes
@@ -211,7 +216,7 @@ impl Simulation {
             return;
         };
         let ended = |kind| PodEvent::Ended(Outcome::new(kind, "Its pod has ended."));
-        let news = vec![
+        let events = vec![
             PodEvent::Held(PendingReason {
                 why: "There is no room.".into(),
                 cause: PendingCause::Room,
@@ -225,8 +230,8 @@ impl Simulation {
             ended(OutcomeKind::PlatformFailure),
             ended(OutcomeKind::UserFailure),
         ];
-        let news = self.pick(news).unwrap();
-        self.tell(Input::Pod { node, news });
+        let news = self.pick(events).unwrap();
+        self.send_input(Input::Pod { node, news });
     }
 
     fn withhold_or_free(&mut self, node: &NodeName) {
@@ -234,13 +239,12 @@ impl Simulation {
             reason: "is in trouble".into(),
             is_broken: self.random.random(),
         };
-        let withheld = self
-            .fails(0.5)
-            .then(|| ("gpu-a".into(), why))
-            .into_iter()
-            .collect();
+        let is_withheld = self.fails(0.5);
         let agent = self.agents.get_mut(node).unwrap();
-        agent.withheld = withheld;
+        agent.withheld.clear();
+        if is_withheld {
+            agent.withheld.insert("gpu-a".into(), why);
+        }
         if let Some(link) = &mut agent.link {
             link.up.push_back(Input::Withheld {
                 node: node.clone(),
@@ -251,8 +255,9 @@ impl Simulation {
     }
 
     fn drain_or_resume(&mut self, node: &NodeName) {
-        let (compute, drained) = (self.stored.nodes[node].compute.clone(), self.fails(0.5));
-        self.tell(Input::Drain {
+        let compute = self.stored.nodes[node].compute.clone();
+        let drained = self.fails(0.5);
+        self.send_input(Input::Drain {
             node: node.clone(),
             compute,
             drained,
@@ -260,11 +265,9 @@ impl Simulation {
     }
 
     fn resize(&mut self) {
-        let (least, most) = (
-            self.random.random_range(0..=1),
-            self.random.random_range(1..=3),
-        );
-        self.put_cluster(least, most);
+        let min_nodes = self.random.random_range(0..=1);
+        let max_nodes = self.random.random_range(1..=3);
+        self.put_cluster(min_nodes, max_nodes);
     }
 
     /// The scheduler wakes at each deadline on the way.
@@ -272,14 +275,10 @@ impl Simulation {
         let seconds = self.pick(vec![1, 10, 100, 299, 300, 700, 2000]).unwrap();
         let until = self.now.after(seconds);
         self.decide();
-        let deadline = |it: &Self| {
-            it.scheduler
-                .as_ref()?
-                .planner
-                .next_deadline()
-                .filter(|at| *at <= until)
-        };
-        while let Some(deadline) = deadline(self) {
+        while let Some(scheduler) = &self.scheduler
+            && let Some(deadline) = scheduler.planner.next_deadline()
+            && deadline <= until
+        {
             self.now = deadline;
             self.decide();
         }
@@ -303,7 +302,7 @@ impl Simulation {
         if repeats && matches!(message, Input::Reported { .. }) {
             link.up.push_back(message.clone());
         }
-        self.tell(message);
+        self.send_input(message);
     }
 
     fn deliver_down(&mut self, node: &NodeName) {
@@ -346,20 +345,21 @@ impl Simulation {
         }
     }
 
-    fn cut_or_mend(&mut self, node: &NodeName) {
+    fn partition_or_heal(&mut self, node: &NodeName) {
         self.break_link(node);
         let is_cut_off = self.random.random_bool(0.5);
         self.agents.get_mut(node).unwrap().is_cut_off = is_cut_off;
     }
 
     /// Its engine goes away or returns, or the machine dies with all that it ran.
-    fn harm(&mut self, node: &NodeName) {
+    fn damage_machine(&mut self, node: &NodeName) {
         if self.random.random() {
             let unready = self.agents[node]
                 .unready
                 .is_none()
                 .then(|| "no engine answers".into());
-            return self.set_unready(node, unready);
+            self.set_unready(node, unready);
+            return;
         }
         self.trace(format_args!("{node} is wiped"));
         self.break_link(node);

@@ -1,4 +1,4 @@
-//! What a run needs of a node besides a share, and what it would be glad to find there.
+//! What a run needs of a node besides a share, and which cached content it prefers to find there.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Capacity, ContentKey, NodeName, Planner, Request, Run, node::NodeEntry};
 
-/// A node's cache holds about so many things, and what has gone from it only costs a download.
-const MAX_REMEMBERED: usize = 256;
+/// About how many entries a node's cache holds. A wrong guess costs only a download.
+const MAX_CACHED_KEYS: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Constraints {
-    /// Of datastores that are used in place.
+    /// The folders of datastores that are used in place.
     pub folders: Vec<String>,
     /// The bytes of its code and inputs.
     pub disk: u64,
-    /// Of each of its GPUs. Empty and 0 mean any.
+    /// The model and memory of each of its GPUs. Empty and 0 mean any.
     pub gpu_model: String,
     pub gpu_memory: u64,
 }
@@ -25,7 +25,7 @@ pub struct Constraints {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Demand {
     pub request: Request,
-    pub needs: Constraints,
+    pub constraints: Constraints,
     /// How many nodes must each have the above.
     pub nodes: u32,
 }
@@ -56,16 +56,14 @@ impl Demand {
                 parts.into_iter().flatten().collect::<Vec<_>>().join(", ") + &nodes
             }
         };
-        each.extend(
-            self.needs
-                .names_a_gpu()
-                .then(|| format!(" ({})", self.needs.describe_gpu())),
-        );
+        if self.constraints.names_a_gpu() {
+            each += &format!(" ({})", self.constraints.describe_gpu());
+        }
         each
     }
 }
 
-/// What a node is known to have. After a restart its agent says again, and its runs show again.
+/// What a node is known to have. After a restart it is rebuilt from the agent's reports and the node's runs.
 #[derive(Clone, Default)]
 pub(crate) struct NodeContents {
     folders: BTreeMap<String, bool>,
@@ -76,32 +74,32 @@ impl Run {
     pub(crate) fn demand(&self) -> Option<Demand> {
         Some(Demand {
             request: self.request()?,
-            needs: self.needs.clone(),
+            constraints: self.needs.clone(),
             nodes: self.terms.nodes,
         })
     }
 }
 
 impl NodeEntry {
-    pub fn meets(&self, needs: &Constraints) -> bool {
-        self.holds_on_disk(needs)
-            && needs
+    pub fn meets(&self, constraints: &Constraints) -> bool {
+        self.holds_on_disk(constraints)
+            && constraints
                 .folders
                 .iter()
-                .all(|folder| self.holdings.folders.get(folder) == Some(&true))
+                .all(|folder| self.contents.folders.get(folder) == Some(&true))
     }
 
-    /// Unlike [`Self::meets`], it gives the benefit of the doubt.
-    pub fn may_meet(&self, needs: &Constraints) -> bool {
-        self.holds_on_disk(needs)
-            && needs
+    /// Unlike [`Self::meets`], this assumes that a folder is there until the agent has looked for it.
+    pub fn may_meet(&self, constraints: &Constraints) -> bool {
+        self.holds_on_disk(constraints)
+            && constraints
                 .folders
                 .iter()
-                .all(|folder| self.holdings.folders.get(folder) != Some(&false))
+                .all(|folder| self.contents.folders.get(folder) != Some(&false))
     }
 
-    pub fn holds_on_disk(&self, needs: &Constraints) -> bool {
-        self.disk().is_none_or(|disk| disk >= needs.disk)
+    pub fn holds_on_disk(&self, constraints: &Constraints) -> bool {
+        self.disk().is_none_or(|disk| disk >= constraints.disk)
     }
 
     pub fn disk(&self) -> Option<u64> {
@@ -113,14 +111,14 @@ impl NodeEntry {
     }
 
     /// As in "node-1 does not have /data mounted".
-    pub fn lack(&self, needs: &Constraints) -> Option<String> {
-        if !self.holds_on_disk(needs) {
+    pub fn lack(&self, constraints: &Constraints) -> Option<String> {
+        if !self.holds_on_disk(constraints) {
             return Some(format!("has a disk of only {}", text::bytes(self.disk()?)));
         }
-        needs
+        constraints
             .folders
             .iter()
-            .find_map(|folder| match self.holdings.folders.get(folder) {
+            .find_map(|folder| match self.contents.folders.get(folder) {
                 Some(true) => None,
                 Some(false) => Some(format!("does not have {folder} mounted")),
                 None => Some(format!("is looking whether it has {folder} mounted")),
@@ -128,19 +126,19 @@ impl NodeEntry {
     }
 
     /// How many of the bytes that the run would fetch are likely to be here.
-    pub fn warmth(&self, run: &Run) -> u64 {
+    pub fn cached_bytes(&self, run: &Run) -> u64 {
         run.uses
             .iter()
-            .filter(|(key, _)| self.holdings.recently_used.contains(key))
+            .filter(|(key, _)| self.contents.recently_used.contains(key))
             .map(|(_, bytes)| bytes)
             .sum()
     }
 
     pub fn note_use(&mut self, run: &Run) {
-        let used = &mut self.holdings.recently_used;
+        let used = &mut self.contents.recently_used;
         used.retain(|key| run.uses.iter().all(|(other, _)| other != key));
         used.extend(run.uses.iter().map(|(key, _)| key.clone()));
-        used.drain(..used.len().saturating_sub(MAX_REMEMBERED));
+        used.drain(..used.len().saturating_sub(MAX_CACHED_KEYS));
     }
 }
 
@@ -149,7 +147,7 @@ impl Planner {
         let Some(node) = self.nodes.get_mut(name) else {
             return;
         };
-        node.holdings.folders = folders;
+        node.contents.folders = folders;
         self.dirty.to_schedule.insert(node.record.compute.clone());
     }
 }

@@ -3,18 +3,36 @@ use runyard_proto::RunStatus;
 use super::world::*;
 use crate::{Constraints, Input, Machine, NodeName, Policy, Refusal, Request, RunId};
 
-fn submit(world: &mut World, needs: Constraints, uses: &[(&str, u64)]) -> Result<RunId, Refusal> {
+fn submit(
+    world: &mut World,
+    constraints: Constraints,
+    uses: &[(&str, u64)],
+) -> Result<RunId, Refusal> {
     world.submit_with(
         "c",
-        (Request::WholeNode, needs),
-        <_>::default(),
+        (Request::WholeNode, constraints),
+        Default::default(),
         None,
         None,
         uses,
     )
 }
 
-fn look(world: &mut World, node: &NodeName, has_it: bool) {
+fn needing_mount() -> Constraints {
+    Constraints {
+        folders: vec!["/nfs".into()],
+        ..Constraints::default()
+    }
+}
+
+fn needing_disk(gib: u64) -> Constraints {
+    Constraints {
+        disk: gib * GIB,
+        ..Constraints::default()
+    }
+}
+
+fn report_mount(world: &mut World, node: &NodeName, has_it: bool) {
     let folders = [("/nfs".into(), has_it)].into();
     world
         .apply(Input::Folders {
@@ -31,7 +49,9 @@ fn a_run_goes_to_the_idle_node_that_has_most_of_what_it_uses() {
     world.provide();
     let first = [[("a", 1)], [("image", 2)], [("data", 9)]]
         .map(|uses| submit(&mut world, Constraints::default(), &uses).unwrap());
-    first.iter().for_each(|run| world.succeed(*run));
+    for run in first {
+        world.succeed(run);
+    }
     let later = [(); 2].map(|()| {
         submit(
             &mut world,
@@ -49,27 +69,14 @@ fn a_run_goes_to_the_idle_node_that_has_most_of_what_it_uses() {
 #[test]
 fn a_cluster_that_lacks_a_mount_keeps_one_node_to_watch_for_it_and_starts_no_more() {
     let mut world = World::new(policy(0, 4));
-    let run = submit(
-        &mut world,
-        Constraints {
-            folders: vec!["/nfs".into()],
-            disk: 0,
-            ..Constraints::default()
-        },
-        &[],
-    )
-    .unwrap();
+    let run = submit(&mut world, needing_mount(), &[]).unwrap();
     world.provide();
     let node = world.nodes.keys().next().unwrap().clone();
-    look(&mut world, &node, false);
+    report_mount(&mut world, &node, false);
     world.pass(3600);
-    assert!(
-        world.reason(run).contains("does not have /nfs mounted"),
-        "{}",
-        world.reason(run)
-    );
+    world.assert_reason_contains(run, "does not have /nfs mounted");
     assert_eq!((world.nodes.len(), world.effects.len()), (1, 0));
-    look(&mut world, &node, true);
+    report_mount(&mut world, &node, true);
     assert_eq!(world.status(run), RunStatus::Preparing);
 }
 
@@ -77,20 +84,11 @@ fn a_cluster_that_lacks_a_mount_keeps_one_node_to_watch_for_it_and_starts_no_mor
 fn nodes_that_have_not_looked_yet_are_no_reason_to_start_more() {
     let mut world = World::new(policy(0, 9));
     for _ in 0..2 {
-        submit(
-            &mut world,
-            Constraints {
-                folders: vec!["/nfs".into()],
-                disk: 0,
-                ..Constraints::default()
-            },
-            &[],
-        )
-        .unwrap();
+        submit(&mut world, needing_mount(), &[]).unwrap();
     }
     world.provide();
     let node = world.nodes.keys().next().unwrap().clone();
-    look(&mut world, &node, false);
+    report_mount(&mut world, &node, false);
     assert_eq!(world.nodes.len(), 2);
 }
 
@@ -98,15 +96,7 @@ fn nodes_that_have_not_looked_yet_are_no_reason_to_start_more() {
 fn data_that_no_known_disk_holds_is_refused() {
     let mut world = World::new(policy(1, 1));
     world.provide();
-    let refusal = submit(
-        &mut world,
-        Constraints {
-            disk: 101 * GIB,
-            ..Constraints::default()
-        },
-        &[],
-    )
-    .unwrap_err();
+    let refusal = submit(&mut world, needing_disk(101), &[]).unwrap_err();
     assert_eq!(
         refusal.to_string(),
         "the job's code and inputs are 101 GiB, but the largest disk of c holds 100 GiB"
@@ -116,15 +106,7 @@ fn data_that_no_known_disk_holds_is_refused() {
 #[test]
 fn data_that_a_new_nodes_disk_does_not_hold_fails_its_run_and_frees_the_node() {
     let mut world = World::new(policy(0, 1));
-    let run = submit(
-        &mut world,
-        Constraints {
-            disk: 101 * GIB,
-            ..Constraints::default()
-        },
-        &[],
-    )
-    .unwrap();
+    let run = submit(&mut world, needing_disk(101), &[]).unwrap();
     world.provide();
     assert!(
         world
@@ -142,12 +124,7 @@ fn data_that_a_new_nodes_disk_does_not_hold_fails_its_run_and_frees_the_node() {
 #[test]
 fn a_pool_is_judged_by_its_machines_disks_and_not_by_those_of_its_slices() {
     let mut world = World::new(pooled(policy(0, 0).node_capacity, 1, 2));
-    world
-        .apply(Input::PutCompute {
-            name: "boxes".into(),
-            policy: Policy::ATTACHED,
-        })
-        .unwrap();
+    world.put_compute("boxes", Policy::ATTACHED);
     let join = |name: &str, disk| Input::Join {
         node: name.into(),
         compute: "boxes".into(),
@@ -159,16 +136,7 @@ fn a_pool_is_judged_by_its_machines_disks_and_not_by_those_of_its_slices() {
     world.apply(join("small", 100 * GIB)).unwrap();
     world.connect(&"small".into(), Vec::new()).unwrap();
     world.apply(join("large", 500 * GIB)).unwrap();
-    let results = [500, 501].map(|gib| {
-        submit(
-            &mut world,
-            Constraints {
-                disk: gib * GIB,
-                ..Constraints::default()
-            },
-            &[],
-        )
-    });
+    let results = [500, 501].map(|gib| submit(&mut world, needing_disk(gib), &[]));
     assert!(
         matches!(results, [Ok(_), Err(Refusal::NoDiskHolds { .. })]),
         "{results:?}"
