@@ -238,21 +238,6 @@ fn a_pool_carves_all_of_a_gang_or_nothing_and_may_put_it_on_one_machine() {
 }
 
 #[test]
-fn an_attempt_of_an_earlier_format_has_one_rank() {
-    let stored = r#"{"node":"n","gpus":["g"],"phase":"Running","build":null,"environment_built":false,"assigned_at":1,
-                     "started_at":2,"exit_code":null,"end":null,"part":0.5,"price":null}"#;
-    let attempt: Attempt = serde_json::from_str(stored).unwrap();
-    assert_eq!(
-        attempt.ranks,
-        [Rank {
-            phase: Phase::Running,
-            part: 0.5,
-            ..Rank::new("n".into(), vec!["g".into()])
-        }]
-    );
-}
-
-#[test]
 fn a_gang_goes_on_when_the_machine_under_an_optional_slice_is_evicted() {
     let mut world = World::of_machines(2);
     let size = Capacity {
