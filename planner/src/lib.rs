@@ -4,74 +4,53 @@
 //! makes the returned [`Changes`] durable, and only then acts on them. It decides again no later than
 //! [`Planner::next_deadline`].
 
-mod admission;
-mod attached;
-mod attempt;
-mod availability;
-mod builds;
-mod changes;
 mod clock;
-mod compute;
-mod constraints;
 mod explain;
-mod fair_share;
-mod fit;
-mod gpus;
-mod ids;
-mod input;
-mod node;
-mod node_health;
-mod node_index;
+mod model;
 mod nodes;
-mod order;
-mod parent_runs;
 mod placement;
-mod pods;
-mod pools;
-mod preemption;
 mod queue;
-mod quotas;
-mod reports;
-mod reservation;
-mod retry_policy;
-mod run;
 mod runs;
-mod scaling;
-mod shares;
-mod targets;
 #[cfg(test)]
 mod tests;
 mod timers;
-mod unschedulable_reasons;
-mod usage;
-mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 pub use crate::{
-    attempt::{Attempt, FailureKind, Interruption, Rank},
-    changes::{Changes, Effect, LostNode},
-    compute::{Compute, Policy, Pool, ProviderFailure},
-    constraints::Constraints,
-    fair_share::{Account, UserView},
-    fit::{Capacity, Request},
-    gpus::GpuKind,
-    ids::{
-        ComputeName, ContentKey, EnvironmentKey, GpuId, MachineId, NodeName, RunId, RunName,
-        SessionId, Timestamp, UserName,
+    explain::views::{ComputeView, NodeView},
+    model::{
+        attempt::{Attempt, FailureKind, Interruption, Rank},
+        changes::{Changes, Effect, LostNode},
+        compute::{Compute, Policy, Pool, ProviderFailure},
+        ids::{
+            ComputeName, ContentKey, EnvironmentKey, GpuId, MachineId, NodeName, RunId, RunName,
+            SessionId, Timestamp, UserName,
+        },
+        input::{Input, Refusal, Report},
+        node::{Abandoned, Machine, Node, NodeState},
+        run::{ChildOf, End, Run, RunKind, SchedulingOptions, Stop},
     },
-    input::{Input, Refusal, Report},
-    node::{Abandoned, Machine, Node, NodeState},
-    pods::{PendingCause, PendingReason, PodBinding, PodEvent, Pods},
-    quotas::Quota,
-    run::{ChildOf, End, Run, RunKind, SchedulingOptions, Stop},
-    usage::NodeSpan,
-    views::{ComputeView, NodeView},
+    nodes::{
+        pods::{PendingCause, PendingReason, PodBinding, PodEvent, Pods},
+        usage::NodeSpan,
+    },
+    placement::{
+        constraints::Constraints,
+        fit::{Capacity, Request},
+        gpus::GpuKind,
+    },
+    queue::{
+        fair_share::{Account, UserView},
+        quotas::Quota,
+    },
 };
 use crate::{
-    changes::Dirty, compute::ComputeEntry, fair_share::AccountEntry, node_index::NodeIndex,
+    model::{changes::Dirty, compute::ComputeEntry},
+    nodes::index::NodeIndex,
+    queue::fair_share::AccountEntry,
     timers::Timers,
 };
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use runyard_proto::{Assignment, Phase};
 
-use crate::{fit::FreeCapacity, node::NodeEntry, quotas::Holding, *};
+use crate::{model::node::NodeEntry, placement::fit::FreeCapacity, queue::quotas::Holding, *};
 
 #[derive(Default)]
 pub struct Stored {

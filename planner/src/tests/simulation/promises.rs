@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Attempt, Changes, End, GpuId, NodeName, Request, Run, RunId, RunName, Timestamp,
-    fit::FreeCapacity, tests::world::SETTINGS,
+    placement::fit::FreeCapacity, tests::world::SETTINGS,
 };
 
 /// How many different texts [`Oracle::events`] can hold.

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Capacity, ComputeName, NodeName, Planner, Pods, Quota, Refusal, RunId, Timestamp, UserName,
-    queue::Queue, quotas::UserUsage, reservation::Reservation,
+    placement::reservation::Reservation,
+    queue::{groups::Queue, quotas::UserUsage},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! What usage accounting needs to know of nodes. An attempt carries its own figures.
 
-use crate::{ComputeName, NodeName, NodeState, Planner, Timestamp, node::NodeEntry};
+use crate::{ComputeName, NodeName, NodeState, Planner, Timestamp, model::node::NodeEntry};
 
 /// A node, from its creation on.
 #[derive(Clone, Debug)]

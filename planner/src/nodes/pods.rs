@@ -9,7 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Capacity, ComputeName, End, Node, NodeName, NodeState, Planner, Run, RunId, Timestamp,
-    UserName, node::NodeEntry, order::QueueIter, queue::Group, quotas::Holding, targets::Target,
+    UserName,
+    model::node::NodeEntry,
+    placement::targets::Target,
+    queue::{groups::Group, order::QueueIter, quotas::Holding},
 };
 
 /// Long enough for another job that has half its pods to get the capacity.

@@ -4,12 +4,13 @@ use runyard_proto::{Explanation, NodeVerdict, Phase, Priority, RunStatus, text};
 
 use crate::{
     Attempt, Interruption, NodeState, Planner, Rank, Request, Run, RunKind, Stop, Timestamp,
-    compute::ComputeEntry,
-    node::NodeEntry,
-    order::{Claim, Class},
-    queue::Group,
-    quotas::QuotaViolation,
-    reservation::Reservation,
+    model::{compute::ComputeEntry, node::NodeEntry},
+    placement::reservation::Reservation,
+    queue::{
+        groups::Group,
+        order::{Claim, Class},
+        quotas::QuotaViolation,
+    },
 };
 
 impl ComputeEntry {

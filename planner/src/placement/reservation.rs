@@ -7,12 +7,16 @@ use std::collections::BTreeMap;
 
 use crate::{
     Capacity, ComputeName, MachineId, NodeName, Planner, Run, RunId, Timestamp,
-    availability::{Availability, When},
-    constraints::Demand,
-    node::NodeEntry,
-    queue::Group,
-    quotas::{Holding, RemainingQuota},
-    targets::Target,
+    model::node::NodeEntry,
+    placement::{
+        availability::{Availability, When},
+        constraints::Demand,
+        targets::Target,
+    },
+    queue::{
+        groups::Group,
+        quotas::{Holding, RemainingQuota},
+    },
 };
 
 /// The time that a run is assumed to need before its command starts, which its time limit does not cover.

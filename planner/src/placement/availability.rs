@@ -6,7 +6,7 @@ use runyard_proto::Phase;
 
 use crate::{
     Capacity, ComputeName, GpuId, NodeName, Planner, Request, Run, RunId, Timestamp,
-    fit::FreeCapacity, node::NodeEntry, queue::Group,
+    model::node::NodeEntry, placement::fit::FreeCapacity, queue::groups::Group,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc};
 
 use runyard_proto::Priority;
 
-use crate::{ComputeName, Planner, Run, RunId, Timestamp, queue::Group};
+use crate::{ComputeName, Planner, Run, RunId, Timestamp, queue::groups::Group};
 
 /// The run with the smallest key goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

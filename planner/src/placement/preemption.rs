@@ -3,7 +3,7 @@
 use runyard_proto::Phase;
 
 use crate::{
-    Attempt, Interruption, NodeName, Planner, Refusal, Run, RunId, Timestamp, queue::Group,
+    Attempt, Interruption, NodeName, Planner, Refusal, Run, RunId, Timestamp, queue::groups::Group,
 };
 
 impl Run {

@@ -6,7 +6,7 @@ use runyard_proto::{Assignment, AttemptId, Phase};
 
 use crate::{
     Account, Compute, ComputeName, Counters, Node, NodeName, NodeSpan, Planner, Request, Run,
-    RunId, Stop, UserName, node::NodeEntry,
+    RunId, Stop, UserName, model::node::NodeEntry,
 };
 
 #[derive(Debug, Default)]

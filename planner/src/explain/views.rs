@@ -4,7 +4,7 @@ use runyard_proto::{self as proto, text};
 
 use crate::{
     Attempt, Compute, ComputeName, GpuId, Node, NodeName, NodeState, Planner, Run, RunName,
-    Timestamp, node::NodeEntry, order::QueueIter,
+    Timestamp, model::node::NodeEntry, queue::order::QueueIter,
 };
 
 pub struct ComputeView {

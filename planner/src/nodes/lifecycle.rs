@@ -4,7 +4,8 @@ use runyard_proto::{WithheldGpu, text};
 
 use crate::{
     Capacity, ComputeName, Effect, LostNode, Machine, Node, NodeName, NodeState, Planner,
-    ProviderFailure, Refusal, SessionId, Timestamp, fit::FreeCapacity, node::NodeEntry,
+    ProviderFailure, Refusal, SessionId, Timestamp, model::node::NodeEntry,
+    placement::fit::FreeCapacity,
 };
 
 const MAX_BACKOFF_SECONDS: u64 = 300;

@@ -10,8 +10,8 @@ use runyard_proto::text;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capacity, ComputeName, NodeName, Planner, Request, Run, RunId, UserName, constraints::Demand,
-    node::NodeEntry,
+    Capacity, ComputeName, NodeName, Planner, Request, Run, RunId, UserName,
+    model::node::NodeEntry, placement::constraints::Demand,
 };
 
 /// `None` means no limit.

@@ -4,12 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Attempt, ComputeName, Planner, Rank, RunId, Timestamp, UserName,
-    node::NodeEntry,
-    order::{Class, QueueIter},
-    queue::Group,
-    quotas::{Holding, RemainingQuota},
-    reservation::Reservation,
-    targets::{Search, Target},
+    model::node::NodeEntry,
+    placement::{
+        reservation::Reservation,
+        targets::{Search, Target},
+    },
+    queue::{
+        groups::Group,
+        order::{Class, QueueIter},
+        quotas::{Holding, RemainingQuota},
+    },
 };
 
 /// What the runs earlier in one pass through the queues have claimed.

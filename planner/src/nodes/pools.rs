@@ -4,8 +4,9 @@
 
 use crate::{
     Abandoned, Capacity, ComputeName, Constraints, GpuId, Node, NodeName, NodeState, Planner,
-    Refusal, Request, RunId, Timestamp, constraints::Demand, fit::FreeCapacity, node::NodeEntry,
-    targets::Target,
+    Refusal, Request, RunId, Timestamp,
+    model::node::NodeEntry,
+    placement::{constraints::Demand, fit::FreeCapacity, targets::Target},
 };
 
 /// What a node of `size` gets of a machine, if it is carved for `request`. `None` if the machine has too few GPUs.

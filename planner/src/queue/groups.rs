@@ -7,7 +7,7 @@ use std::{
 
 use runyard_proto::Priority;
 
-use crate::{Run, RunId, Timestamp, UserName, constraints::Demand};
+use crate::{Run, RunId, Timestamp, UserName, placement::constraints::Demand};
 
 /// Everything that decides whether a run can start, except its age.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

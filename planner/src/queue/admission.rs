@@ -4,7 +4,9 @@ use runyard_proto::{RunStatus, text};
 
 use crate::{
     Capacity, ComputeName, Constraints, End, NodeName, Planner, Refusal, Request,
-    SchedulingOptions, Timestamp, constraints::Demand, fit::FreeCapacity, node::NodeEntry,
+    SchedulingOptions, Timestamp,
+    model::node::NodeEntry,
+    placement::{constraints::Demand, fit::FreeCapacity},
 };
 
 impl Planner {

@@ -3,9 +3,13 @@
 use runyard_proto::{NodeVerdict, text};
 
 use crate::{
-    Capacity, Node, NodeName, NodeState, Planner, Run, Timestamp, availability::When,
-    constraints::Demand, fit::FreeCapacity, node::NodeEntry, queue::Group, quotas::Holding,
-    reservation::Reservation, targets::Target,
+    Capacity, Node, NodeName, NodeState, Planner, Run, Timestamp,
+    model::node::NodeEntry,
+    placement::{
+        availability::When, constraints::Demand, fit::FreeCapacity, reservation::Reservation,
+        targets::Target,
+    },
+    queue::{groups::Group, quotas::Holding},
 };
 
 /// A node, or the slice that would be carved out of it.

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Capacity, Compute, ComputeName, GpuId, GpuKind, MachineId, NodeName, PendingReason, PodBinding,
-    Request, RunId, SessionId, Timestamp, constraints::NodeContents, fit::FreeCapacity,
-    node_health::NodeHealth,
+    Request, RunId, SessionId, Timestamp,
+    nodes::health::NodeHealth,
+    placement::{constraints::NodeContents, fit::FreeCapacity},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

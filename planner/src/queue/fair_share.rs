@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeName, Planner, RunId, Timestamp, UserName, quotas::Holding};
+use crate::{NodeName, Planner, RunId, Timestamp, UserName, queue::quotas::Holding};
 
 /// About what a GPU server has for each of its GPUs.
 const CPUS_TO_A_GPU: u64 = 16;

@@ -6,8 +6,8 @@ use runyard_proto::{WithheldGpu, text};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Constraints, GpuId, Machine, MachineId, NodeName, Planner, Request, fit::FreeCapacity,
-    node::NodeEntry,
+    Constraints, GpuId, Machine, MachineId, NodeName, Planner, Request, model::node::NodeEntry,
+    placement::fit::FreeCapacity,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

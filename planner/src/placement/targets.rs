@@ -4,11 +4,9 @@ use std::cmp::Reverse;
 
 use crate::{
     Capacity, FailureKind, GpuId, MachineId, NodeName, Planner, Request, Run,
-    constraints::Demand,
-    fit::FreeCapacity,
-    node::NodeEntry,
-    quotas::{Holding, RemainingQuota},
-    reservation::Reservation,
+    model::node::NodeEntry,
+    placement::{constraints::Demand, fit::FreeCapacity, reservation::Reservation},
+    queue::quotas::{Holding, RemainingQuota},
 };
 
 /// How many nodes are compared at a time, unless much depends on the choice.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use runyard_proto::text;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, ContentKey, NodeName, Planner, Request, Run, node::NodeEntry};
+use crate::{Capacity, ContentKey, NodeName, Planner, Request, Run, model::node::NodeEntry};
 
 /// About how many entries a node's cache holds. A wrong guess costs only a download.
 const MAX_CACHED_KEYS: usize = 256;

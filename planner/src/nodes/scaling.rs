@@ -6,8 +6,10 @@ use runyard_proto::text;
 
 use crate::{
     ComputeName, NodeName, NodeState, Planner, Run, RunId, Timestamp, UserName,
-    constraints::Demand, fit::FreeCapacity, node::NodeEntry, order::QueueIter, queue::Group,
-    quotas::Holding, timers::Timer,
+    model::node::NodeEntry,
+    placement::{constraints::Demand, fit::FreeCapacity},
+    queue::{groups::Group, order::QueueIter, quotas::Holding},
+    timers::Timer,
 };
 
 /// Where queued runs would go if the compute grew as far as they need and it may.

@@ -3,7 +3,7 @@
 use runyard_proto::Phase;
 
 use crate::{
-    Abandoned, GpuId, NodeName, Planner, Rank, Request, RunId, Timestamp, node::NodeEntry,
+    Abandoned, GpuId, NodeName, Planner, Rank, Request, RunId, Timestamp, model::node::NodeEntry,
 };
 
 impl Planner {

@@ -5,7 +5,9 @@ use std::{
     ops::Deref,
 };
 
-use crate::{Capacity, ComputeName, NodeName, Request, fit::FreeCapacity, node::NodeEntry};
+use crate::{
+    Capacity, ComputeName, NodeName, Request, model::node::NodeEntry, placement::fit::FreeCapacity,
+};
 
 /// A node leaves the index whenever it may be changed, and [`Self::refresh`] puts it back.
 #[derive(Default)]
