@@ -4,6 +4,7 @@ use runyard_proto::{Asset, ComponentSpec, asset};
 use serde_json::{Map, Value as Json};
 
 use crate::{
+    data,
     diagnostic::Result,
     environment,
     fields::Fields,
@@ -13,7 +14,7 @@ use crate::{
     yaml::{Node, ScalarType, Value},
 };
 
-/// What is under these keys is the author's own, whatever it is called.
+/// The author chooses the names under these keys, so a `code` or an `environment` there is not special.
 const FREE_FORM: [&str; 8] = [
     "inputs",
     "outputs",
@@ -25,13 +26,21 @@ const FREE_FORM: [&str; 8] = [
     "settings",
 ];
 
+/// These describe the asset, and are left out of the component's definition.
+const ASSET_KEYS: [&str; 6] = [
+    "$schema",
+    "name",
+    "version",
+    "description",
+    "tags",
+    "properties",
+];
+
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Asset> {
     let type_name = grammar::check_component(reader, root)?;
     let spec = read_spec(reader, root, type_name)?;
-    crate::data::asset_of(
-        &Fields::checked(root, "a component"),
-        asset::Spec::Component(spec),
-    )
+    let fields = Fields::checked(root, "a component");
+    data::asset_of(&fields, asset::Spec::Component(spec))
 }
 
 /// For a component that the grammar has accepted.
@@ -44,26 +53,16 @@ pub(crate) fn read_spec(
         r#type: type_name.into(),
         ..ComponentSpec::default()
     };
-    // The grammar has said all that there is to say.
+    // The grammar has already reported every warning, so this pass's are discarded.
     let mut quiet = Reader::new(reader.paths);
     let mut definition = quiet.with_bindings(|quiet| gather(quiet, root, "", &mut spec))?;
     if let Some(keys) = definition.as_object_mut() {
-        keys.retain(|key, _| {
-            ![
-                "$schema",
-                "name",
-                "version",
-                "description",
-                "tags",
-                "properties",
-            ]
-            .contains(&key.as_str())
-        });
+        keys.retain(|key, _| !ASSET_KEYS.contains(&key.as_str()));
     }
     spec.definition = definition.to_string();
     if let Some(includes) = root.get("additional_includes") {
         reader.unsupported(
-            &includes.place,
+            &includes.span,
             "`additional_includes`",
             "copy them into the folder that `code` names",
         );
@@ -71,6 +70,7 @@ pub(crate) fn read_spec(
     Ok(spec)
 }
 
+/// Converts the node to JSON, and moves its code and environments into `spec`, by their JSON pointers.
 fn gather(
     reader: &mut Reader,
     node: &Node,
@@ -82,13 +82,9 @@ fn gather(
     };
     let mut keys = Map::new();
     for entry in entries {
-        let (node, inner) = (
-            &entry.node,
-            format!(
-                "{pointer}/{}",
-                entry.key.replace('~', "~0").replace('/', "~1")
-            ),
-        );
+        let node = &entry.node;
+        let escaped_key = entry.key.replace('~', "~0").replace('/', "~1");
+        let inner = format!("{pointer}/{escaped_key}");
         let value = match entry.key.as_str() {
             _ if node.is_null() || reader.is_binding(node) => json(node),
             _ if pointer.ends_with("/jobs") => gather(reader, node, &inner, spec)?,
@@ -122,12 +118,12 @@ pub(crate) fn json(node: &Node) -> Json {
         Value::Scalar(scalar) => match scalar.r#type() {
             ScalarType::Null => Json::Null,
             ScalarType::Boolean(value) => value.into(),
-            _ => {
-                let number = scalar.text.parse::<serde_json::Number>().ok();
-                number
-                    .filter(|number| scalar.plain && number.to_string() == scalar.text)
-                    .map_or(scalar.text.clone().into(), Json::Number)
-            }
+            ScalarType::Text => match scalar.text.parse::<serde_json::Number>() {
+                Ok(number) if scalar.plain && number.to_string() == scalar.text => {
+                    Json::Number(number)
+                }
+                _ => Json::String(scalar.text.clone()),
+            },
         },
         Value::List(items) => items.iter().map(json).collect(),
         Value::Mapping(entries) => entries

@@ -19,11 +19,11 @@ const DEFAULT_MAX_INSTANCES: u32 = 4;
 const DEFAULT_IDLE_SECONDS: u64 = 120;
 
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
-    let compute = match root
+    let type_name = root
         .get("type")
         .map(|node| node.choice(TYPES))
-        .transpose()?
-    {
+        .transpose()?;
+    let compute = match type_name {
         None | Some("amlcompute") => read_cluster(reader, root)?,
         Some("attached") => {
             let fields = Fields::open(reader, root, &grammar::compute::ATTACHED)?;
@@ -48,23 +48,20 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
     Ok(Definition::Compute(compute.into()))
 }
 
-pub(crate) fn read_common(fields: &Fields, of: ComputeType) -> Result<ComputeSpec> {
+pub(crate) fn read_common(fields: &Fields, compute_type: ComputeType) -> Result<ComputeSpec> {
     let switch = |key| Ok(fields.read(key, Node::boolean)?.unwrap_or(false));
     let folder = |node: &Node| match node.text()?.trim_end_matches('/') {
         "" => Ok("/".into()),
-        path => docker_args::check_path(path)
-            .map(|()| path.into())
-            .map_err(|why| node.error(why)),
+        path => {
+            docker_args::check_path(path).map_err(|why| node.error(why))?;
+            Ok(path.into())
+        }
     };
     let quotas = fields
-        .read("quotas", Node::entries)?
-        .unwrap_or_default()
-        .iter();
-    let quotas = quotas
-        .filter(|it| !it.node.is_null())
-        .map(|it| Ok((it.key.clone(), read_quota(&it.node)?)));
+        .entries("quotas")?
+        .map(|entry| Ok((entry.key.clone(), read_quota(&entry.node)?)));
     Ok(ComputeSpec {
-        r#type: of.into(),
+        r#type: compute_type.into(),
         name: reference::name(fields.require("name", "cpu-cluster")?, names::compute)?,
         description: fields.text("description")?,
         tags: fields.text_map("tags")?,
@@ -104,9 +101,8 @@ fn read_cluster(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
     let max_instances = fields
         .read("max_instances", Node::whole_number)?
         .unwrap_or(DEFAULT_MAX_INSTANCES);
-    if let Some(node) = fields
-        .get("min_instances")
-        .filter(|_| min_instances > max_instances)
+    if min_instances > max_instances
+        && let Some(node) = fields.get("min_instances")
     {
         let error = node.error(format!(
             "min_instances is {min_instances}, but max_instances is {max_instances}"
@@ -130,10 +126,8 @@ fn read_cluster(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
 }
 
 pub(crate) fn is_low_priority(fields: &Fields) -> Result<bool> {
-    Ok(
-        fields.read("tier", |node| node.choice(&["dedicated", "low_priority"]))?
-            == Some("low_priority"),
-    )
+    let tier = fields.read("tier", |node| node.choice(&["dedicated", "low_priority"]))?;
+    Ok(tier == Some("low_priority"))
 }
 
 pub(crate) fn read_size(reader: &mut Reader, node: &Node) -> Result<String> {

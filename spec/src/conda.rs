@@ -4,7 +4,7 @@ use runyard_proto::CondaSpec;
 
 use crate::{
     check,
-    diagnostic::{Result, suggest},
+    diagnostic::{Diagnostic, Result, suggest},
     inputs_outputs,
     reader::Reader,
     requirements, slips,
@@ -20,83 +20,85 @@ pub(crate) fn read(reader: &mut Reader, node: &Node) -> Result<CondaSpec> {
     } else {
         reader.referenced_file(node)?
     };
-    let not_conda = |error: crate::Diagnostic| {
-        error.with_hint("a conda file has `dependencies:`, with a list of packages under it")
-    };
-    let unknown: Vec<_> = root
-        .entries()
-        .map_err(not_conda)?
+    let entries = root.entries().map_err(with_format_hint)?;
+    let mut unknown = entries
         .iter()
-        .filter(|it| !KEYS.contains(&&*it.key))
-        .collect();
-    let not_a_key = |entry: &Entry| {
-        let hint = if entry.key == "pip" {
-            "write `- pip:` under `dependencies`".into()
-        } else {
-            suggest(&entry.key, KEYS)
-        };
-        entry
-            .place
-            .error(format!("`{}` is not a key of a conda file", entry.key))
-            .with_hint(hint)
-    };
+        .filter(|entry| !KEYS.contains(&entry.key.as_str()));
     let Some(dependencies) = root.get("dependencies") else {
-        let no_dependencies = || not_conda(root.error("there are no dependencies"));
-        return Err(unknown
-            .first()
-            .map_or_else(no_dependencies, |entry| not_a_key(entry)));
+        return Err(match unknown.next() {
+            Some(entry) => unknown_key(entry),
+            None => no_dependencies(&root),
+        });
     };
-    // Conda itself ignores them.
+    // Conda itself ignores unknown keys.
     for entry in unknown {
-        slips::note_unknown_key(
-            reader,
-            (&root, entry),
-            ["channels", "dependencies", "variables", "pip"],
-            not_a_key(entry),
-        );
+        let known = ["channels", "dependencies", "variables", "pip"];
+        slips::note_unknown_key(reader, &root, entry, known, unknown_key(entry));
     }
 
     let mut conda = CondaSpec {
         variables: inputs_outputs::read_variables(root.get("variables"))?,
         ..CondaSpec::default()
     };
-    for channel in root
-        .get("channels")
-        .map(Node::items)
-        .transpose()?
-        .unwrap_or_default()
-    {
-        conda.channels.push(read_word(channel)?);
-    }
-    for item in dependencies.items()?.iter().filter(|item| !item.is_null()) {
-        if !item.is_mapping() {
-            conda.dependencies.push(read_word(item)?);
-            continue;
+    if let Some(channels) = root.get("channels") {
+        for channel in channels.items()? {
+            conda.channels.push(read_word(channel)?);
         }
-        for entry in item.entries()? {
-            if entry.key != "pip" {
-                let error = entry
-                    .place
-                    .error(format!("`{}:` is not a package", entry.key));
-                return Err(error.with_hint(
-                    "write a version as in `numpy=1.26`; only `pip:` has a list under it",
-                ));
-            }
-            for line in if entry.node.is_null() {
-                &[]
-            } else {
-                entry.node.items()?
-            } {
-                requirements::add_line(reader, &mut conda, &line.place, line.text()?, 0)?;
-            }
+    }
+    for item in dependencies.items()? {
+        if item.is_mapping() {
+            read_pip(reader, item, &mut conda)?;
+        } else if !item.is_null() {
+            conda.dependencies.push(read_word(item)?);
         }
     }
     if conda.dependencies.is_empty() && conda.pip.is_empty() {
-        return Err(not_conda(dependencies.error("there are no dependencies")));
+        return Err(no_dependencies(dependencies));
     }
     Ok(conda)
 }
 
+/// `item` is a mapping among the dependencies.
+fn read_pip(reader: &mut Reader, item: &Node, conda: &mut CondaSpec) -> Result<()> {
+    for entry in item.entries()? {
+        if entry.key != "pip" {
+            let error = entry
+                .span
+                .error(format!("`{}:` is not a package", entry.key));
+            return Err(error
+                .with_hint("write a version as in `numpy=1.26`; only `pip:` has a list under it"));
+        }
+        if entry.node.is_null() {
+            continue;
+        }
+        for line in entry.node.items()? {
+            requirements::add_line(reader, conda, &line.span, line.text()?, 0)?;
+        }
+    }
+    Ok(())
+}
+
+fn unknown_key(entry: &Entry) -> Diagnostic {
+    let hint = if entry.key == "pip" {
+        "write `- pip:` under `dependencies`".into()
+    } else {
+        suggest(&entry.key, KEYS)
+    };
+    entry
+        .span
+        .error(format!("`{}` is not a key of a conda file", entry.key))
+        .with_hint(hint)
+}
+
+fn no_dependencies(node: &Node) -> Diagnostic {
+    with_format_hint(node.error("there are no dependencies"))
+}
+
+fn with_format_hint(error: Diagnostic) -> Diagnostic {
+    error.with_hint("a conda file has `dependencies:`, with a list of packages under it")
+}
+
+/// A channel or a package.
 fn read_word(node: &Node) -> Result<String> {
     let word = node
         .text()?

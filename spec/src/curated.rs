@@ -22,12 +22,12 @@ pub(crate) fn read(reader: &mut Reader, node: &Node) -> Result<Option<JobEnviron
         .transpose()
 }
 
-/// One that Runyard's own programs run in.
+/// An environment that Runyard's own programs run in.
 pub(crate) fn built_in(reader: &mut Reader, name: &str) -> Result<JobEnvironment> {
     look_up(reader, &Node::empty_mapping(), name)
 }
 
-/// The one that an instance has unless it names another.
+/// A compute instance's default environment.
 pub fn for_notebooks() -> Result<JobEnvironment> {
     built_in(&mut Reader::new(crate::Paths::Refused), "notebook")
 }
@@ -56,7 +56,7 @@ fn look_up(reader: &mut Reader, node: &Node, name: &str) -> Result<JobEnvironmen
             "write it out with `image` or `conda_file`, or use one that has a recipe: {known}"
         );
         reader.unsupported(
-            &node.place,
+            &node.span,
             &format!("the curated environment `{name}`"),
             &hint,
         );
@@ -73,7 +73,7 @@ fn look_up(reader: &mut Reader, node: &Node, name: &str) -> Result<JobEnvironmen
     })
 }
 
-/// Without its version, since there is one recipe for all.
+/// Drops the version, since there is one recipe for all.
 fn curated_name(reference: &str) -> Option<&str> {
     let rest = reference
         .strip_prefix("azureml:")?

@@ -18,20 +18,15 @@ use crate::{
 pub(crate) fn read_data(reader: &mut Reader, root: &Node) -> Result<Asset> {
     let fields = Fields::open(reader, root, &DATA)?;
     let data_type = read_type(&fields, &DataType::ALL[..3])?.unwrap_or(DataType::UriFolder);
-    asset_of(
-        &fields,
-        asset::Spec::Data(read_spec(
-            reader,
-            fields.require("path", "./data")?,
-            data_type,
-        )?),
-    )
+    let path = fields.require("path", "./data")?;
+    let spec = read_spec(reader, path, data_type)?;
+    asset_of(&fields, asset::Spec::Data(spec))
 }
 
 pub(crate) fn read_model(reader: &mut Reader, root: &Node) -> Result<Asset> {
     let fields = Fields::open(reader, root, &MODEL)?;
     let data_type = read_type(&fields, &DataType::ALL[3..])?.unwrap_or(DataType::CustomModel);
-    // Azure's loader does without it.
+    // Azure's loader accepts a model with no `path`.
     let spec = match fields.require("path", "./model") {
         Ok(path) => read_spec(reader, path, data_type)?,
         Err(missing) => {
@@ -50,7 +45,7 @@ pub(crate) fn read_model(reader: &mut Reader, root: &Node) -> Result<Asset> {
     })
 }
 
-/// Of what is on this machine. A file has `.`.
+/// The name of a local folder, `.` for a local file, and empty for remote data.
 pub(crate) fn folder_name(spec: &DataSpec) -> String {
     let Some(Content {
         location: Some(Location::LocalPath(path)),
@@ -58,14 +53,19 @@ pub(crate) fn folder_name(spec: &DataSpec) -> String {
     else {
         return String::new();
     };
-    // A link is known by its own name, but `.` and `..` by the folder's.
     let path = Path::new(path);
-    let name = path
-        .file_name()
-        .map(Into::into)
-        .or_else(|| Some(path.canonicalize().ok()?.file_name()?.to_owned()));
-    name.filter(|_| !path.is_file())
-        .map_or(".".into(), |name| name.to_string_lossy().into())
+    if path.is_file() {
+        return ".".into();
+    }
+    // A link is known by its own name, but `.` and `..` by the folder's.
+    let name = match path.file_name() {
+        Some(name) => Some(name.to_owned()),
+        None => path
+            .canonicalize()
+            .ok()
+            .and_then(|full| full.file_name().map(ToOwned::to_owned)),
+    };
+    name.map_or(".".into(), |name| name.to_string_lossy().into())
 }
 
 pub(crate) fn read_spec(reader: &mut Reader, path: &Node, data_type: DataType) -> Result<DataSpec> {
@@ -117,7 +117,7 @@ pub(crate) fn local_data(
     written: &str,
     data_type: DataType,
 ) -> Result<Content> {
-    let (content, path) = reader.local_content(&node.place, written)?;
+    let (content, path) = reader.local_content(&node.span, written)?;
     if data_type == DataType::UriFile && path.is_dir() {
         let error = node.error(format!(
             "{} is a folder, but the type is uri_file",

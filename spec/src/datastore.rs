@@ -1,5 +1,7 @@
 //! Datastore files.
 
+use std::collections::BTreeMap;
+
 use runyard_proto::{Datastore, DatastoreType, blob};
 
 use crate::{
@@ -32,7 +34,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
             .with_hint(format!("use one of: {}", TYPES[..4].join(", ")))
     };
     root.entries()?;
-    let (of, keys) = match root.get("type").ok_or_else(missing)?.choice(TYPES)? {
+    let (datastore_type, keys) = match root.get("type").ok_or_else(missing)?.choice(TYPES)? {
         "folder" => (DatastoreType::Folder, &FOLDER),
         "s3" => (DatastoreType::S3, &S3),
         "azure_blob" => (DatastoreType::AzureBlob, &BLOB),
@@ -41,28 +43,59 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
     };
     // A key that is indented wrongly may be a secret's.
     let fields = Fields::open(reader, root, keys).map_err(Diagnostic::without_excerpt)?;
+    let mut datastore = Datastore {
+        name: reference::name(fields.require("name", "training_data")?, names::asset)?,
+        description: fields.text("description")?,
+        tags: fields.text_map("tags")?,
+        r#type: datastore_type.into(),
+        ..Datastore::default()
+    };
+
+    let endpoint = fields.text("endpoint")?;
+    // In Azure's files `endpoint` is the end of a host's name.
+    let (endpoint, domain) = match endpoint.as_str() {
+        url if url.contains("://") || datastore_type == DatastoreType::S3 => {
+            (url, "core.windows.net")
+        }
+        "" => ("", "core.windows.net"),
+        domain => ("", domain),
+    };
+    datastore.location = read_location(&fields, datastore_type, domain)?;
+    if !endpoint.is_empty() {
+        datastore
+            .settings
+            .insert("endpoint".into(), endpoint.into());
+    }
+    let region = fields.text("region")?;
+    if !region.is_empty() {
+        datastore.settings.insert("region".into(), region);
+    }
+    if let Some(node) = fields.get("credentials") {
+        let keys = if datastore_type == DatastoreType::S3 {
+            &S3_CREDENTIALS
+        } else {
+            &AZURE_CREDENTIALS
+        };
+        datastore.credentials = read_credentials(reader, node, keys)?;
+    }
+
+    match (check::datastore(&datastore), fields.get("path")) {
+        (Err(why), Some(path)) => return Err(path.error(why)),
+        (Err(why), None) => reader.refuse_at_submit(root.error(why).without_excerpt()),
+        (Ok(()), _) => {}
+    }
+    Ok(Definition::Datastore(datastore))
+}
+
+fn read_location(fields: &Fields, datastore_type: DatastoreType, domain: &str) -> Result<String> {
     let required = |key, example| {
         fields
             .require(key, example)
             .and_then(Node::text)
             .map(str::trim)
     };
-    let mut datastore = Datastore {
-        name: reference::name(fields.require("name", "training_data")?, names::asset)?,
-        description: fields.text("description")?,
-        tags: fields.text_map("tags")?,
-        r#type: of.into(),
-        ..Datastore::default()
-    };
-    let endpoint = fields.text("endpoint")?;
-    // In Azure's files it is the end of a host's name.
-    let (endpoint, domain) = match endpoint.as_str() {
-        url if url.contains("://") || of == DatastoreType::S3 => (url, "core.windows.net"),
-        "" => ("", "core.windows.net"),
-        domain => ("", domain),
-    };
     let account = || required("account_name", "myaccount");
-    datastore.location = match of {
+    Ok(match datastore_type {
         DatastoreType::Folder => required("path", "/mnt/data")?.trim_end_matches('/').into(),
         DatastoreType::S3 => {
             let prefix = fields.read("prefix", |node| {
@@ -74,54 +107,26 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Definition> {
             blob::join(&format!("s3://{bucket}"), &prefix.unwrap_or_default())
         }
         DatastoreType::AzureBlob => {
-            format!(
-                "wasbs://{}@{}.blob.{domain}",
-                required("container_name", "data")?,
-                account()?
-            )
+            let container = required("container_name", "data")?;
+            format!("wasbs://{container}@{}.blob.{domain}", account()?)
         }
-        _ => format!(
-            "abfss://{}@{}.dfs.{domain}",
-            required("filesystem", "data")?,
-            account()?
-        ),
-    };
-    let settings = [
-        ("endpoint", endpoint.to_owned()),
-        ("region", fields.text("region")?),
-    ];
-    datastore.settings.extend(
-        settings
-            .into_iter()
-            .filter(|(_, value)| !value.is_empty())
-            .map(|(key, value)| (key.into(), value)),
-    );
-    if let Some(node) = fields.get("credentials") {
-        let keys = if of == DatastoreType::S3 {
-            &S3_CREDENTIALS
-        } else {
-            &AZURE_CREDENTIALS
-        };
-        datastore.credentials = read_credentials(reader, node, keys)?.into_iter().collect();
-    }
-    match (check::datastore(&datastore), fields.get("path")) {
-        (Err(why), Some(path)) => return Err(path.error(why)),
-        (Err(why), None) => reader.refuse_at_submit(root.error(why).without_excerpt()),
-        (Ok(()), _) => {}
-    }
-    Ok(Definition::Datastore(datastore))
+        _ => {
+            let filesystem = required("filesystem", "data")?;
+            format!("abfss://{filesystem}@{}.dfs.{domain}", account()?)
+        }
+    })
 }
 
-/// No error quotes a value.
+/// No error quotes a value, since it may be a secret.
 fn read_credentials(
     reader: &mut Reader,
     node: &Node,
     object: &Object,
-) -> Result<Vec<(String, String)>> {
+) -> Result<BTreeMap<String, String>> {
     let mut used = object
         .keys()
-        .filter(|(.., shape)| matches!(shape, Shape::Text))
-        .map(|(key, ..)| key);
+        .filter(|key| matches!(key.shape, Shape::Text))
+        .map(|key| key.name);
     if !node.is_mapping() {
         let error = node
             .error("`credentials` must be `key: value` pairs")
@@ -132,17 +137,12 @@ fn read_credentials(
         )));
     }
     let fields = Fields::open(reader, node, object).map_err(Diagnostic::without_excerpt)?;
-    let given = used.filter_map(|key| Some((key, fields.get(key)?)));
-    given
-        .map(|(key, value)| {
-            Ok((
-                key.into(),
-                value
-                    .text()
-                    .map_err(Diagnostic::without_excerpt)?
-                    .trim()
-                    .into(),
-            ))
-        })
-        .collect()
+    let mut credentials = BTreeMap::new();
+    for key in used {
+        if let Some(value) = fields.get(key) {
+            let text = value.text().map_err(Diagnostic::without_excerpt)?;
+            credentials.insert(key.into(), text.trim().into());
+        }
+    }
+    Ok(credentials)
 }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use runyard_proto::{deployment::Kind, *};
 
 use crate::{
-    check, component, data,
+    check, component, composite, data,
     diagnostic::Result,
     environment,
     fields::Fields,
@@ -16,21 +16,18 @@ use crate::{
     yaml::Node,
 };
 
-/// The input as which a replica or a worker gets the model.
+/// The name of the input that gives a replica or a worker its model.
 pub const MODEL: &str = "model";
 
 /// For a file that the grammar has accepted.
 pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<Deployment> {
     // Azure has a batch deployment's settings at either level.
-    let flat = root
-        .get("settings")
-        .filter(|_| type_name == "model")
-        .map_or(root.clone(), |it| root.overlaid(it));
-    let fields = Fields::checked(&flat, "a deployment");
-    let code = |key| {
-        flat.get("code_configuration")
-            .and_then(|configuration| configuration.get(key))
+    let flat = match root.get("settings") {
+        Some(settings) if type_name == "model" => root.overlaid(settings),
+        _ => root.clone(),
     };
+    let fields = Fields::checked(&flat, "a deployment");
+    let code = |key| flat.get_nested("code_configuration", key);
     let mut deployment = Deployment {
         name: fields.text("name")?.trim().into(),
         endpoint: fields.text("endpoint_name")?.trim().into(),
@@ -53,28 +50,27 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<
             .unwrap_or_default(),
         ..Deployment::default()
     };
-    fields.read("model", |node| read_model(reader, node, &mut deployment))?;
-    (deployment.kind, deployment.resources) = match type_name {
-        "pipeline" => (Some(Kind::Pipeline(read_pipeline(reader, &flat)?)), None),
+    if let Some(model) = fields.get("model") {
+        read_model(reader, model, &mut deployment)?;
+    }
+
+    match type_name {
+        "pipeline" => deployment.kind = Some(Kind::Pipeline(read_pipeline(reader, &flat)?)),
         "model" => {
-            let of_worker = flat
-                .get("resources")
-                .map(|node| node.without(&["instance_count"]));
-            let resources =
-                of_worker.map(|node| resources::read(reader, &node, deployment.compute.is_empty()));
-            (
-                Some(Kind::Batch(read_batch(&flat)?)),
-                resources.transpose()?,
-            )
+            deployment.kind = Some(Kind::Batch(read_batch(&flat)?));
+            if let Some(node) = flat.get("resources") {
+                let of_worker = node.without(&["instance_count"]);
+                let is_serverless = deployment.compute.is_empty();
+                deployment.resources = Some(resources::read(reader, &of_worker, is_serverless)?);
+            }
         }
-        _ => (
-            Some(Kind::Online(read_online(&flat, type_name)?)),
-            Some(read_share(reader, &flat, type_name == "Managed")?),
-        ),
-    };
-    check::deployment(&deployment)
-        .map(|()| deployment)
-        .map_err(|why| root.error(why))
+        _ => {
+            deployment.kind = Some(Kind::Online(read_online(&flat, type_name)?));
+            deployment.resources = Some(read_share(reader, &flat, type_name == "Managed")?);
+        }
+    }
+    check::deployment(&deployment).map_err(|why| root.error(why))?;
+    Ok(deployment)
 }
 
 fn read_model(reader: &mut Reader, node: &Node, deployment: &mut Deployment) -> Result<()> {
@@ -84,9 +80,10 @@ fn read_model(reader: &mut Reader, node: &Node, deployment: &mut Deployment) -> 
             ..DataInput::default()
         })
     };
-    let written = match node.is_mapping() {
-        true => node.clone(),
-        false => match reference::read_data(reader, node)? {
+    let written = if node.is_mapping() {
+        node.clone()
+    } else {
+        match reference::read_data(reader, node)? {
             Reference::Asset(asset) => {
                 deployment.model = registered(asset);
                 return Ok(());
@@ -95,7 +92,7 @@ fn read_model(reader: &mut Reader, node: &Node, deployment: &mut Deployment) -> 
                 reader.referenced_file(node)?
             }
             _ => node.only(&[]).with("path", node.clone()),
-        },
+        }
     };
     let fields = Fields::checked(&written, "a model");
     let name = AssetRef::new(fields.text("name")?.trim(), fields.text("version")?.trim());
@@ -105,7 +102,8 @@ fn read_model(reader: &mut Reader, node: &Node, deployment: &mut Deployment) -> 
     }
     let data_type = data::read_type(&fields, &DataType::ALL[3..])?.unwrap_or(DataType::CustomModel);
     let spec = data::read_spec(reader, fields.require("path", "./model")?, data_type)?;
-    (deployment.model_folder, deployment.model_name) = (data::folder_name(&spec), Some(name));
+    deployment.model_folder = data::folder_name(&spec);
+    deployment.model_name = Some(name);
     deployment.model = Some(DataInput {
         r#type: spec.r#type,
         content: spec.content,
@@ -114,13 +112,14 @@ fn read_model(reader: &mut Reader, node: &Node, deployment: &mut Deployment) -> 
     Ok(())
 }
 
-fn number<T: FromStr>(node: Option<&Node>, key: &str, usual: T) -> Result<T> {
+fn number<T: FromStr>(node: Option<&Node>, key: &str, default: T) -> Result<T> {
     node.and_then(|node| node.get(key))
-        .map_or(Ok(usual), Node::whole_number)
+        .map_or(Ok(default), Node::whole_number)
 }
 
 fn read_online(root: &Node, type_name: &str) -> Result<OnlineSettings> {
-    let (scaling, requests) = (root.get("scale_settings"), root.get("request_settings"));
+    let scaling = root.get("scale_settings");
+    let requests = root.get("request_settings");
     let count = number(Some(root), "instance_count", 1)?;
     let min_instances = number(scaling, "min_instances", count)?;
     let probe = |key| {
@@ -155,14 +154,13 @@ fn read_online(root: &Node, type_name: &str) -> Result<OnlineSettings> {
 
 /// A share is also a limit here, so `limits` comes before `requests`.
 fn read_share(reader: &mut Reader, root: &Node, is_managed: bool) -> Result<JobResources> {
-    let sides = ["requests", "limits"]
-        .into_iter()
-        .filter_map(|side| root.get("resources")?.get(side));
-    let share = resources::read(
-        reader,
-        &sides.fold(root.only(&[]), |share, side| share.overlaid(side)),
-        false,
-    )?;
+    let mut merged = root.only(&[]);
+    for side in ["requests", "limits"] {
+        if let Some(amounts) = root.get_nested("resources", side) {
+            merged = merged.overlaid(amounts);
+        }
+    }
+    let share = resources::read(reader, &merged, false)?;
     let is_serverless = is_managed && root.get("compute").is_none();
     let size = root
         .get("instance_type")
@@ -175,41 +173,31 @@ fn read_share(reader: &mut Reader, root: &Node, is_managed: bool) -> Result<JobR
 }
 
 fn read_batch(flat: &Node) -> Result<BatchSettings> {
-    let (fields, retries, own) = (
-        Fields::checked(flat, ""),
-        flat.get("retry_settings"),
-        Some(flat),
-    );
-    let action = fields.read("output_action", |node| {
-        grammar::choose(node, ["append_row", "summary_only"].into_iter())
-    });
+    let fields = Fields::checked(flat, "");
+    let top = Some(flat);
+    let retries = flat.get("retry_settings");
     let file_name = fields
         .read("output_file_name", Node::text)?
         .unwrap_or("predictions.csv")
         .trim();
-    Ok(BatchSettings {
-        instance_count: number(
-            flat.get("resources"),
-            "instance_count",
-            number(own, "instance_count", 1)?,
-        )?,
-        processes: number(own, "max_concurrency_per_instance", 1)?,
-        mini_batch_size: number(own, "mini_batch_size", 10)?,
+    let instance_count = number(top, "instance_count", 1)?;
+    let mut settings = BatchSettings {
+        instance_count: number(flat.get("resources"), "instance_count", instance_count)?,
+        processes: number(top, "max_concurrency_per_instance", 1)?,
+        mini_batch_size: number(top, "mini_batch_size", 10)?,
         max_retries: number(retries, "max_retries", 3)?,
         timeout_seconds: number(retries, "timeout", 30)?,
-        error_threshold: Some(crate::composite::threshold(number(
-            own,
-            "error_threshold",
-            0,
-        )?)),
+        error_threshold: Some(composite::threshold(number(top, "error_threshold", 0)?)),
         logging_level: fields.text("logging_level")?.trim().to_lowercase(),
-        output_file_name: if action? == Some("summary_only") {
-            ""
-        } else {
-            file_name
-        }
-        .into(),
-    })
+        output_file_name: file_name.into(),
+    };
+    let action = fields.read("output_action", |node| {
+        grammar::choose(node, ["append_row", "summary_only"].into_iter())
+    })?;
+    if action == Some("summary_only") {
+        settings.output_file_name.clear();
+    }
+    Ok(settings)
 }
 
 fn read_pipeline(reader: &mut Reader, root: &Node) -> Result<PipelineSettings> {
@@ -223,9 +211,10 @@ fn read_pipeline(reader: &mut Reader, root: &Node) -> Result<PipelineSettings> {
     let Some(node) = root.get("component") else {
         return Ok(pipeline);
     };
-    let written = match node.is_mapping() {
-        true => node.clone(),
-        false => match reference::read(reader, node, "name a file that holds it")? {
+    let written = if node.is_mapping() {
+        node.clone()
+    } else {
+        match reference::read(reader, node, "name a file that holds it")? {
             Reference::Asset(asset) => {
                 return Ok(PipelineSettings {
                     asset: Some(asset),
@@ -233,7 +222,7 @@ fn read_pipeline(reader: &mut Reader, root: &Node) -> Result<PipelineSettings> {
                 });
             }
             _ => reader.referenced_file(node)?,
-        },
+        }
     };
     let type_name = if written.get("jobs").is_some() {
         "pipeline"

@@ -11,7 +11,7 @@ pub(crate) type Result<T> = std::result::Result<T, Diagnostic>;
 pub(crate) struct Source {
     pub name: String,
     pub text: String,
-    /// What relative paths in it are relative to.
+    /// The base of the relative paths in the text.
     pub folder: PathBuf,
 }
 
@@ -26,7 +26,7 @@ pub(crate) struct Span {
 pub struct Diagnostic {
     pub message: String,
     pub hint: Option<String>,
-    place: Span,
+    span: Span,
     has_excerpt: bool,
 }
 
@@ -49,7 +49,7 @@ impl Span {
         Diagnostic {
             message: message.into(),
             hint: None,
-            place: self.clone(),
+            span: self.clone(),
             has_excerpt: true,
         }
     }
@@ -73,42 +73,41 @@ impl Diagnostic {
 
     /// From 1, or 0 for the file as a whole.
     pub fn line(&self) -> usize {
-        self.place.line
+        self.span.line
     }
 
-    /// The line that it is about, under its number.
+    /// The offending line of the file, with its number.
     pub fn excerpt(&self) -> Option<String> {
-        let line = self
-            .place
-            .source
-            .text
-            .lines()
-            .nth(self.place.line.checked_sub(1)?)
-            .filter(|_| self.has_excerpt)?;
-        Some(format!("{:>5} | {}", self.place.line, quoted(line, 160)))
+        if !self.has_excerpt {
+            return None;
+        }
+        let index = self.span.line.checked_sub(1)?;
+        let line = self.span.source.text.lines().nth(index)?;
+        Some(format!("{:>5} | {}", self.span.line, quoted(line, 160)))
     }
 
     /// On one line, with the hint.
     pub fn summary(&self) -> String {
-        self.hint
-            .as_ref()
-            .map_or_else(|| self.to_string(), |hint| format!("{self} ({hint})"))
+        match &self.hint {
+            Some(hint) => format!("{self} ({hint})"),
+            None => self.to_string(),
+        }
     }
 }
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let message = quoted(&self.message, 600);
-        match self.place.line {
-            0 => write!(f, "{}: {message}", self.place.source.name),
-            line => write!(f, "{}:{line}: {message}", self.place.source.name),
+        match self.span.line {
+            0 => write!(f, "{}: {message}", self.span.source.name),
+            line => write!(f, "{}:{line}: {message}", self.span.source.name),
         }
     }
 }
 
 impl std::error::Error for Diagnostic {}
 
-/// Secrets go first: a URL that was cut before its `@` would no longer show that it has one.
+/// Secrets are masked before the text is cut: in a URL that was cut before its `@`, the password would go unnoticed.
 fn quoted(text: &str, max_characters: usize) -> String {
     text::shorten(&text::without_secrets(text), max_characters).into()
 }

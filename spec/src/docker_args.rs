@@ -1,4 +1,4 @@
-//! The part of `docker run`'s flags that a job can use. Any other could undo its limits, or its log.
+//! The part of `docker run`'s flags that a job can use. Any other flag could undo the job's limits or its logging.
 
 use runyard_proto::{Device, DockerOptions, Mount, Ulimit, blob, text};
 
@@ -9,8 +9,9 @@ const LIMITS: &str = "core cpu data fsize locks memlock msgqueue nice nofile npr
 
 /// Returns the size of `/dev/shm` too, if that is given.
 pub(crate) fn parse(words: Vec<String>) -> Result<(DockerOptions, Option<u64>), String> {
-    let (mut options, mut shm_size, mut words) =
-        (DockerOptions::default(), None, words.into_iter());
+    let mut options = DockerOptions::default();
+    let mut shm_size = None;
+    let mut words = words.into_iter();
     while let Some(word) = words.next() {
         let (flag, attached) = match word.split_once('=') {
             _ if word.len() > 2 && word.starts_with("-v") => {
@@ -32,27 +33,29 @@ pub(crate) fn parse(words: Vec<String>) -> Result<(DockerOptions, Option<u64>), 
             "--device" => options.devices.push(device(&value()?)),
             "--cap-add" => options.capabilities.push(value()?.to_uppercase()),
             "--shm-size" => {
-                shm_size = Some(
-                    text::parse_bytes(&value()?).ok_or("`--shm-size` takes a size such as 16g")?,
-                )
+                let bytes = text::parse_bytes(&value()?);
+                shm_size = Some(bytes.ok_or("`--shm-size` takes a size such as 16g")?);
             }
-            _ => {
-                let instead = match flag {
-                    "--gpus" | "--cpus" | "--memory" | "-m" => {
-                        "use `gpu`, `cpu` and `memory` in `resources`".into()
-                    }
-                    "-e" | "--env" => "use `environment_variables`".into(),
-                    "--net" | "--network" => "jobs are on the host's network already".into(),
-                    _ => format!("it can have {SUPPORTED}"),
-                };
-                return Err(format!(
-                    "`docker_args` cannot have `{}`: {instead}",
-                    text::shorten(flag, 40)
-                ));
-            }
+            _ => return Err(unsupported_flag(flag)),
         }
     }
-    check(&options).map(|()| (options, shm_size))
+    check(&options)?;
+    Ok((options, shm_size))
+}
+
+fn unsupported_flag(flag: &str) -> String {
+    let instead = match flag {
+        "--gpus" | "--cpus" | "--memory" | "-m" => {
+            "use `gpu`, `cpu` and `memory` in `resources`".into()
+        }
+        "-e" | "--env" => "use `environment_variables`".into(),
+        "--net" | "--network" => "jobs are on the host's network already".into(),
+        _ => format!("it can have {SUPPORTED}"),
+    };
+    format!(
+        "`docker_args` cannot have `{}`: {instead}",
+        text::shorten(flag, 40)
+    )
 }
 
 /// `/source`, `/source:/target`, or either with `:ro` or `:rw`.
@@ -62,18 +65,18 @@ pub(crate) fn mount(written: &str) -> Result<Mount, String> {
         .filter(|(_, mode)| !mode.starts_with('/'))
         .unwrap_or((written, "rw"));
     let (source, target) = paths.split_once(':').unwrap_or((paths, paths));
-    let [source, target] = [source, target].map(|path| path.trim_end_matches('/').to_owned());
+    if !matches!(mode, "ro" | "rw") {
+        return Err(format!(
+            "`{written}` is not a mount: write /on/the/node:/in/the/job, and `:ro` after it for read-only"
+        ));
+    }
     let mount = Mount {
-        source,
-        target,
+        source: source.trim_end_matches('/').into(),
+        target: target.trim_end_matches('/').into(),
         read_only: mode == "ro",
     };
-    match mode {
-        "ro" | "rw" => check_mount(&mount).map(|()| mount),
-        _ => Err(format!(
-            "`{written}` is not a mount: write /on/the/node:/in/the/job, and `:ro` after it for read-only"
-        )),
-    }
+    check_mount(&mount)?;
+    Ok(mount)
 }
 
 fn ulimit(written: &str) -> Result<Ulimit, String> {
@@ -94,7 +97,7 @@ fn ulimit(written: &str) -> Result<Ulimit, String> {
 fn device(written: &str) -> Device {
     let (paths, permissions) = written
         .rsplit_once(':')
-        .filter(|(_, it)| !it.starts_with('/'))
+        .filter(|(_, permissions)| !permissions.starts_with('/'))
         .unwrap_or((written, "rwm"));
     let (source, target) = paths.split_once(':').unwrap_or((paths, paths));
     Device {
@@ -105,13 +108,13 @@ fn device(written: &str) -> Device {
 }
 
 pub(crate) fn check_path(path: &str) -> Result<(), String> {
-    match path.strip_prefix('/').is_some_and(blob::is_contained_path) {
-        true => Ok(()),
-        false => Err(format!(
-            "`{}` must be an absolute path below `/`, with no `..` in it",
-            text::shorten(path, 80)
-        )),
+    if path.strip_prefix('/').is_some_and(blob::is_contained_path) {
+        return Ok(());
     }
+    Err(format!(
+        "`{}` must be an absolute path below `/`, with no `..` in it",
+        text::shorten(path, 80)
+    ))
 }
 
 pub fn is_within(folder: &str, path: &str) -> bool {
@@ -119,7 +122,8 @@ pub fn is_within(folder: &str, path: &str) -> bool {
 }
 
 pub(crate) fn check_mount(Mount { source, target, .. }: &Mount) -> Result<(), String> {
-    check_path(source).and(check_path(target))?;
+    check_path(source)?;
+    check_path(target)?;
     match RESERVED.iter().find(|reserved| is_within(reserved, target)) {
         Some(reserved) => Err(format!(
             "nothing can be mounted in {reserved}, which is Runyard's"
@@ -136,7 +140,7 @@ pub(crate) fn check(options: &DockerOptions) -> Result<(), String> {
     if let Some(unknown) = options
         .ulimits
         .iter()
-        .find(|it| !LIMITS.split(' ').any(|name| name == it.name))
+        .find(|limit| !LIMITS.split(' ').any(|name| name == limit.name))
     {
         return Err(format!(
             "`{}` is no limit: {}",
@@ -150,7 +154,8 @@ pub(crate) fn check(options: &DockerOptions) -> Result<(), String> {
         permissions,
     } in &options.devices
     {
-        check_path(source).and(check_path(target))?;
+        check_path(source)?;
+        check_path(target)?;
         if !is_within("/dev", source)
             || permissions.is_empty()
             || !permissions.chars().all(|c| "rwm".contains(c))
@@ -161,12 +166,10 @@ pub(crate) fn check(options: &DockerOptions) -> Result<(), String> {
     let is_name = |name: &String| {
         !name.is_empty() && name.chars().all(|c| c.is_ascii_uppercase() || c == '_')
     };
-    options
-        .capabilities
-        .iter()
-        .all(is_name)
-        .then_some(())
-        .ok_or("`--cap-add` takes a name such as IPC_LOCK".into())
+    if !options.capabilities.iter().all(is_name) {
+        return Err("`--cap-add` takes a name such as IPC_LOCK".into());
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -194,7 +197,7 @@ mod tests {
             options
                 .ulimits
                 .iter()
-                .map(|it| (it.soft, it.hard))
+                .map(|limit| (limit.soft, limit.hard))
                 .collect::<Vec<_>>(),
             [(-1, -1), (1, 2)]
         );

@@ -8,12 +8,8 @@ use crate::{Kind, diagnostic::Result, fields::Fields, grammar, job, reader::Read
 pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Endpoint> {
     let fields = Fields::checked(root, "an endpoint");
     let shares = |key| {
-        let entries = fields
-            .read(key, Node::entries)?
-            .unwrap_or_default()
-            .iter()
-            .filter(|it| !it.node.is_null());
-        entries
+        fields
+            .entries(key)?
             .map(|entry| Ok((entry.key.clone(), entry.node.whole_number()?)))
             .collect::<Result<_>>()
     };
@@ -21,25 +17,20 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Endpo
     let named = fields.read("auth_mode", |node| {
         grammar::choose(node, modes.into_iter().map(AuthMode::name))
     })?;
+    let auth_mode = modes.into_iter().find(|mode| Some(mode.name()) == named);
     let is_batch = kind == Kind::BatchEndpoint;
-    let usual = if is_batch {
+    let default_mode = if is_batch {
         AuthMode::AadToken
     } else {
         AuthMode::Key
     };
-    let default_deployment = root
-        .get("defaults")
-        .and_then(|defaults| defaults.get("deployment_name"));
+    let default_deployment = root.get_nested("defaults", "deployment_name");
     Ok(Endpoint {
         name: fields.text("name")?.trim().into(),
         description: fields.text("description")?,
         tags: fields.text_map("tags")?,
         is_batch,
-        auth_mode: modes
-            .into_iter()
-            .find(|mode| Some(mode.name()) == named)
-            .unwrap_or(usual)
-            .into(),
+        auth_mode: auth_mode.unwrap_or(default_mode).into(),
         traffic: shares("traffic")?,
         mirror_traffic: shares("mirror_traffic")?,
         default_deployment: default_deployment.map_or(Ok(""), Node::text)?.trim().into(),

@@ -22,55 +22,75 @@ pub(crate) fn read_asset(reader: &mut Reader, root: &Node) -> Result<Asset> {
 }
 
 pub(crate) fn read_for_job(reader: &mut Reader, node: &Node) -> Result<JobEnvironment> {
-    let inline = |reader: &mut Reader, node: &Node| {
-        let fields = Fields::open(reader, node, &AN_ENVIRONMENT)?;
-        Ok(JobEnvironment {
-            spec: Some(read_spec(reader, node, &fields)?),
-            ..JobEnvironment::default()
-        })
-    };
     if node.is_mapping() {
-        return inline(reader, node);
+        return read_inline(reader, node);
     }
-    if let spec @ Some(_) = reader.registered.environment(node) {
+    if let Some(spec) = reader.registered.environment(node) {
         return Ok(JobEnvironment {
-            spec,
+            spec: Some(spec),
             ..JobEnvironment::default()
         });
     }
     if let Some(environment) = curated::read(reader, node)? {
         return Ok(environment);
     }
-    match reference::read(reader, node, "write the environment out, with `image` or `conda_file`")? {
-        Reference::Asset(asset) => Ok(JobEnvironment { asset: Some(asset), ..JobEnvironment::default() }),
+
+    let hint = "write the environment out, with `image` or `conda_file`";
+    match reference::read(reader, node, hint)? {
+        Reference::Asset(asset) => Ok(JobEnvironment {
+            asset: Some(asset),
+            ..JobEnvironment::default()
+        }),
         Reference::Remote | Reference::Uri(_) => Ok(JobEnvironment::default()),
-        Reference::Local(text) if text.eq_ignore_ascii_case("host") => {
-            Ok(JobEnvironment { host: true, ..JobEnvironment::default() })
-        }
-        Reference::Local(text) if text.starts_with("file:") || text.ends_with(".yml") || text.ends_with(".yaml") => {
-            let file = reader.referenced_file(node)?;
-            if file.get("dependencies").is_some() {
-                let hint = format!("write `environment: {{conda_file: {}}}`", text.trim_start_matches("file:"));
-                return Err(node.error("this names a conda file, and not an environment's").with_hint(hint));
-            }
-            inline(reader, &file)
-        }
-        Reference::Local(text) => Err(node.error(format!("`{text}` is not a reference to an environment")).with_hint(
-            format!("write `azureml:{text}` for a registered one, or `image: {text}` on the next line for an image"),
-        )),
+        Reference::Local(text) => read_local(reader, node, text),
     }
+}
+
+/// `text` is `host`, or the path of an environment's file.
+fn read_local(reader: &mut Reader, node: &Node, text: &str) -> Result<JobEnvironment> {
+    if text.eq_ignore_ascii_case("host") {
+        return Ok(JobEnvironment {
+            host: true,
+            ..JobEnvironment::default()
+        });
+    }
+    let is_file = text.starts_with("file:") || text.ends_with(".yml") || text.ends_with(".yaml");
+    if !is_file {
+        let error = node.error(format!("`{text}` is not a reference to an environment"));
+        return Err(error.with_hint(format!(
+            "write `azureml:{text}` for a registered one, or `image: {text}` on the next line for an image"
+        )));
+    }
+
+    let file = reader.referenced_file(node)?;
+    if file.get("dependencies").is_some() {
+        let hint = format!(
+            "write `environment: {{conda_file: {}}}`",
+            text.trim_start_matches("file:")
+        );
+        return Err(node
+            .error("this names a conda file, and not an environment's")
+            .with_hint(hint));
+    }
+    read_inline(reader, &file)
+}
+
+fn read_inline(reader: &mut Reader, node: &Node) -> Result<JobEnvironment> {
+    let fields = Fields::open(reader, node, &AN_ENVIRONMENT)?;
+    Ok(JobEnvironment {
+        spec: Some(read_spec(reader, node, &fields)?),
+        ..JobEnvironment::default()
+    })
 }
 
 fn read_spec(reader: &mut Reader, node: &Node, fields: &Fields) -> Result<EnvironmentSpec> {
     if let Some(system) = fields.get("os_type")
         && system.choice(&["linux", "windows"])? == "windows"
     {
-        reader.unsupported(&system.place, "`os_type: windows`", "nodes run Linux");
+        reader.unsupported(&system.span, "`os_type: windows`", "nodes run Linux");
     }
-    match (
-        fields.get("build"),
-        fields.get("image").or(fields.get("conda_file")),
-    ) {
+    let image_or_conda = fields.get("image").or(fields.get("conda_file"));
+    match (fields.get("build"), image_or_conda) {
         (None, None) => {
             let error = node.error("an environment needs `image`, `conda_file` or `build`");
             Err(error.with_hint("add a line such as `conda_file: conda.yml`"))
@@ -137,7 +157,7 @@ fn read_build(reader: &mut Reader, node: &Node) -> Result<DockerBuild> {
     }
     match reference::read(reader, path, "use a local folder")? {
         Reference::Local(written) => {
-            let (content, folder) = reader.local_content(&path.place, written)?;
+            let (content, folder) = reader.local_content(&path.span, written)?;
             if reader.paths == Paths::MustExist && !folder.join(build.dockerfile()).is_file() {
                 return Err(misplaced(format!(
                     "{} has no {}",

@@ -2,24 +2,32 @@
 
 use std::collections::BTreeMap;
 
-use crate::{diagnostic::Result, grammar::Object, reader::Reader, yaml::Node};
+use crate::{
+    diagnostic::Result,
+    grammar::Object,
+    reader::Reader,
+    yaml::{Entry, Node},
+};
 
 pub(crate) struct Fields<'a> {
     node: &'a Node,
-    of: &'static str,
+    /// What messages call the mapping, as in "a command job".
+    title: &'static str,
 }
 
 impl<'a> Fields<'a> {
+    /// Checks the mapping's keys against `object` first.
     pub fn open(reader: &mut Reader, node: &'a Node, object: &Object) -> Result<Self> {
-        object.check_before_reading(reader, node).map(|()| Self {
+        object.check_before_reading(reader, node)?;
+        Ok(Self {
             node,
-            of: object.of,
+            title: object.title,
         })
     }
 
     /// For a mapping whose keys the grammar has checked.
-    pub fn checked(node: &'a Node, of: &'static str) -> Self {
-        Self { node, of }
+    pub fn checked(node: &'a Node, title: &'static str) -> Self {
+        Self { node, title }
     }
 
     pub fn get(&self, key: &str) -> Option<&'a Node> {
@@ -28,7 +36,7 @@ impl<'a> Fields<'a> {
 
     /// `example` is a value to suggest.
     pub fn require(&self, key: &str, example: &str) -> Result<&'a Node> {
-        let missing = || self.node.error(format!("{} needs `{key}`", self.of));
+        let missing = || self.node.error(format!("{} needs `{key}`", self.title));
         self.get(key)
             .ok_or_else(|| missing().with_hint(format!("add a line such as `{key}: {example}`")))
     }
@@ -46,27 +54,25 @@ impl<'a> Fields<'a> {
         Ok(self.read(key, Node::text)?.unwrap_or_default().into())
     }
 
+    /// The entries under `key` that are not null.
+    pub fn entries(&self, key: &str) -> Result<impl Iterator<Item = &'a Entry> + use<'a>> {
+        let entries = self.node.entries_of(key)?;
+        Ok(entries.iter().filter(|entry| !entry.node.is_null()))
+    }
+
     /// Empty if absent. One value stands for a list of one.
     pub fn list<T>(&self, key: &str, read: impl FnMut(&Node) -> Result<T>) -> Result<Vec<T>> {
-        let items = self.get(key).map_or(&[][..], |node| {
-            node.items().unwrap_or(std::slice::from_ref(node))
-        });
+        let items = self.get(key).map(Node::one_or_more).unwrap_or_default();
         items.iter().map(read).collect()
     }
 
     /// Empty if absent.
     pub fn text_map(&self, key: &str) -> Result<BTreeMap<String, String>> {
-        let entries = self.read(key, Node::entries)?.unwrap_or_default();
-        let text = |node: &Node| {
-            Ok(if node.is_null() {
-                String::new()
-            } else {
-                node.text()?.into()
-            })
-        };
-        entries
-            .iter()
-            .map(|entry| Ok((entry.key.clone(), text(&entry.node)?)))
-            .collect()
+        let mut map = BTreeMap::new();
+        for Entry { key, node, .. } in self.node.entries_of(key)? {
+            let text = if node.is_null() { "" } else { node.text()? };
+            map.insert(key.clone(), text.into());
+        }
+        Ok(map)
     }
 }

@@ -36,19 +36,17 @@ pub(crate) fn read(node: &Node) -> Result<SshHost> {
 
 /// Azure looks the address up. Here the name at the end of `resource_id` is given to `ssh`.
 pub(crate) fn of_virtual_machine(reader: &mut Reader, fields: &Fields) -> Result<SshHost> {
-    let (id, setting) = (fields.require("resource_id", "my-vm")?, |key| {
-        fields.get("ssh_settings")?.get(key)
-    });
+    let id = fields.require("resource_id", "my-vm")?;
+    let setting = |key| fields.get("ssh_settings")?.get(key);
     if let Some(password) = setting("admin_password") {
         reader.warn(
             password.error("`admin_password` is not used: ssh asks for it if no key is accepted"),
         );
     }
-    let user = setting("admin_username")
-        .map(Node::text)
-        .transpose()?
-        .map(|user| format!("{user}@"))
-        .unwrap_or_default();
+    let user = match setting("admin_username") {
+        Some(name) => format!("{}@", name.text()?),
+        None => String::new(),
+    };
     let host = id
         .text()?
         .trim()
@@ -77,6 +75,6 @@ fn read_key_path(node: &Node) -> Result<String> {
     Ok(if written.starts_with('~') {
         written.into()
     } else {
-        resolve(&node.place, written).display().to_string()
+        resolve(&node.span, written).display().to_string()
     })
 }

@@ -16,6 +16,12 @@ use crate::{
     yaml::{Node, Value},
 };
 
+/// A job's or a step's inputs and outputs.
+pub(crate) struct Ports {
+    pub inputs: BTreeMap<String, Input>,
+    pub outputs: BTreeMap<String, Output>,
+}
+
 /// Reads a mapping whose keys follow `rule`.
 fn read_each<T>(
     node: Option<&Node>,
@@ -24,7 +30,7 @@ fn read_each<T>(
 ) -> Result<BTreeMap<String, T>> {
     let mut all = BTreeMap::new();
     for entry in node.map(Node::entries).transpose()?.unwrap_or_default() {
-        rule(&entry.key).map_err(|rule| entry.place.error(rule))?;
+        rule(&entry.key).map_err(|rule| entry.span.error(rule))?;
         all.insert(entry.key.clone(), read(&entry.node)?);
     }
     Ok(all)
@@ -63,21 +69,22 @@ pub(crate) fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
     }
     let fields = Fields::open(reader, node, &AN_OUTPUT)?;
     let path = fields.text("path")?.trim().to_owned();
-    if let Some(node) = fields.get("path").filter(|_| !path.contains("parent."))
+    if let Some(node) = fields.get("path")
+        && !path.contains("parent.")
         && let Err(why) = uri::for_output(&macros::with_any_time(&path), "run", "output")
     {
         reader.refuse_at_submit(node.error(why));
     }
-    let mut name_of = |key, rule| {
+    let mut name_of = |key, rule: names::Rule| {
         fields.read(key, |node| {
             Ok(reader.name_for_submit(node, node.text()?.trim(), rule))
         })
     };
-    let (name, version) = (
-        name_of("name", names::asset as names::Rule)?,
-        name_of("version", names::version)?,
-    );
-    if let Some(version) = fields.get("version").filter(|_| name.is_none()) {
+    let name = name_of("name", names::asset)?;
+    let version = name_of("version", names::version)?;
+    if name.is_none()
+        && let Some(version) = fields.get("version")
+    {
         reader.refuse_at_submit(
             version
                 .error("an output with a `version` needs a `name`")
@@ -118,22 +125,17 @@ pub(crate) fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Valu
     if let Some(value) = fields.get("value") {
         return Ok(input::Value::Literal(value.scalar()?.for_script()));
     }
-    let direct = read_mode(
-        reader,
-        &fields,
-        &[
-            "ro_mount",
-            "download",
-            "direct",
-            "eval_mount",
-            "eval_download",
-        ],
-    )? == Some("direct");
+    let modes = [
+        "ro_mount",
+        "download",
+        "direct",
+        "eval_mount",
+        "eval_download",
+    ];
+    let direct = read_mode(reader, &fields, &modes)? == Some("direct");
     let given_type = data::read_type(&fields, &DataType::ALL)?;
-    let (data_type, path) = (
-        given_type.unwrap_or(DataType::UriFolder),
-        fields.require("path", "./data")?,
-    );
+    let data_type = given_type.unwrap_or(DataType::UriFolder);
+    let path = fields.require("path", "./data")?;
     let mut input = DataInput {
         r#type: data_type.into(),
         direct,
@@ -146,7 +148,8 @@ pub(crate) fn read_input(reader: &mut Reader, node: &Node) -> Result<input::Valu
         Reference::Uri(uri) => input.content = Some(Content::at_uri(uri)),
         // Left unspecified, the type is the asset's.
         Reference::Asset(asset) => {
-            (input.asset, input.r#type) = (Some(asset), given_type.unwrap_or_default().into())
+            input.asset = Some(asset);
+            input.r#type = given_type.unwrap_or_default().into();
         }
         Reference::Remote => {}
     }
@@ -164,7 +167,7 @@ fn read_mode(
     let mode = node.choice(modes)?;
     if mode.starts_with("eval_") {
         reader.unsupported(
-            &node.place,
+            &node.span,
             &format!("`mode: {mode}`"),
             "remove the key to get the MLTable's own folder",
         );

@@ -19,29 +19,25 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Instance> {
         ..compute::read_common(&fields, ComputeType::Instance)?
     };
     let mut script = |key| {
-        root.get("setup_scripts")
-            .and_then(|scripts| scripts.get(key))
+        root.get_nested("setup_scripts", key)
             .map(|node| read_script(reader, node))
             .transpose()
     };
-    let (creation_script, startup_script) = (script("creation_script")?, script("startup_script")?);
-    let minutes = fields.read(
-        "idle_time_before_shutdown_minutes",
-        Node::whole_number::<u32>,
-    )?;
-    let idle = minutes
-        .map(|it| u64::from(it) * 60)
-        .or(fields.read("idle_time_before_shutdown", read_duration)?);
-    let schedules = root
-        .get("schedules")
-        .map(|it| Fields::checked(it, "").list("compute_start_stop", read_schedule));
+    let creation_script = script("creation_script")?;
+    let startup_script = script("startup_script")?;
+    let idle_minutes = fields.read("idle_time_before_shutdown_minutes", read_minutes)?;
+    let idle_duration = fields.read("idle_time_before_shutdown", read_duration)?;
+    let environment = fields.read("environment", |node| {
+        environment::read_for_job(reader, node)
+    })?;
+    let schedules = fields.read("schedules", |node| {
+        Fields::checked(node, "").list("compute_start_stop", read_schedule)
+    })?;
     Ok(Instance {
         compute: Some(compute),
-        environment: fields.read("environment", |node| {
-            environment::read_for_job(reader, node)
-        })?,
-        idle_seconds: idle.unwrap_or(0),
-        schedules: schedules.transpose()?.unwrap_or_default(),
+        environment,
+        idle_seconds: idle_minutes.or(idle_duration).unwrap_or(0),
+        schedules: schedules.unwrap_or_default(),
         creation_script,
         startup_script,
         ..Instance::default()
@@ -55,25 +51,28 @@ fn read_script(reader: &mut Reader, node: &Node) -> Result<SetupScript> {
             data::local_data(reader, path, path.text()?, DataType::UriFile)
         })?,
         command: fields.text("command")?,
-        timeout_seconds: fields
-            .read("timeout_minutes", Node::whole_number::<u32>)?
-            .map_or(0, |it| u64::from(it) * 60),
+        timeout_seconds: fields.read("timeout_minutes", read_minutes)?.unwrap_or(0),
     })
 }
 
 fn read_schedule(node: &Node) -> Result<PowerSchedule> {
     let fields = Fields::checked(node, "a start or a stop");
-    let is = |key, word: &str| Ok(fields.text(key)?.trim().eq_ignore_ascii_case(word));
+    let equals = |key, word: &str| Ok(fields.text(key)?.trim().eq_ignore_ascii_case(word));
     Ok(PowerSchedule {
-        stops: is("action", "stop")?,
-        disabled: is("state", "disabled")?,
+        stops: equals("action", "stop")?,
+        disabled: equals("state", "disabled")?,
         trigger: Some(schedule::read_trigger(
             fields.require("trigger", "{type: cron, expression: \"0 19 * * *\"}")?,
         )?),
     })
 }
 
-/// ISO 8601, up to days.
+/// Returns seconds.
+fn read_minutes(node: &Node) -> Result<u64> {
+    Ok(u64::from(node.whole_number::<u32>()?) * 60)
+}
+
+/// An ISO 8601 duration with no unit above days. Returns seconds.
 fn read_duration(node: &Node) -> Result<u64> {
     let parse = |text: String| {
         let rest = text.strip_prefix('P')?;
@@ -87,7 +86,7 @@ fn read_duration(node: &Node) -> Result<u64> {
             .map(|part| seconds(part, &[('D', 86_400)]));
         let time = time
             .split_inclusive(char::is_alphabetic)
-            .map(|it| seconds(it, &[('H', 3600), ('M', 60), ('S', 1)]));
+            .map(|part| seconds(part, &[('H', 3600), ('M', 60), ('S', 1)]));
         days.chain(time).sum::<Option<u64>>()
     };
     parse(node.text()?.trim().to_uppercase()).ok_or_else(|| {

@@ -19,11 +19,12 @@ pub(crate) fn read_any(reader: &mut Reader, root: &Node) -> Result<Definition> {
     slips::check_added_ports(reader, root, "input", Entry::is_from_flag);
     slips::check_added_ports(reader, root, "output", Entry::is_from_flag);
     slips::check_expressions(reader, root, false);
-    match root
+    let types = ["command", "sweep", "pipeline", "automl", "spark"];
+    let type_name = root
         .get("type")
-        .map(|node| node.choice(&["command", "sweep", "pipeline", "automl", "spark"]))
-        .transpose()?
-    {
+        .map(|node| node.choice(&types))
+        .transpose()?;
+    match type_name {
         None | Some("command") => Ok(Definition::Job(Box::new(read(reader, root)?))),
         Some(_) => grammar::read(reader, root, Kind::Job),
     }
@@ -40,7 +41,7 @@ fn read(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
     })
 }
 
-/// What every type of job has.
+/// Reads the keys that every type of job has.
 pub(crate) fn describe(reader: &mut Reader, fields: &Fields) -> Result<JobSpec> {
     Ok(JobSpec {
         unpinned_components: Vec::new(),
@@ -73,18 +74,17 @@ pub(crate) fn read_command(
     })
 }
 
-/// All but its inputs and outputs.
+/// Reads all of a command job but its inputs and outputs.
 pub(crate) fn read_program(
     reader: &mut Reader,
     fields: &Fields,
     is_serverless: bool,
 ) -> Result<CommandJob> {
+    let command = fields.require("command", "python train.py")?.text()?;
+    let environment = fields.require("environment", "{conda_file: conda.yml}")?;
     Ok(CommandJob {
-        command: fields.require("command", "python train.py")?.text()?.into(),
-        environment: Some(environment::read_for_job(
-            reader,
-            fields.require("environment", "{conda_file: conda.yml}")?,
-        )?),
+        command: command.into(),
+        environment: Some(environment::read_for_job(reader, environment)?),
         code: fields
             .read("code", |node| read_code(reader, node))?
             .flatten(),
@@ -92,7 +92,7 @@ pub(crate) fn read_program(
     })
 }
 
-/// How it is run, apart from what it is.
+/// Reads the keys that say how a command is run: variables, resources, limits and the like.
 pub(crate) fn read_settings(
     reader: &mut Reader,
     fields: &Fields,
@@ -126,10 +126,8 @@ pub(crate) fn read_settings(
             .unwrap_or(false),
         ..CommandJob::default()
     };
-    if let Some((node, why)) = fields
-        .get("distribution")
-        .or(fields.get("resources"))
-        .zip(check::layout(&settings).err())
+    if let Err(why) = check::layout(&settings)
+        && let Some(node) = fields.get("distribution").or(fields.get("resources"))
     {
         reader.refuse_at_submit(node.error(why));
     }
@@ -182,9 +180,10 @@ pub(crate) fn read_code(reader: &mut Reader, node: &Node) -> Result<Option<Conte
     }
     match reference::read(reader, node, HINT)? {
         Reference::Local(written) => {
-            return Ok(Some(reader.local_content(&node.place, written)?.0));
+            let (content, _) = reader.local_content(&node.span, written)?;
+            return Ok(Some(content));
         }
-        Reference::Asset(_) => reader.unsupported(&node.place, "a code asset", HINT),
+        Reference::Asset(_) => reader.unsupported(&node.span, "a code asset", HINT),
         Reference::Remote | Reference::Uri(_) => {}
     }
     Ok(None)
@@ -199,13 +198,12 @@ fn locate(fields: &Fields, script: &Node, error: command::Error) -> Diagnostic {
             .and_then(|variables| variables.get(name)),
         Origin::Input(name) => fields.get("inputs").and_then(|inputs| inputs.get(name)),
     };
-    let place = &node.unwrap_or(script).place;
-    let mut lines = place.source.text.lines().skip(place.line.saturating_sub(1));
+    let span = &node.unwrap_or(script).span;
+    let mut lines = span.source.text.lines().skip(span.line.saturating_sub(1));
     let offset = lines
         .position(|line| line.contains(&error.excerpt))
         .unwrap_or(0);
-    place
-        .at_line(place.line + offset)
+    span.at_line(span.line + offset)
         .error(error.message)
         .with_hint(error.hint)
 }

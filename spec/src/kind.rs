@@ -7,7 +7,7 @@ use crate::{
     yaml::{Node, read_source},
 };
 
-/// In the order in which they can need each other.
+/// In dependency order: a kind can refer only to earlier kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Workspace,
@@ -93,49 +93,59 @@ pub fn looks_like_azure_ml(path: &Path) -> bool {
             .iter()
             .any(|sign| value.to_lowercase().contains(sign))
     };
+    let job_keys = [
+        "code",
+        "compute",
+        "environment",
+        "inputs",
+        "jobs",
+        "outputs",
+        "trial",
+    ];
     count(&["command", "conda_file", "max_instances"]) > 0
         || top_level().any(|(_, value)| is_azure_value(value))
-        || count(&[
-            "code",
-            "compute",
-            "environment",
-            "inputs",
-            "jobs",
-            "outputs",
-            "trial",
-        ]) > 1
+        || count(&job_keys) > 1
         || (count(&["name"]) > 0 && count(&["build", "image", "path"]) > 0)
 }
 
 pub(crate) fn detect(root: &Node) -> Result<Kind> {
     root.entries()?;
-    let lower = |key| {
-        root.get(key)
-            .and_then(|node| node.text().ok())
-            .unwrap_or_default()
-            .to_lowercase()
-    };
-    let schema = lower("$schema");
+    match from_schema(root) {
+        Some(kind) => Ok(kind),
+        None => from_keys(root),
+    }
+}
+
+/// Empty if the key is absent or is not a scalar.
+fn lowercase_text(root: &Node, key: &str) -> String {
+    let text = root.get(key).and_then(|node| node.text().ok());
+    text.unwrap_or_default().to_lowercase()
+}
+
+fn from_schema(root: &Node) -> Option<Kind> {
+    let schema = lowercase_text(root, "$schema");
     let schema_file = schema.rsplit('/').next().unwrap_or_default();
-    if let Some((kind, ..)) = KINDS
+    KINDS
         .iter()
         .find(|(.., marks)| marks.iter().any(|mark| schema_file.contains(mark)))
-    {
-        return Ok(*kind);
-    }
-    let has = |keys: &[&str]| keys.iter().any(|key| root.get(key).is_some());
-    // A job's inputs have values or paths, where a component's only have types.
-    let declares = |ports: &Node| {
-        let is_declared = |port: &Node| {
-            port.is_mapping() && ["path", "value"].iter().all(|key| port.get(key).is_none())
-        };
-        ports.entries().is_ok_and(|ports| {
-            !ports.is_empty() && ports.iter().all(|port| is_declared(&port.node))
-        })
+        .map(|(kind, ..)| *kind)
+}
+
+/// A job's inputs have values or paths, where a component's only have types.
+fn are_declarations(inputs: &Node) -> bool {
+    let is_declaration = |input: &Node| {
+        input.is_mapping() && input.get("path").is_none() && input.get("value").is_none()
     };
+    let inputs = inputs.entries().unwrap_or_default();
+    !inputs.is_empty() && inputs.iter().all(|input| is_declaration(&input.node))
+}
+
+fn from_keys(root: &Node) -> Result<Kind> {
+    let has = |keys: &[&str]| keys.iter().any(|key| root.get(key).is_some());
     let is_component = has(&["name"])
-        && (has(&["version", "is_deterministic"]) || root.get("inputs").is_some_and(declares));
-    Ok(match lower("type").as_str() {
+        && (has(&["version", "is_deterministic"])
+            || root.get("inputs").is_some_and(are_declarations));
+    Ok(match lowercase_text(root, "type").as_str() {
         "model" | "pipeline" if has(&["endpoint_name"]) => Kind::BatchDeployment,
         _ if has(&["endpoint_name"]) && has(&["compute", "mini_batch_size", "output_action"]) => {
             Kind::BatchDeployment

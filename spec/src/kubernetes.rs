@@ -24,25 +24,21 @@ const DEFAULT_INSTANCE_TYPE: &str = "defaultinstancetype";
 const DEFAULT_MAX_PODS: u32 = 100;
 /// Time for an autoscaler to add a node.
 const DEFAULT_GANG_TIMEOUT_SECONDS: u32 = 600;
-/// Of a VM size. A node of that size keeps some of itself for Kubernetes, and must still hold the pod.
+/// The part of a VM size that a pod requests. A node of that size keeps some of itself for Kubernetes, and must still hold the pod.
 const REQUESTED_PART: f64 = 0.75;
 
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
     let fields = Fields::open(reader, root, &KUBERNETES)?;
-    let word = |key| Ok(fields.text(key)?.trim().to_owned());
+    let trimmed = |key| Ok(fields.text(key)?.trim().to_owned());
     let path = |node: &Node| {
-        Ok(resolve(&node.place, node.text()?.trim())
+        Ok(resolve(&node.span, node.text()?.trim())
             .display()
             .to_string())
     };
-    let types = fields
-        .read("instance_types", Node::entries)?
-        .unwrap_or_default()
-        .iter();
-    let types = types
-        .filter(|it| !it.node.is_null())
-        .map(|it| Ok((it.key.clone(), read_type(&it.node)?)));
-    let instance_types = types.collect::<Result<_>>()?;
+    let instance_types = fields
+        .entries("instance_types")?
+        .map(|entry| Ok((entry.key.clone(), read_type(&entry.node)?)))
+        .collect::<Result<_>>()?;
     let namespace = fields.require("namespace", "ml")?;
     let kubernetes = KubernetesSpec {
         namespace: reader.name_for_submit(
@@ -51,20 +47,22 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
             names::kubernetes_object,
         ),
         kubeconfig: fields.read("kubeconfig", path)?.unwrap_or_default(),
-        context: word("context")?,
+        context: trimmed("context")?,
         agent_image: fields
             .read("agent_image", |node| reference::name(node, names::image))?
             .unwrap_or_default(),
-        build_compute: word("build_compute")?.trim_start_matches("azureml:").into(),
+        build_compute: trimmed("build_compute")?
+            .trim_start_matches("azureml:")
+            .into(),
         instance_types,
         volumes: fields.list("volumes", read_volume)?,
         image_pull_secrets: fields.list("image_pull_secrets", |node| {
             reference::name(node, names::kubernetes_object)
         })?,
-        service_account: word("service_account")?,
+        service_account: trimmed("service_account")?,
         labels: fields.text_map("labels")?,
         annotations: fields.text_map("annotations")?,
-        queue: word("queue")?,
+        queue: trimmed("queue")?,
         gang_timeout_seconds: fields
             .read("gang_timeout", Node::whole_number)?
             .unwrap_or(DEFAULT_GANG_TIMEOUT_SECONDS),
@@ -80,42 +78,37 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
     })
 }
 
-/// It is written as the `spec` of Azure's InstanceType resource is.
+/// An instance type is written like the `spec` of Azure's InstanceType resource.
 fn read_type(node: &Node) -> Result<InstanceType> {
     let fields = Fields::checked(node, "an instance type");
-    let amounts = |side| {
-        let entries = fields
-            .get("resources")
-            .and_then(|sides| sides.get(side))
-            .map(Node::entries)
-            .transpose()?;
-        let amounts = entries
-            .unwrap_or_default()
-            .iter()
-            .filter(|it| !it.node.is_null())
-            .map(|it| {
-                let written = it.node.text()?.trim();
-                let checked = check_amount(&it.key, written).map_err(|why| it.node.error(why));
-                checked.map(|()| (it.key.clone(), written.into()))
-            });
-        amounts.collect::<Result<_>>()
-    };
-    let toleration = |node: &Node| {
-        let fields = Fields::checked(node, "a toleration");
-        let [key, operator, value, effect] =
-            ["key", "operator", "value", "effect"].map(|key| fields.text(key));
-        Ok(Toleration {
-            key: key?,
-            operator: operator?,
-            value: value?,
-            effect: effect?,
-        })
-    };
     Ok(InstanceType {
-        requests: amounts("requests")?,
-        limits: amounts("limits")?,
+        requests: read_amounts(node.get_nested("resources", "requests"))?,
+        limits: read_amounts(node.get_nested("resources", "limits"))?,
         node_selector: fields.text_map("nodeSelector")?,
-        tolerations: fields.list("tolerations", toleration)?,
+        tolerations: fields.list("tolerations", read_toleration)?,
+    })
+}
+
+fn read_amounts(node: Option<&Node>) -> Result<BTreeMap<String, String>> {
+    let mut amounts = BTreeMap::new();
+    let Some(node) = node else {
+        return Ok(amounts);
+    };
+    for entry in node.entries()?.iter().filter(|entry| !entry.node.is_null()) {
+        let written = entry.node.text()?.trim();
+        check_amount(&entry.key, written).map_err(|why| entry.node.error(why))?;
+        amounts.insert(entry.key.clone(), written.into());
+    }
+    Ok(amounts)
+}
+
+fn read_toleration(node: &Node) -> Result<Toleration> {
+    let fields = Fields::checked(node, "a toleration");
+    Ok(Toleration {
+        key: fields.text("key")?,
+        operator: fields.text("operator")?,
+        value: fields.text("value")?,
+        effect: fields.text("effect")?,
     })
 }
 
@@ -132,13 +125,13 @@ fn read_volume(node: &Node) -> Result<Volume> {
                 .with_hint("write it as `datasets:/data` or `datasets:/data:ro`"));
         }
     };
-    check_volume(&volume)
-        .map(|()| volume)
-        .map_err(|why| node.error(why))
+    check_volume(&volume).map_err(|why| node.error(why))?;
+    Ok(volume)
 }
 
 fn check_volume(Volume { claim, path, .. }: &Volume) -> std::result::Result<(), String> {
-    names::kubernetes_object(claim).and(docker_args::check_path(path))?;
+    names::kubernetes_object(claim)?;
+    docker_args::check_path(path)?;
     let overlaps =
         |own: &&str| docker_args::is_within(own, path) || docker_args::is_within(path, own);
     match [pod::NODE_FOLDER, pod::SHARED_MOUNT]
@@ -163,22 +156,26 @@ fn check_amount(resource: &str, written: &str) -> std::result::Result<(), String
         GPU => (written.parse::<u32>().is_ok(), "`1`"),
         _ => (true, ""),
     };
-    is_valid
-        .then_some(())
-        .ok_or_else(|| format!("`{written}` is no amount of {resource}: write it as {example}"))
+    if !is_valid {
+        return Err(format!(
+            "`{written}` is no amount of {resource}: write it as {example}"
+        ));
+    }
+    Ok(())
 }
 
 pub(crate) fn check(spec: &KubernetesSpec) -> std::result::Result<(), String> {
     names::kubernetes_object(&spec.namespace)?;
     spec.volumes.iter().try_for_each(check_volume)?;
-    let mut amounts = spec
-        .instance_types
-        .values()
-        .flat_map(|it| it.requests.iter().chain(&it.limits));
-    amounts.try_for_each(|(resource, written)| check_amount(resource, written))?;
-    (spec.gang_timeout_seconds > 0)
-        .then_some(())
-        .ok_or("`gang_timeout` is in seconds, and at least 1".into())
+    for instance_type in spec.instance_types.values() {
+        for (resource, written) in instance_type.requests.iter().chain(&instance_type.limits) {
+            check_amount(resource, written)?;
+        }
+    }
+    if spec.gang_timeout_seconds == 0 {
+        return Err("`gang_timeout` is in seconds, and at least 1".into());
+    }
+    Ok(())
 }
 
 /// A job's instance type, with the job's own figures over it, and amounts as Kubernetes reads them.
@@ -193,50 +190,10 @@ pub fn instance_type_for(
     } else {
         &job.instance_type
     };
-    let defined = spec
-        .instance_types
-        .iter()
-        .find(|(other, _)| other.eq_ignore_ascii_case(name));
-    let mut chosen = match (defined, size.filter(|size| size.memory < u64::MAX)) {
-        (Some((_, defined)), _) => defined.clone(),
-        (None, Some(size)) => {
-            let (cpus, memory) = (
-                size.cpus * REQUESTED_PART,
-                (size.memory as f64 * REQUESTED_PART) as u64,
-            );
-            InstanceType {
-                requests: amounts(Capacity {
-                    cpus,
-                    memory,
-                    ..size
-                }),
-                limits: amounts(size),
-                ..<_>::default()
-            }
-        }
-        _ if name.eq_ignore_ascii_case(DEFAULT_INSTANCE_TYPE) => InstanceType {
-            requests: amounts(Capacity {
-                cpus: 0.5,
-                memory: 1 << 30,
-                gpus: 0,
-            }),
-            ..<_>::default()
-        },
-        _ => {
-            let known = spec
-                .instance_types
-                .keys()
-                .map(String::as_str)
-                .filter(|it| *it != DEFAULT_INSTANCE_TYPE);
-            return Err(format!(
-                "has no instance type {name}: {}",
-                suggest(name, known.chain([DEFAULT_INSTANCE_TYPE]))
-            ));
-        }
-    };
+    let mut chosen = find_instance_type(spec, name, size)?;
     for side in [&mut chosen.requests, &mut chosen.limits] {
         // A job file's `512m` is MiB, and to Kubernetes it would be half a byte.
-        side.extend(amounts(counted(side)));
+        side.extend(amounts(capacity_of(side)));
         side.extend(amounts(Capacity {
             cpus: job.cpus,
             memory: job.memory,
@@ -250,48 +207,90 @@ pub fn instance_type_for(
     Ok(chosen)
 }
 
-/// The CPUs that it is promised, the memory that it is held to, and its GPUs.
-pub fn share_of(instance_type: &InstanceType) -> Capacity {
-    let (requests, limits) = (
-        counted(&instance_type.requests),
-        counted(&instance_type.limits),
-    );
-    Capacity {
-        cpus: if requests.cpus > 0.0 {
-            requests.cpus
-        } else {
-            limits.cpus
-        },
-        ..limits
+/// One of the compute's own types, else a VM size, else the built-in default.
+fn find_instance_type(
+    spec: &KubernetesSpec,
+    name: &str,
+    size: Option<Capacity>,
+) -> std::result::Result<InstanceType, String> {
+    let defined = spec
+        .instance_types
+        .iter()
+        .find(|(other, _)| other.eq_ignore_ascii_case(name));
+    if let Some((_, defined)) = defined {
+        return Ok(defined.clone());
     }
+    if let Some(size) = size
+        && size.memory < u64::MAX
+    {
+        let requested = Capacity {
+            cpus: size.cpus * REQUESTED_PART,
+            memory: (size.memory as f64 * REQUESTED_PART) as u64,
+            ..size
+        };
+        return Ok(InstanceType {
+            requests: amounts(requested),
+            limits: amounts(size),
+            ..InstanceType::default()
+        });
+    }
+    if name.eq_ignore_ascii_case(DEFAULT_INSTANCE_TYPE) {
+        let requested = Capacity {
+            cpus: 0.5,
+            memory: 1 << 30,
+            gpus: 0,
+        };
+        return Ok(InstanceType {
+            requests: amounts(requested),
+            ..InstanceType::default()
+        });
+    }
+
+    let known = spec
+        .instance_types
+        .keys()
+        .map(String::as_str)
+        .filter(|known| *known != DEFAULT_INSTANCE_TYPE);
+    let hint = suggest(name, known.chain([DEFAULT_INSTANCE_TYPE]));
+    Err(format!("has no instance type {name}: {hint}"))
 }
 
-/// What is absent is 0.
-fn counted(side: &BTreeMap<String, String>) -> Capacity {
+/// The CPUs that a pod of this type is promised, the memory that it is limited to, and its GPUs.
+pub fn share_of(instance_type: &InstanceType) -> Capacity {
+    let requests = capacity_of(&instance_type.requests);
+    let limits = capacity_of(&instance_type.limits);
+    let cpus = if requests.cpus > 0.0 {
+        requests.cpus
+    } else {
+        limits.cpus
+    };
+    Capacity { cpus, ..limits }
+}
+
+/// An absent resource counts as 0.
+fn capacity_of(side: &BTreeMap<String, String>) -> Capacity {
+    let amount = |resource| side.get(resource).map(String::as_str);
     Capacity {
-        cpus: side
-            .get("cpu")
-            .and_then(|it| resources::parse_cpus(it))
-            .unwrap_or(0.0),
-        memory: side
-            .get("memory")
-            .and_then(|it| text::parse_bytes(it))
+        cpus: amount("cpu").and_then(resources::parse_cpus).unwrap_or(0.0),
+        memory: amount("memory").and_then(text::parse_bytes).unwrap_or(0),
+        gpus: amount(GPU)
+            .and_then(|count| count.parse().ok())
             .unwrap_or(0),
-        gpus: side.get(GPU).and_then(|it| it.parse().ok()).unwrap_or(0),
     }
 }
 
 fn amounts(Capacity { cpus, memory, gpus }: Capacity) -> BTreeMap<String, String> {
-    let amounts = [
-        (cpus > 0.0).then(|| ("cpu", format!("{:.0}m", cpus * 1000.0))),
-        (memory > 0).then(|| ("memory", format!("{}Mi", memory.div_ceil(1 << 20)))),
-        (gpus > 0).then(|| (GPU, gpus.to_string())),
-    ];
+    let mut amounts = BTreeMap::new();
+    if cpus > 0.0 {
+        amounts.insert("cpu".into(), format!("{:.0}m", cpus * 1000.0));
+    }
+    if memory > 0 {
+        amounts.insert("memory".into(), format!("{}Mi", memory.div_ceil(1 << 20)));
+    }
+    if gpus > 0 {
+        amounts.insert(GPU.into(), gpus.to_string());
+    }
     amounts
-        .into_iter()
-        .flatten()
-        .map(|(resource, amount)| (resource.into(), amount))
-        .collect()
 }
 
 #[cfg(test)]
@@ -305,28 +304,17 @@ mod tests {
                 .map(|(a, b)| (a.to_string(), b.to_string()))
                 .collect()
         };
-        let (requests, limits) = (
-            pairs(&[("cpu", "2"), (GPU, "1")]),
-            pairs(&[("memory", "512m"), ("rdma/hca", "1")]),
-        );
-        let instance_types = [(
-            "gpu".into(),
-            InstanceType {
-                requests,
-                limits,
-                ..<_>::default()
-            },
-        )]
-        .into();
+        let gpu_type = InstanceType {
+            requests: pairs(&[("cpu", "2"), (GPU, "1")]),
+            limits: pairs(&[("memory", "512m"), ("rdma/hca", "1")]),
+            ..InstanceType::default()
+        };
+        let spec = KubernetesSpec {
+            instance_types: [("gpu".into(), gpu_type)].into(),
+            ..KubernetesSpec::default()
+        };
         let size = crate::sizes::capacity(&job.instance_type);
-        let chosen = instance_type_for(
-            &KubernetesSpec {
-                instance_types,
-                ..<_>::default()
-            },
-            &job,
-            size,
-        )?;
+        let chosen = instance_type_for(&spec, &job, size)?;
         Ok(format!("{:?} {:?}", chosen.requests, chosen.limits).replace('"', ""))
     }
 

@@ -69,13 +69,13 @@ pub struct Document {
     pub restrictions: Vec<Restriction>,
     /// Other YAML files that were read for it.
     pub referenced_files: Vec<PathBuf>,
-    /// It names a registered component, and cannot be read to its end without it.
+    /// Set if the file names a registered component, which the caller must fetch before reading can finish.
     pub incomplete: Option<Box<Incomplete>>,
 }
 
 pub struct Incomplete {
     pub component: AssetRef,
-    place: diagnostic::Span,
+    span: diagnostic::Span,
     draft: Draft,
     kind: Kind,
     paths: Paths,
@@ -83,7 +83,7 @@ pub struct Incomplete {
 }
 
 impl Incomplete {
-    /// Reads the file again. It may then need another component.
+    /// Reads the file again with the fetched component. The result may be incomplete for lack of another.
     pub fn supply(mut self, component: ComponentSpec) -> Result<Document> {
         self.registered.add(self.component, component);
         self.draft.read(self.kind, self.paths, self.registered)
@@ -91,7 +91,7 @@ impl Incomplete {
 
     /// Blames the line that names the component.
     pub fn error(&self, message: &str, hint: &str) -> Diagnostic {
-        self.place.error(message).with_hint(hint)
+        self.span.error(message).with_hint(hint)
     }
 }
 
@@ -131,7 +131,8 @@ impl Draft {
     }
 
     pub fn from_reader(name: &str, from: impl std::io::Read) -> Result<Self> {
-        yaml::parse(&yaml::read_text(name, Path::new("."), Ok(from))?).map(Self)
+        let file = yaml::read_text(name, Path::new("."), Ok(from))?;
+        yaml::parse(&file).map(Self)
     }
 
     pub fn to_json(&self) -> serde_json::Value {
@@ -143,7 +144,7 @@ impl Draft {
         Self(Node::empty_mapping())
     }
 
-    /// Adds those of the other's top keys that it does not name. One that it sets to `null` is named.
+    /// Adds the top-level keys of `other` that this draft lacks. A key that is set to `null` counts as present.
     pub fn fill_in(&mut self, other: &Self) -> Result<()> {
         for entry in other.0.entries()? {
             if self.0.entries()?.iter().all(|own| own.key != entry.key) {
@@ -163,7 +164,7 @@ impl Draft {
         yaml::set_text(&mut self.0, flag, key, value)
     }
 
-    /// The same for one of the top level's `tags`, whose name may hold a dot.
+    /// Sets one of the top-level `tags`. Unlike a key's path, its name may hold a dot.
     pub fn set_tag(&mut self, name: &str, value: &str) -> Result<()> {
         yaml::set_tag(&mut self.0, name, value)
     }
@@ -177,7 +178,7 @@ impl Draft {
         self.read(kind, paths, Registered::default())
     }
 
-    /// As a conda file that came from another machine.
+    /// Reads the draft as a conda file that came from another machine.
     pub fn as_conda_file(&self) -> Result<CondaSpec> {
         self.0.entries()?;
         conda::read(&mut Reader::new(Paths::Refused), &self.0)
@@ -203,10 +204,10 @@ impl Draft {
         };
         let mut registered = std::mem::take(&mut reader.registered);
         let wanted = registered.wanted.take();
-        let incomplete = wanted.map(|(component, place)| {
+        let incomplete = wanted.map(|(component, span)| {
             Incomplete {
                 component,
-                place,
+                span,
                 draft: Self(root.clone()),
                 kind,
                 paths,

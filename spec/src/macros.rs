@@ -9,12 +9,12 @@ const TRIGGER_TIME: &str = "creation_context.trigger_time";
 pub(crate) const KNOWN: [&str; 2] = [NAME, TRIGGER_TIME];
 
 pub struct Values<'a> {
-    /// Of the top run.
+    /// The name of the top-level run.
     pub name: &'a str,
     pub trigger_time: &'a str,
 }
 
-/// Fills them in throughout the job, and returns whether there were any.
+/// Fills the macros in throughout the job, and returns whether there were any.
 pub fn fill(job: &mut JobSpec, values: &Values) -> bool {
     let mut filler = Filler {
         values,
@@ -26,37 +26,36 @@ pub fn fill(job: &mut JobSpec, values: &Values) -> bool {
             JobPart::PipelineInputs(inputs) => inputs,
             JobPart::Command { command, .. } => {
                 filler.fill(&mut command.command, &KNOWN);
-                command
-                    .environment_variables
-                    .values_mut()
-                    .for_each(|value| filler.fill(value, &KNOWN));
-                let conf = command
-                    .spark
-                    .iter_mut()
-                    .flat_map(|spark| spark.conf.values_mut());
-                conf.for_each(|value| filler.fill(value, &KNOWN));
+                for value in command.environment_variables.values_mut() {
+                    filler.fill(value, &KNOWN);
+                }
+                if let Some(spark) = &mut command.spark {
+                    for value in spark.conf.values_mut() {
+                        filler.fill(value, &KNOWN);
+                    }
+                }
                 &mut command.inputs
             }
         };
-        inputs
-            .values_mut()
-            .filter_map(text_of)
-            .for_each(|text| filler.fill(text, &KNOWN));
+        for text in inputs.values_mut().filter_map(text_of) {
+            filler.fill(text, &KNOWN);
+        }
     }
     filler.has_filled
 }
 
 /// For checking an output's path before there is a time.
 pub(crate) fn with_any_time(path: &str) -> String {
-    let mut path = path.to_owned();
-    Filler {
-        values: &Values {
-            name: "",
-            trigger_time: "time",
-        },
+    let values = Values {
+        name: "",
+        trigger_time: "time",
+    };
+    let mut filler = Filler {
+        values: &values,
         has_filled: false,
-    }
-    .fill(&mut path, &[TRIGGER_TIME]);
+    };
+    let mut path = path.to_owned();
+    filler.fill(&mut path, &[TRIGGER_TIME]);
     path
 }
 
@@ -89,7 +88,7 @@ impl Filler<'_> {
         *text = filled;
     }
 
-    /// What a job has beside its command and its inputs.
+    /// Fills in everything but the job's command and inputs.
     fn fill_job(&mut self, job: &mut JobSpec) {
         if let Some(Type::Parallel(parallel)) = &mut job.r#type {
             self.fill(&mut parallel.program_arguments, &KNOWN);

@@ -1,9 +1,9 @@
-//! What may be called what. Each check returns the rule that a name breaks.
+//! The rules for names. Each check returns the rule that a name breaks.
 
 pub type Rule = fn(&str) -> Result<(), String>;
 
-fn require(holds: bool, name: &str, what: &str, rule: &str) -> Result<(), String> {
-    if holds {
+fn require(is_valid: bool, name: &str, what: &str, rule: &str) -> Result<(), String> {
+    if is_valid {
         Ok(())
     } else {
         Err(format!(
@@ -21,7 +21,7 @@ fn made_of(name: &str, max: usize, first: fn(&char) -> bool, punctuation: &str) 
             .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }
 
-/// It is also the MLflow run id, so it follows MLflow's pattern.
+/// A job's name is also its MLflow run id, so it follows MLflow's pattern.
 pub fn run(name: &str) -> Result<(), String> {
     let rule = "up to 255 letters, digits, `-` and `_`, starting with a letter or digit";
     require(
@@ -43,12 +43,12 @@ pub fn asset(name: &str) -> Result<(), String> {
 }
 
 pub fn version(version: &str) -> Result<(), String> {
-    let holds = (1..=100).contains(&version.len())
+    let is_valid = (1..=100).contains(&version.len())
         && version
             .chars()
             .all(|c| c.is_ascii_graphic() && !":@/".contains(c));
     require(
-        holds,
+        is_valid,
         version,
         "a version",
         "up to 100 ASCII characters, with no space, `:`, `@` or `/`",
@@ -56,10 +56,10 @@ pub fn version(version: &str) -> Result<(), String> {
 }
 
 pub fn label(label: &str) -> Result<(), String> {
-    let holds = made_of(label, 255, char::is_ascii_alphanumeric, "-_.")
+    let is_valid = made_of(label, 255, char::is_ascii_alphanumeric, "-_.")
         && !label.eq_ignore_ascii_case("latest");
     require(
-        holds,
+        is_valid,
         label,
         "a label",
         "up to 255 letters, digits, `-`, `_` and `.`, and not the word `latest`",
@@ -106,7 +106,7 @@ pub fn node(name: &str) -> Result<(), String> {
     )
 }
 
-/// It becomes a folder's name and part of a variable's.
+/// An input's or output's name, which becomes a folder's name and part of a variable's.
 pub fn port(name: &str) -> Result<(), String> {
     let rule = "up to 200 letters, digits and `_`, not starting with a digit";
     require(
@@ -117,7 +117,7 @@ pub fn port(name: &str) -> Result<(), String> {
     )
 }
 
-/// A pipeline's, a step's or a component's, where dots name groups.
+/// An input or output of a pipeline, a step or a component, where dots name groups.
 pub fn pipeline_port(name: &str) -> Result<(), String> {
     let rule = "up to 200 letters, digits, `_` and `.`, not starting with a digit";
     require(
@@ -129,9 +129,9 @@ pub fn pipeline_port(name: &str) -> Result<(), String> {
 }
 
 pub(crate) fn step(name: &str) -> Result<(), String> {
-    let holds = made_of(name, 255, |c| !c.is_ascii_digit(), "_") && name == name.to_lowercase();
+    let is_valid = made_of(name, 255, |c| !c.is_ascii_digit(), "_") && name == name.to_lowercase();
     require(
-        holds,
+        is_valid,
         name,
         "a step's name",
         "small letters, digits and `_`, not starting with a digit",
@@ -139,9 +139,10 @@ pub(crate) fn step(name: &str) -> Result<(), String> {
 }
 
 pub fn component(name: &str) -> Result<(), String> {
-    let holds = made_of(name, 255, char::is_ascii_alphabetic, "_") && name == name.to_lowercase();
+    let is_valid =
+        made_of(name, 255, char::is_ascii_alphabetic, "_") && name == name.to_lowercase();
     require(
-        holds,
+        is_valid,
         name,
         "a component's name",
         "small letters, digits and `_`, starting with a letter",
@@ -149,9 +150,9 @@ pub fn component(name: &str) -> Result<(), String> {
 }
 
 pub fn endpoint(name: &str) -> Result<(), String> {
-    let holds = made_of(name, 255, char::is_ascii_alphabetic, "-") && !name.ends_with('-');
+    let is_valid = made_of(name, 255, char::is_ascii_alphabetic, "-") && !name.ends_with('-');
     require(
-        holds,
+        is_valid,
         name,
         "the name of an endpoint or a deployment",
         "letters, digits and `-`, starting with a letter",
@@ -167,7 +168,7 @@ pub fn variable(name: &str) -> Result<(), String> {
     )
 }
 
-/// A build gets it as a variable.
+/// A build gets the secret as a variable of this name.
 pub fn secret(name: &str) -> Result<(), String> {
     shell_name(name, "a secret's name")
 }
@@ -177,9 +178,9 @@ pub(crate) fn cache(name: &str) -> Result<(), String> {
 }
 
 fn shell_name(name: &str, what: &str) -> Result<(), String> {
-    let holds = made_of(name, 100, |c| !c.is_ascii_digit(), "_");
+    let is_valid = made_of(name, 100, |c| !c.is_ascii_digit(), "_");
     require(
-        holds,
+        is_valid,
         name,
         what,
         "up to 100 letters, digits and `_`, not starting with a digit",
@@ -196,11 +197,11 @@ pub fn user(name: &str) -> Result<(), String> {
     )
 }
 
-/// It must not pass for an option of `ssh`, nor carry anything into a `ProxyCommand`.
+/// The address must not pass for an option of `ssh`, nor carry anything into a `ProxyCommand`.
 pub fn ssh_destination(name: &str) -> Result<(), String> {
-    let holds = made_of(name, 300, |c| *c != '-', "-_.@:") && !name.contains("@-");
+    let is_valid = made_of(name, 300, |c| *c != '-', "-_.@:") && !name.contains("@-");
     require(
-        holds,
+        is_valid,
         name,
         "a machine's address",
         "`host` or `user@host`, as for ssh",
@@ -209,23 +210,23 @@ pub fn ssh_destination(name: &str) -> Result<(), String> {
 
 /// A namespace, a claim or a secret.
 pub(crate) fn kubernetes_object(name: &str) -> Result<(), String> {
-    let holds =
+    let is_valid =
         made_of(name, 253, char::is_ascii_alphanumeric, "-.") && name == name.to_lowercase();
     require(
-        holds,
+        is_valid,
         name,
         "a name in Kubernetes",
         "small letters, digits, `-` and `.`, starting with a letter or digit",
     )
 }
 
-/// It goes into the path of requests to the engine.
+/// The name goes into the path of requests to Docker.
 pub fn image(name: &str) -> Result<(), String> {
-    let holds = made_of(name, 512, char::is_ascii_alphanumeric, "-_./:@")
+    let is_valid = made_of(name, 512, char::is_ascii_alphanumeric, "-_./:@")
         && !name.contains("..")
         && !name.contains("//");
     require(
-        holds,
+        is_valid,
         name,
         "an image's name",
         "the form `registry/name:tag`, with no `https://`",

@@ -57,10 +57,11 @@ impl Reader {
                 .collect();
             let mut seen = HashSet::new();
             keys.retain(|key| seen.insert(key.clone()));
-            self.warnings.push(first.error(format!(
+            let message = format!(
                 "ignored, as meaningful only inside Azure: {}",
                 keys.join(", ")
-            )));
+            );
+            self.warnings.push(first.error(message));
         }
         let Self {
             mut warnings,
@@ -88,12 +89,9 @@ impl Reader {
         self.warnings.push(warning);
     }
 
-    pub fn unsupported(&mut self, place: &Span, what: &str, hint: &str) {
-        self.unsupported.push(
-            place
-                .error(format!("{what} is not supported yet"))
-                .with_hint(hint),
-        );
+    pub fn unsupported(&mut self, span: &Span, what: &str, hint: &str) {
+        let error = span.error(format!("{what} is not supported yet"));
+        self.unsupported.push(error.with_hint(hint));
     }
 
     /// For what Azure's loader accepts and its service would refuse.
@@ -101,17 +99,21 @@ impl Reader {
         self.unsupported.push(error);
     }
 
-    /// Reads on only if nothing has been refused so far. What goes wrong from here on, Azure's loader would not see.
+    /// Runs `read` only if nothing has been refused so far. Azure's loader would not see its errors, so they are
+    /// refused at submit and leave the file valid.
     pub fn unless_refused<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         if !self.unsupported.is_empty() {
             return None;
         }
-        read(self)
-            .map_err(|error| {
-                self.unsupported
-                    .extend(self.registered.wanted.is_none().then_some(error))
-            })
-            .ok()
+        match read(self) {
+            Ok(value) => Some(value),
+            // Reading stopped for a component that the caller has yet to fetch.
+            Err(_) if self.registered.wanted.is_some() => None,
+            Err(error) => {
+                self.unsupported.push(error);
+                None
+            }
+        }
     }
 
     /// Errors count, but what would only be refused at submit is forgotten.
@@ -131,9 +133,9 @@ impl Reader {
         name.into()
     }
 
-    /// It comes first, since no other change would help.
-    pub fn unsupported_as_a_whole(&mut self, place: &Span, what: &str, hint: &str) {
-        self.unsupported(place, what, hint);
+    /// This refusal is listed first, since no other change would help.
+    pub fn unsupported_as_a_whole(&mut self, span: &Span, what: &str, hint: &str) {
+        self.unsupported(span, what, hint);
         self.unsupported.rotate_right(1);
     }
 
@@ -169,7 +171,7 @@ impl Reader {
 
     pub fn azure_only(&mut self, entry: &Entry) {
         self.azure_only
-            .push((entry.key.clone(), entry.place.clone()));
+            .push((entry.key.clone(), entry.span.clone()));
     }
 
     /// Parses the YAML file that `node` names.
@@ -180,8 +182,8 @@ impl Reader {
             ));
             return Err(error.with_hint("split the pipeline"));
         }
-        let path = self.resolve(&node.place, node.text()?.trim())?;
-        require_existing(&node.place, &path)?;
+        let path = self.resolve(&node.span, node.text()?.trim())?;
+        require_existing(&node.span, &path)?;
         let root = yaml::parse_file(&path)?;
         slips::check_repeated_keys(self, &root)?;
         self.referenced_files.push(path);
@@ -189,51 +191,47 @@ impl Reader {
     }
 
     /// A file or folder to upload, as `written` at `place`.
-    pub fn local_content(&self, place: &Span, written: &str) -> Result<(Content, PathBuf)> {
+    pub fn local_content(&self, span: &Span, written: &str) -> Result<(Content, PathBuf)> {
         if written.trim().is_empty() {
-            return Err(place
+            return Err(span
                 .error("the path is empty")
                 .with_hint("`.` is the folder of this file"));
         }
-        let path = self.resolve(place, written)?;
+        let path = self.resolve(span, written)?;
         if self.paths == Paths::MustExist {
-            require_existing(place, &path)?;
+            require_existing(span, &path)?;
         }
         let text = path.to_str().ok_or_else(|| {
-            place
-                .error("the path is not UTF-8")
+            span.error("the path is not UTF-8")
                 .with_hint("rename the folder")
         })?;
-        Ok((
-            Content {
-                location: Some(Location::LocalPath(text.into())),
-            },
-            path,
-        ))
+        let content = Content {
+            location: Some(Location::LocalPath(text.into())),
+        };
+        Ok((content, path))
     }
 
-    pub fn resolve(&self, place: &Span, written: &str) -> Result<PathBuf> {
+    pub fn resolve(&self, span: &Span, written: &str) -> Result<PathBuf> {
         if self.paths == Paths::Refused {
-            let hint = "register it, and name it as in `azureml:NAME:1`, or submit the file with `runyard job create`";
-            return Err(place
-                .error(format!(
-                    "`{written}` is a local file, which cannot be reached from here"
-                ))
-                .with_hint(hint));
+            let error = span.error(format!(
+                "`{written}` is a local file, which cannot be reached from here"
+            ));
+            return Err(error.with_hint(
+                "register it, and name it as in `azureml:NAME:1`, or submit the file with `runyard job create`",
+            ));
         }
-        Ok(resolve(place, written))
+        Ok(resolve(span, written))
     }
 }
 
-/// Relative to the file that holds it. Backslashes are separators, unless a file really has them in its name.
-pub(crate) fn resolve(place: &Span, written: &str) -> PathBuf {
+/// Resolves a path against the folder of the file that holds it. Backslashes are separators, unless a file really has them in its name.
+pub(crate) fn resolve(span: &Span, written: &str) -> PathBuf {
     let written = written
         .strip_prefix("file://")
         .or(written.strip_prefix("file:"))
         .unwrap_or(written);
     let join = |relative: &str| {
-        place
-            .source
+        span.source
             .folder
             .join(relative)
             .components()
@@ -247,7 +245,7 @@ pub(crate) fn resolve(place: &Span, written: &str) -> PathBuf {
     }
 }
 
-fn require_existing(place: &Span, path: &Path) -> Result<()> {
+fn require_existing(span: &Span, path: &Path) -> Result<()> {
     let Err(error) = path.metadata() else {
         return Ok(());
     };
@@ -255,7 +253,7 @@ fn require_existing(place: &Span, path: &Path) -> Result<()> {
         std::io::ErrorKind::NotFound => format!("{} does not exist", path.display()),
         _ => format!("cannot read {}: {error}", path.display()),
     };
-    Err(place
+    Err(span
         .error(message)
         .with_hint("a path is relative to the file that holds it"))
 }

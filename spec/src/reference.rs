@@ -20,30 +20,24 @@ pub(crate) fn read<'a>(reader: &mut Reader, node: &'a Node, hint: &str) -> Resul
     }
     let text = node.text()?.trim();
     let mut remote = |what: &str| {
-        reader.unsupported(&node.place, what, hint);
+        reader.unsupported(&node.span, what, hint);
         Ok(Reference::Remote)
     };
     let Some(asset) = text.strip_prefix("azureml:") else {
-        // The rest of a URL may hold a token.
-        return scheme(text).map_or(Ok(Reference::Local(text)), |scheme| {
-            remote(&format!("a `{scheme}:` location"))
-        });
+        return match scheme(text) {
+            // Only the scheme is shown, since the rest of a URL may hold a token.
+            Some(scheme) => remote(&format!("a `{scheme}:` location")),
+            None => Ok(Reference::Local(text)),
+        };
     };
+
     let parts: Vec<_> = asset.split('/').filter(|part| !part.is_empty()).collect();
+    let is_asset_kind =
+        |kind: &str| matches!(kind, "data" | "models" | "environments" | "components");
     let asset = match uri::within_workspace(&parts) {
         _ if !asset.starts_with('/') => asset.into(),
-        [
-            "data" | "models" | "environments" | "components",
-            name,
-            "versions",
-            version,
-        ] => format!("{name}:{version}"),
-        [
-            "data" | "models" | "environments" | "components",
-            name,
-            "labels",
-            label,
-        ] => format!("{name}@{label}"),
+        [kind, name, "versions", version] if is_asset_kind(kind) => format!("{name}:{version}"),
+        [kind, name, "labels", label] if is_asset_kind(kind) => format!("{name}@{label}"),
         ["registries", ..] => return remote(&format!("`{text}`, of one of Azure's registries,")),
         _ => return remote(&format!("`{}`", text::without_secrets(text))),
     };
@@ -70,16 +64,14 @@ pub(crate) fn read_data<'a>(reader: &mut Reader, node: &'a Node) -> Result<Refer
             "download it, and register it with `runyard data create` or `runyard model create`",
         );
     }
-    Ok(uri::parse(text).map_or_else(
-        |why| {
-            reader.refuse_at_submit(node.error(why));
-            Reference::Remote
-        },
-        |_| Reference::Uri(text),
-    ))
+    if let Err(why) = uri::parse(text) {
+        reader.refuse_at_submit(node.error(why));
+        return Ok(Reference::Remote);
+    }
+    Ok(Reference::Uri(text))
 }
 
-/// A Windows drive's letter is none.
+/// A Windows drive letter is not a scheme.
 fn scheme(text: &str) -> Option<&str> {
     let (scheme, _) = text.split_once(":/")?;
     (scheme.len() > 1 && scheme != "file" && !scheme.contains('/')).then_some(scheme)
@@ -88,7 +80,6 @@ fn scheme(text: &str) -> Option<&str> {
 /// A scalar that must follow a naming rule.
 pub(crate) fn name(node: &Node, rule: names::Rule) -> Result<String> {
     let text = node.text()?.trim();
-    rule(text)
-        .map(|()| text.into())
-        .map_err(|rule| node.error(rule))
+    rule(text).map_err(|rule| node.error(rule))?;
+    Ok(text.into())
 }

@@ -15,7 +15,7 @@ const MAX_LINES: usize = 20_000;
 pub(crate) fn add_line(
     reader: &mut Reader,
     conda: &mut CondaSpec,
-    place: &Span,
+    span: &Span,
     line: &str,
     depth: usize,
 ) -> Result<()> {
@@ -26,12 +26,12 @@ pub(crate) fn add_line(
     let line = words.join(" ");
     let local = |short, long| option_value(&line, short, long).filter(|value| !is_url(value));
     if let Some(file) = local("-r", "--requirement") {
-        return include(reader, conda, place, file, depth);
+        return include(reader, conda, span, file, depth);
     }
     let line = if let Some(file) = local("-c", "--constraint") {
-        format!("-c {}", attach(reader, conda, place, file)?)
+        format!("-c {}", attach(reader, conda, span, file)?)
     } else if let Some(folder) = local("-f", "--find-links") {
-        format!("-f {}", attach(reader, conda, place, folder)?)
+        format!("-f {}", attach(reader, conda, span, folder)?)
     } else {
         // The source is not there when the job runs, so an editable install becomes an ordinary one.
         let requirement = option_value(&line, "-e", "--editable").unwrap_or(&line);
@@ -41,7 +41,7 @@ pub(crate) fn add_line(
         if !is_url(requirement) && (is_path || requirement != line) {
             let (path, extras) =
                 requirement.split_at(requirement.find('[').unwrap_or(requirement.len()));
-            attach(reader, conda, place, path)? + extras
+            attach(reader, conda, span, path)? + extras
         } else {
             requirement.into()
         }
@@ -69,47 +69,45 @@ fn is_url(text: &str) -> bool {
 fn include(
     reader: &mut Reader,
     conda: &mut CondaSpec,
-    place: &Span,
+    span: &Span,
     written: &str,
     depth: usize,
 ) -> Result<()> {
     if depth == MAX_INCLUDE_DEPTH || conda.pip.len() > MAX_LINES {
-        return Err(place
+        return Err(span
             .error("requirement files include each other without end")
             .with_hint("remove one `-r` line"));
     }
-    if reader.paths == Paths::Unchecked && !reader.resolve(place, written)?.exists() {
+    if reader.paths == Paths::Unchecked && !reader.resolve(span, written)?.exists() {
         conda.pip.push(format!("-r {written}"));
         return Ok(());
     }
-    let (_, path) = reader.local_content(place, written)?;
+    let (_, path) = reader.local_content(span, written)?;
     let file = read_source(&path)?;
     let mut logical = String::new();
     for (index, line) in file.source.text.lines().chain([""]).enumerate() {
         match line.strip_suffix('\\') {
             Some(start) => logical += start,
-            None => add_line(
-                reader,
-                conda,
-                &file.at_line(index + 1),
-                &(std::mem::take(&mut logical) + line),
-                depth + 1,
-            )?,
+            None => {
+                logical += line;
+                add_line(reader, conda, &file.at_line(index + 1), &logical, depth + 1)?;
+                logical.clear();
+            }
         }
     }
     Ok(())
 }
 
 /// Makes a file or folder travel with the environment. Returns its path within the build.
-fn attach(reader: &Reader, conda: &mut CondaSpec, place: &Span, written: &str) -> Result<String> {
-    let (content, path) = reader.local_content(place, written)?;
+fn attach(reader: &Reader, conda: &mut CondaSpec, span: &Span, written: &str) -> Result<String> {
+    let (content, path) = reader.local_content(span, written)?;
     let folder = format!(
         "local/{:.12}",
         runyard_proto::blob::hash(written.as_bytes())
     );
-    let within = match path.file_name().filter(|_| path.is_file()) {
-        Some(name) => format!("./{folder}/{}", name.to_string_lossy()),
-        None => format!("./{folder}"),
+    let within = match path.file_name() {
+        Some(name) if path.is_file() => format!("./{folder}/{}", name.to_string_lossy()),
+        _ => format!("./{folder}"),
     };
     conda.local_files.insert(folder, content);
     Ok(within)

@@ -22,7 +22,7 @@ pub(crate) fn read(reader: &mut Reader, node: &Node, serverless: bool) -> Result
         .read("docker_args", |node| read_docker_args(reader, node))?
         .unwrap_or_default();
     Ok(JobResources {
-        docker: Some(docker).filter(|options| *options != DockerOptions::default()),
+        docker: (docker != DockerOptions::default()).then_some(docker),
         cpus: fields.read("cpu", read_cpus)?.unwrap_or(0.0),
         memory: fields
             .read("memory", |node| read_bytes(node, check::MIN_MEMORY))?
@@ -54,11 +54,11 @@ pub(crate) fn read_type(reader: &mut Reader, node: &Node, serverless: bool) -> R
     }
 }
 
-/// Of a step, a trial or a deployment, where a binding can stand for any value.
+/// Checks the `resources` of a step, a trial or a deployment, where a binding can stand for any value.
 pub(crate) fn check(reader: &mut Reader, node: &Node) -> Result<()> {
     let is_used = |name: &str| {
-        JOB_RESOURCES.keys().any(|(key, _, shape)| {
-            key == name && !matches!(shape, Shape::AzureOnly | Shape::Unsupported)
+        JOB_RESOURCES.keys().any(|key| {
+            key.name == name && !matches!(key.shape, Shape::AzureOnly | Shape::Unsupported)
         })
     };
     let known = node
@@ -67,30 +67,34 @@ pub(crate) fn check(reader: &mut Reader, node: &Node) -> Result<()> {
         .filter(|entry| !reader.is_binding(&entry.node) || !is_used(&entry.key));
     let known = Node {
         value: Value::Mapping(known.cloned().collect()),
-        place: node.place.clone(),
+        span: node.span.clone(),
     };
-    // Whether it can have several nodes depends on its type.
-    known
-        .get("instance_count")
-        .map(Node::whole_number::<u32>)
-        .transpose()?;
-    read(reader, &known.without(&["instance_count"]), false).map(drop)
+    // Whether the owner can have several nodes depends on its type.
+    if let Some(count) = known.get("instance_count") {
+        count.whole_number::<u32>()?;
+    }
+    read(reader, &known.without(&["instance_count"]), false)?;
+    Ok(())
 }
 
 /// A line, or a list of lines. Azure's loader does not look inside.
 fn read_docker_args(reader: &mut Reader, node: &Node) -> Result<(DockerOptions, Option<u64>)> {
     let lines = node
-        .items()
-        .unwrap_or(std::slice::from_ref(node))
+        .one_or_more()
         .iter()
         .map(Node::text)
         .collect::<Result<Vec<_>>>()?;
-    let words = shlex::split(&lines.join(" "))
-        .ok_or("`docker_args` has a quote that is never closed".into());
-    Ok(words.and_then(docker_args::parse).unwrap_or_else(|why| {
-        reader.refuse_at_submit(node.error(why));
-        Default::default()
-    }))
+    let parsed = match shlex::split(&lines.join(" ")) {
+        Some(words) => docker_args::parse(words),
+        None => Err("`docker_args` has a quote that is never closed".into()),
+    };
+    match parsed {
+        Ok(parsed) => Ok(parsed),
+        Err(why) => {
+            reader.refuse_at_submit(node.error(why));
+            Ok((DockerOptions::default(), None))
+        }
+    }
 }
 
 fn read_node_count(node: &Node) -> Result<u32> {
@@ -102,7 +106,7 @@ fn read_node_count(node: &Node) -> Result<u32> {
     }
 }
 
-/// How many, and the thousandths of the one if it is shared.
+/// Returns the number of GPUs and, for a fraction of one, its thousandths.
 fn read_gpus(node: &Node) -> Result<(u32, u32)> {
     match node.text()?.trim().parse::<f64>() {
         Ok(part @ 0.001..1.0) => Ok((1, (part * 1000.0 + 1e-6) as u32)),
@@ -118,8 +122,8 @@ pub(crate) fn parse_cpus(text: &str) -> Option<f64> {
     let (number, scale) = text
         .strip_suffix('m')
         .map_or((text, 1.0), |millis| (millis, 1000.0));
-    let cpus = number.parse::<f64>().ok().map(|number| number / scale);
-    cpus.filter(|cpus| cpus.is_finite() && *cpus >= check::MIN_CPUS)
+    let cpus = number.parse::<f64>().ok()? / scale;
+    (cpus.is_finite() && cpus >= check::MIN_CPUS).then_some(cpus)
 }
 
 fn read_cpus(node: &Node) -> Result<f64> {
@@ -129,9 +133,9 @@ fn read_cpus(node: &Node) -> Result<f64> {
     })
 }
 
-fn read_bytes(node: &Node, least: u64) -> Result<u64> {
-    let expected = || format!("a size of at least {}", runyard_proto::text::bytes(least));
-    let bytes = runyard_proto::text::parse_bytes(node.text()?).filter(|bytes| *bytes >= least);
+fn read_bytes(node: &Node, min: u64) -> Result<u64> {
+    let expected = || format!("a size of at least {}", runyard_proto::text::bytes(min));
+    let bytes = runyard_proto::text::parse_bytes(node.text()?).filter(|bytes| *bytes >= min);
     bytes.ok_or_else(|| {
         node.mismatch(&expected())
             .with_hint("give a unit, as in `512m`, `4Gi` or `4GB`")

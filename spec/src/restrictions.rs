@@ -29,37 +29,44 @@ pub struct Restriction {
 
 impl Restriction {
     pub(crate) fn of(entry: &Entry) -> Option<Self> {
-        let Entry { key, node, place } = entry;
+        let Entry { key, node, span } = entry;
         let restricts = match key.as_str() {
-            "public_network_access" | "egress_public_network_access" => !says(node, "enabled"),
-            "enable_node_public_ip" | "enable_root_access" => !is(node, true),
+            "public_network_access" | "egress_public_network_access" => !is_text(node, "enabled"),
+            "enable_node_public_ip" | "enable_root_access" => !is_boolean(node, true),
             "enable_data_isolation" | "hbi_workspace" | "private_network_connection" => {
-                !is(node, false)
+                !is_boolean(node, false)
             }
             "managed_network" => node
                 .get("isolation_mode")
-                .is_some_and(|mode| !says(mode, "disabled")),
+                .is_some_and(|mode| !is_text(mode, "disabled")),
             "network_acls" => !node
                 .get("default_action")
-                .is_some_and(|action| says(action, "allow")),
+                .is_some_and(|action| is_text(action, "allow")),
             other => RESTRICTING_KEYS.contains(&other),
         };
-        let refusal = place.error(format!("`{key}` asks for less access than Runyard can enforce")).with_hint(
+        if !restricts || node.is_null() {
+            return None;
+        }
+
+        let error = span.error(format!(
+            "`{key}` asks for less access than Runyard can enforce"
+        ));
+        let refusal = error.with_hint(
             "remove the key, or, once your own network or disks see to it, have an admin add it to `waived_keys` in the \
              scheduler's config.toml and restart it",
         );
-        (restricts && !node.is_null()).then(|| Self {
+        Some(Self {
             key: key.clone(),
             refusal,
         })
     }
 }
 
-fn says(node: &Node, word: &str) -> bool {
+fn is_text(node: &Node, word: &str) -> bool {
     node.text()
         .is_ok_and(|text| word.eq_ignore_ascii_case(text.trim()))
 }
 
-fn is(node: &Node, value: bool) -> bool {
+fn is_boolean(node: &Node, value: bool) -> bool {
     node.boolean().is_ok_and(|given| given == value)
 }

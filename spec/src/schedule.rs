@@ -28,11 +28,10 @@ const WEEK_DAYS: [&str; 7] = [
 pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
     let fields = Fields::checked(root, "a schedule");
     let created = fields.require("create_job", "./job.yml")?;
-    let (named, changes) = created
-        .get("job")
-        .map_or((created, created.only(&[])), |job| {
-            (job, created.without(&["job"]))
-        });
+    let (named, changes) = match created.get("job") {
+        Some(job) => (job, created.without(&["job"])),
+        None => (created, created.only(&[])),
+    };
     let mut schedule = Schedule {
         name: fields.text("name")?.trim().into(),
         display_name: fields.text("display_name")?,
@@ -44,30 +43,27 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
         disabled: fields.read("is_enabled", Node::boolean)? == Some(false),
         ..Schedule::default()
     };
-    let job = match named.is_mapping() {
-        true => named.clone(),
-        false if let Some(run) = run_named(named) => {
-            if let Some(change) = changes.entries()?.iter().find(|entry| entry.key != "type") {
-                return Err(change
-                    .place
-                    .error("an earlier run's job cannot be changed")
-                    .with_hint("name its file under `job`"));
-            }
-            return Ok(Schedule {
-                job_of_run: run.into(),
-                ..schedule
-            });
+
+    if let Some(run) = run_named(named) {
+        if let Some(change) = changes.entries()?.iter().find(|entry| entry.key != "type") {
+            return Err(change
+                .span
+                .error("an earlier run's job cannot be changed")
+                .with_hint("name its file under `job`"));
         }
-        false if let Reference::Local(_) = reference::read(reader, named, "")? => {
-            reader.referenced_file(named)?
-        }
-        false => return Err(named.error("this job cannot be read")),
+        schedule.job_of_run = run.into();
+        return Ok(schedule);
+    }
+
+    let job = if named.is_mapping() {
+        named.clone()
+    } else if let Reference::Local(_) = reference::read(reader, named, "")? {
+        reader.referenced_file(named)?
+    } else {
+        return Err(named.error("this job cannot be read"));
     };
     let changed = job.overlaid(&changes);
-    let own_inputs = job
-        .get("inputs")
-        .and_then(|inputs| inputs.entries().ok())
-        .unwrap_or_default();
+    let own_inputs = job.entries_of("inputs").unwrap_or_default();
     slips::check_added_ports(reader, &changed, "input", |input| {
         own_inputs.iter().all(|own| own.key != input.key)
     });
@@ -78,7 +74,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
     Ok(schedule)
 }
 
-/// As `azureml:NAME`, or by Azure's long id.
+/// The earlier run that the node names, as `azureml:NAME` or by Azure's long id.
 pub(crate) fn run_named(node: &Node) -> Option<&str> {
     node.text().ok()?.trim().strip_prefix("azureml:")
 }
@@ -95,25 +91,23 @@ pub(crate) fn read_trigger(node: &Node) -> Result<Trigger> {
         end_time: fields.text("end_time")?,
         time_zone: fields.text("time_zone")?,
     };
-    Times::new(&trigger, 0)
-        .map(|_| trigger)
-        .map_err(|(key, why)| node.get(key).unwrap_or(node).error(why))
+    Times::new(&trigger, 0).map_err(|(key, why)| node.get(key).unwrap_or(node).error(why))?;
+    Ok(trigger)
 }
 
 fn read_recurrence(node: &Node, frequency: &Node) -> Result<Recurrence> {
     let listed = |key, read: fn(&Node) -> Result<i32>| {
-        let given = node.get("schedule").and_then(|times| times.get(key));
+        let given = node.get_nested("schedule", key).map(Node::one_or_more);
         given
-            .map_or(&[][..], |given| {
-                given.items().unwrap_or(std::slice::from_ref(given))
-            })
+            .unwrap_or_default()
             .iter()
             .map(read)
             .collect::<Result<_>>()
     };
-    let week_day = |day: &Node| {
-        grammar::choose(day, WEEK_DAYS.into_iter())
-            .map(|day| 1 + WEEK_DAYS.iter().take_while(|it| **it != day).count() as i32)
+    let week_day = |node: &Node| {
+        let day = grammar::choose(node, WEEK_DAYS.into_iter())?;
+        let days_before = WEEK_DAYS.iter().take_while(|other| **other != day).count();
+        Ok(1 + days_before as i32)
     };
     let name = format!("FREQUENCY_{}", frequency.text()?.trim().to_uppercase());
     Ok(Recurrence {

@@ -4,22 +4,18 @@ use runyard_proto::{Distributed, Framework, Priority, QueueSettings};
 
 use crate::{diagnostic::Result, fields::Fields, reader::Reader, yaml::Node};
 
-/// Its keys have been checked.
+/// For a mapping that the grammar has accepted.
 pub(crate) fn read_distribution(reader: &mut Reader, node: &Node) -> Result<Distributed> {
     let fields = Fields::checked(node, "a distribution");
     let count = |key| Ok(fields.read(key, Node::whole_number)?.unwrap_or(0));
-    let framework = match fields.require("type", "pytorch")?.choice(&[
-        "pytorch",
-        "tensorflow",
-        "mpi",
-        "ray",
-    ])? {
+    let type_node = fields.require("type", "pytorch")?;
+    let framework = match type_node.choice(&["pytorch", "tensorflow", "mpi", "ray"])? {
         "pytorch" => Framework::Pytorch,
         "tensorflow" => Framework::Tensorflow,
         "mpi" => Framework::Mpi,
         _ => {
             let hint = "leave `distribution` out, and start Ray in the command by NODE_RANK and MASTER_ADDR";
-            reader.unsupported(&node.place, "a Ray distribution", hint);
+            reader.unsupported(&node.span, "a Ray distribution", hint);
             Framework::Unspecified
         }
     };

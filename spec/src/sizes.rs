@@ -51,10 +51,10 @@ pub fn capacity(size: &str) -> Option<Capacity> {
     let listed = LISTED
         .iter()
         .find(|listed| listed.name.eq_ignore_ascii_case(size));
-    listed.map_or_else(
-        || from_name(size.strip_prefix("standard_")?),
-        |listed| listed.capacity,
-    )
+    match listed {
+        Some(listed) => listed.capacity,
+        None => from_name(size.strip_prefix("standard_")?),
+    }
 }
 
 /// In newer sizes the number is the CPU count, and the family sets the memory for each CPU. In `E8-2s_v3`, only 2 of
@@ -73,11 +73,8 @@ fn from_name(size: &str) -> Option<Capacity> {
     };
     let (nominal, active) = counts.split_once('-').unwrap_or((counts, counts));
     let count = |text: &str| text.parse::<u32>().ok().filter(|count| *count > 0);
-    Some(figures(
-        count(active)?,
-        f64::from(count(nominal)?) * gib_per_cpu,
-        0,
-    ))
+    let gib = f64::from(count(nominal)?) * gib_per_cpu;
+    Some(figures(count(active)?, gib, 0))
 }
 
 #[cfg(test)]

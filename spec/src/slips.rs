@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use runyard_proto::{CommandJob, text};
 
 use crate::{
+    command,
     diagnostic::{Diagnostic, Result, nearest, suggest},
     macros,
     reader::Reader,
@@ -24,10 +25,12 @@ const WITHOUT_EFFECT: [&str; 6] = [
 
 const BINDINGS: [&str; 4] = ["parent.", "inputs.", "outputs.", "jobs."];
 
-/// For a key of `mapping` that is none of `known`. It is refused if it stands for one that matters.
+/// For a key of `mapping` that is none of `known`. The key is refused if it came from a flag or is a
+/// misspelling of a key that affects the result. Otherwise it gets a warning.
 pub(crate) fn note_unknown_key<'a>(
     reader: &mut Reader,
-    (mapping, entry): (&Node, &Entry),
+    mapping: &Node,
+    entry: &Entry,
     known: impl IntoIterator<Item = &'a str>,
     error: Diagnostic,
 ) {
@@ -46,22 +49,23 @@ pub(crate) fn check_repeated_keys(reader: &mut Reader, node: &Node) -> Result<()
     let entries = match &node.value {
         Value::Scalar(_) => return Ok(()),
         Value::List(items) => {
-            return items
-                .iter()
-                .try_for_each(|item| check_repeated_keys(reader, item));
+            for item in items {
+                check_repeated_keys(reader, item)?;
+            }
+            return Ok(());
         }
         Value::Mapping(entries) => entries,
     };
     let mut seen = HashMap::new();
     for entry in entries {
-        let Entry { key, place, node } = entry;
+        let Entry { key, span, node } = entry;
         if let Some(earlier) = seen.insert(key, entry) {
-            let repeated = format!("`{key}` is also on line {}", earlier.place.line);
-            if !earlier.node.says_the_same_as(node) && !WITHOUT_EFFECT.contains(&key.as_str()) {
-                let error = place.error(format!("{repeated}, with other content"));
+            let repeated = format!("`{key}` is also on line {}", earlier.span.line);
+            if !earlier.node.is_equivalent_to(node) && !WITHOUT_EFFECT.contains(&key.as_str()) {
+                let error = span.error(format!("{repeated}, with other content"));
                 return Err(error.with_hint("remove one, or merge the two"));
             }
-            reader.warn(place.error(format!("{repeated}; the one on line {} counts", place.line)));
+            reader.warn(span.error(format!("{repeated}; the one on line {} counts", span.line)));
         }
         check_repeated_keys(reader, node)?;
     }
@@ -78,47 +82,34 @@ pub(crate) fn check_added_ports(
     // A component says which it has, and AutoML has its own.
     let is_declared_elsewhere =
         job.get("component").is_some() || (kind == "output" && job.get("training_data").is_some());
-    let Some(ports) = job
-        .get(&format!("{kind}s"))
-        .filter(|_| !is_declared_elsewhere)
-    else {
+    if is_declared_elsewhere {
         return;
-    };
-    let (added, own): (Vec<_>, Vec<_>) = ports
-        .entries()
-        .unwrap_or_default()
-        .iter()
-        .partition(|it| is_added(it));
-    for Entry { key, place, .. } in added {
-        let names_it =
+    }
+    let ports = job.entries_of(&format!("{kind}s")).unwrap_or_default();
+    let (added, own): (Vec<_>, Vec<_>) = ports.iter().partition(|port| is_added(port));
+    for Entry { key, span, .. } in added {
+        let refers_to_port =
             |inside: &str| inside.trim_start_matches("parent.") == format!("{kind}s.{key}");
-        if !job.has_text(&|text| expressions(text).any(names_it)) {
-            let error = place.error(format!(
+        if !job.has_text(&|text| expressions(text).any(refers_to_port)) {
+            let error = span.error(format!(
                 "the job has no {kind} `{key}`, and does not use one"
             ));
-            reader.refuse_at_submit(
-                error.with_hint(suggest(key, own.iter().map(|port| port.key.as_str()))),
-            );
+            let hint = suggest(key, own.iter().map(|port| port.key.as_str()));
+            reader.refuse_at_submit(error.with_hint(hint));
         }
     }
 }
 
 /// Refuses a component's input that stands beside the step's `inputs`, so that its default would count.
 pub(crate) fn check_misplaced_inputs(reader: &mut Reader, step: &Node, component: &Node) {
-    let declared = component
-        .get("inputs")
-        .and_then(|inputs| inputs.entries().ok())
-        .unwrap_or_default();
-    let is_given = |name: &str| {
-        step.get("inputs")
-            .is_some_and(|inputs| inputs.get(name).is_some())
-    };
-    for Entry { key, place, .. } in step.entries().unwrap_or_default() {
+    let declared = component.entries_of("inputs").unwrap_or_default();
+    let is_given = |name: &str| step.get_nested("inputs", name).is_some();
+    for Entry { key, span, .. } in step.entries().unwrap_or_default() {
         if declared.iter().any(|input| input.key == *key)
             && !is_given(key)
-            && !crate::grammar::is_key_of_steps(key)
+            && !crate::grammar::is_step_key(key)
         {
-            let error = place.error(format!(
+            let error = span.error(format!(
                 "`{key}` is an input of the component, but is not under `inputs`"
             ));
             reader.refuse_at_submit(error.with_hint("indent it"));
@@ -128,11 +119,7 @@ pub(crate) fn check_misplaced_inputs(reader: &mut Reader, step: &Node, component
 
 /// Refuses an expression that nothing would fill in, in the inputs of a job, a step or a component as they are written.
 pub(crate) fn check_expressions(reader: &mut Reader, owner: &Node, is_step: bool) {
-    for Entry { node, .. } in owner
-        .get("inputs")
-        .and_then(|inputs| inputs.entries().ok())
-        .unwrap_or_default()
-    {
+    for Entry { node, .. } in owner.entries_of("inputs").unwrap_or_default() {
         let written = node.get("path").or(node.get("default")).unwrap_or(node);
         // Older files leave `parent.` out of a whole binding.
         let starts = if whole_expression(written).is_some() {
@@ -161,14 +148,7 @@ pub(crate) fn check_expressions(reader: &mut Reader, owner: &Node, is_step: bool
 /// Refuses `{{inputs.rate}}` and the like, which the script would get as text.
 pub(crate) fn check_broken_expressions(reader: &mut Reader, script: &Node, job: &CommandJob) {
     let squeezed = job.command.replace("${{", "\0").replace(' ', "");
-    let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
-    let searched = job
-        .search_space
-        .keys()
-        .map(|name| format!("search_space.{name}"));
-    let mut names = inputs
-        .chain(searched)
-        .chain(job.outputs.keys().map(|name| format!("outputs.{name}")));
+    let mut names = command::declared_names(job);
     if let Some(name) = names.find(|name| squeezed.contains(&format!("{{{name}}}"))) {
         let error = script.error(format!(
             "the command has `{name}` in braces, but not as an expression"

@@ -2,7 +2,7 @@
 
 use crate::yaml::Node;
 
-/// What is between the braces of each.
+/// The text between the braces of each expression.
 pub(crate) fn expressions(text: &str) -> impl Iterator<Item = &str> {
     text.split("${{")
         .skip(1)
@@ -20,7 +20,7 @@ pub(crate) fn whole_expression(node: &Node) -> Option<&str> {
     Some(inside.trim()).filter(|inside| !inside.contains("}}"))
 }
 
-/// Replaces each for which `replace` gives a text. One that is never closed comes to it as empty.
+/// Replaces each expression for which `replace` returns text. An unclosed expression is passed to `replace` as empty.
 pub(crate) fn replace_expressions<E>(
     text: &str,
     mut replace: impl FnMut(&str) -> Result<Option<String>, E>,
@@ -29,8 +29,16 @@ pub(crate) fn replace_expressions<E>(
     let mut replaced = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
         let (inside, rest) = piece.split_once("}}").unwrap_or_default();
-        replaced +=
-            &replace(inside.trim())?.map_or_else(|| format!("${{{{{piece}"), |new| new + rest);
+        match replace(inside.trim())? {
+            Some(value) => {
+                replaced += &value;
+                replaced += rest;
+            }
+            None => {
+                replaced += "${{";
+                replaced += piece;
+            }
+        }
     }
     Ok(replaced)
 }

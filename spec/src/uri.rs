@@ -43,45 +43,31 @@ pub fn parse(text: &str) -> Result<Uri, String> {
     let text = text.trim();
     let shown = || text::shorten(&text::without_secrets(text), 200).into_owned();
     let malformed = || format!("`{}` is not a location of data: {FORMS}", shown());
-    let (scheme, rest) = text
-        .split_once(":/")
-        .filter(|_| !text.contains(char::is_control))
-        .ok_or_else(malformed)?;
-    let (scheme, rest) = (scheme.to_lowercase(), rest.trim_start_matches('/'));
+    if text.contains(char::is_control) {
+        return Err(malformed());
+    }
+    let (scheme, rest) = text.split_once(":/").ok_or_else(malformed)?;
+    let scheme = scheme.to_lowercase();
+    let rest = rest.trim_start_matches('/');
     let parts: Vec<_> = rest.split('/').filter(|part| !part.is_empty()).collect();
-    let path = |parts: &[&str]| relative_path(&parts.join("/"));
-    let run = |name: &str, output: &str, parts: &[&str]| {
-        let output = if matches!(output, "artifacts" | "default") {
-            ""
-        } else {
-            output
-        };
-        names::run(name)?;
-        Some(output)
-            .filter(|output| !output.is_empty())
-            .map_or(Ok(()), names::port)?;
-        Ok(Uri::Run {
-            name: name.into(),
-            output: output.into(),
-            path: path(parts)?,
-        })
-    };
+
     match (scheme.as_str(), within_workspace(&parts)) {
         ("azureml", ["datastores", name, rest @ ..]) if matches!(rest, [] | ["paths", ..]) => {
             names::asset(name)?;
             Ok(Uri::Datastore {
                 name: (*name).into(),
-                path: path(rest.get(1..).unwrap_or_default())?,
+                path: relative_path(&rest.get(1..).unwrap_or_default().join("/"))?,
             })
         }
         ("azureml", ["jobs", name, "outputs", output, "paths", rest @ ..]) => {
-            run(name, output, rest)
+            run_uri(name, output, rest)
         }
-        ("azureml", ["jobs", name, "outputs", output, rest @ ..]) => run(name, output, rest),
-        ("runs", _) if let [name, rest @ ..] = &parts[..] => run(name, "", rest),
+        ("azureml", ["jobs", name, "outputs", output, rest @ ..]) => run_uri(name, output, rest),
+        ("runs", _) if let [name, rest @ ..] = &parts[..] => run_uri(name, "", rest),
         ("models", _) => match parts[..] {
             [id] if id.starts_with("m-") && !id.contains('@') => {
-                names::asset(id).map(|()| Uri::LoggedModel(id.into()))
+                names::asset(id)?;
+                Ok(Uri::LoggedModel(id.into()))
             }
             [labelled] if labelled.contains('@') => asset(labelled).map(Uri::Model),
             [name, "latest"] => asset(name).map(Uri::Model),
@@ -91,16 +77,33 @@ pub fn parse(text: &str) -> Result<Uri, String> {
         ("http" | "https", _) if !parts.is_empty() => Ok(Uri::Web(format!("{scheme}://{rest}"))),
         ("s3" | "s3a", _) if !parts.is_empty() => Ok(Uri::Bucket(format!("s3://{rest}"))),
         ("wasb" | "wasbs" | "abfs" | "abfss", _) => {
-            match parts.first().is_some_and(|host| host.contains('@')) {
-                true => Ok(Uri::Bucket(format!("{scheme}://{rest}"))),
-                false => Err(format!(
+            if !parts.first().is_some_and(|host| host.contains('@')) {
+                return Err(format!(
                     "`{}` names no container: write `{scheme}://CONTAINER@ACCOUNT.…/PATH`",
                     shown()
-                )),
+                ));
             }
+            Ok(Uri::Bucket(format!("{scheme}://{rest}")))
         }
         _ => Err(malformed()),
     }
+}
+
+fn run_uri(name: &str, output: &str, path: &[&str]) -> Result<Uri, String> {
+    let output = if matches!(output, "artifacts" | "default") {
+        ""
+    } else {
+        output
+    };
+    names::run(name)?;
+    if !output.is_empty() {
+        names::port(output)?;
+    }
+    Ok(Uri::Run {
+        name: name.into(),
+        output: output.into(),
+        path: relative_path(&path.join("/"))?,
+    })
 }
 
 /// The workspace that one of Azure's long forms names.
@@ -110,9 +113,9 @@ pub fn workspace_named(text: &str) -> Option<&str> {
         .strip_prefix('/')?
         .split('/')
         .filter(|part| !part.is_empty());
-    parts
-        .next()
-        .filter(|first| matches!(*first, "subscriptions" | "locations"))?;
+    if !matches!(parts.next(), Some("subscriptions" | "locations")) {
+        return None;
+    }
     parts
         .skip_while(|part| !part.eq_ignore_ascii_case("workspaces"))
         .nth(1)
@@ -120,14 +123,12 @@ pub fn workspace_named(text: &str) -> Option<&str> {
 
 /// Without the `subscriptions/…/workspaces/NAME` that Azure's long forms start with.
 pub(crate) fn within_workspace<'a>(parts: &'a [&'a str]) -> &'a [&'a str] {
-    let is_long = parts
-        .first()
-        .is_some_and(|first| matches!(*first, "subscriptions" | "locations"));
-    let workspace = parts
+    if !matches!(parts, ["subscriptions" | "locations", ..]) {
+        return parts;
+    }
+    parts
         .iter()
         .position(|part| part.eq_ignore_ascii_case("workspaces"))
-        .filter(|_| is_long);
-    workspace
         .and_then(|index| parts.get(index + 2..))
         .unwrap_or(parts)
 }
@@ -139,29 +140,34 @@ pub fn relative_path(written: &str) -> Result<String, String> {
         .filter(|part| !matches!(*part, "" | "."))
         .collect::<Vec<_>>()
         .join("/");
-    match path.is_empty() || blob::is_contained_path(&path) {
-        true => Ok(path),
-        false => Err(format!(
+    if !path.is_empty() && !blob::is_contained_path(&path) {
+        return Err(format!(
             "the path `{}` is too long, or has `..` in it",
             text::shorten(&path, 200)
-        )),
+        ));
     }
+    Ok(path)
 }
 
 /// `NAME`, `NAME:VERSION` or `NAME@LABEL`.
 pub(crate) fn asset(text: &str) -> Result<AssetRef, String> {
     let asset = match (text.split_once('@'), text.split_once(':')) {
         (Some((name, "latest")), _) => AssetRef::new(name, ""),
-        (Some((name, label)), _) => names::label(label).map(|()| AssetRef {
-            label: label.into(),
-            ..AssetRef::new(name, "")
-        })?,
+        (Some((name, label)), _) => {
+            names::label(label)?;
+            AssetRef {
+                label: label.into(),
+                ..AssetRef::new(name, "")
+            }
+        }
         (None, Some((name, version))) => {
-            names::version(version).map(|()| AssetRef::new(name, version))?
+            names::version(version)?;
+            AssetRef::new(name, version)
         }
         (None, None) => AssetRef::new(text, ""),
     };
-    names::asset(&asset.name).map(|()| asset)
+    names::asset(&asset.name)?;
+    Ok(asset)
 }
 
 /// An output's `path`, with `${{name}}` alone filled in.

@@ -1,11 +1,13 @@
 //! Checks on jobs of every type.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use runyard_proto::{distribution::Kind, early_termination::Policy, job_spec::Type, *};
 
-use super::{Checked, MIN_CPUS, MIN_MEMORY, environment, reference, require};
-use crate::{command, diagnostic::suggest, grammar::find_circle, names};
+use super::{
+    Checked, MIN_CPUS, MIN_MEMORY, environment,
+    graph::{GraphFault, graph},
+    reference, require,
+};
+use crate::{command, names};
 
 const MAX_TRIALS: u32 = 1000;
 const MAX_PARAMETERS: usize = 1000;
@@ -27,10 +29,9 @@ pub fn job(job: &JobSpec) -> Checked {
 }
 
 fn job_or_step(job: &JobSpec) -> Checked {
-    job.inputs()
-        .keys()
-        .chain(job.outputs().keys())
-        .try_for_each(|name| names::pipeline_port(name))?;
+    for name in job.inputs().keys().chain(job.outputs().keys()) {
+        names::pipeline_port(name)?;
+    }
     for (name, input) in job.inputs() {
         let has_source = |data: &DataInput| {
             data.binding.is_some() != (data.asset.is_some() || data.content.is_some())
@@ -40,36 +41,46 @@ fn job_or_step(job: &JobSpec) -> Checked {
             &format!("the input `{name}` has no value"),
         )?;
     }
-    job.outputs()
-        .values()
-        .flat_map(|output| &output.asset)
-        .try_for_each(reference)?;
-    match job.r#type.as_ref().ok_or("the job has no `command`")? {
-        Type::Command(it) => command(it),
-        Type::Sweep(it) => sweep(it),
-        Type::Parallel(it) => parallel(it),
-        Type::Automl(it) => {
-            search(it.objective.as_ref(), it.limits)?;
-            command(&CommandJob {
-                command: "true".into(),
-                ..it.task.clone().unwrap_or_default()
-            })
-        }
-        Type::Pipeline(pipeline) => {
-            graph(pipeline).map_err(|fault| {
-                format!(
-                    "the step {}: {} ({})",
-                    fault.step, fault.message, fault.hint
-                )
-            })?;
-            pipeline.steps.iter().try_for_each(|step| {
-                let job = step.job.as_ref().ok_or("it has no job".into());
-                names::step(&step.name)
-                    .and(job.and_then(job_or_step))
-                    .map_err(|why| format!("the step {}: {why}", step.name))
-            })
-        }
+    for asset in job.outputs().values().flat_map(|output| &output.asset) {
+        reference(asset)?;
     }
+
+    match job.r#type.as_ref().ok_or("the job has no `command`")? {
+        Type::Command(job) => command(job),
+        Type::Sweep(job) => sweep(job),
+        Type::Parallel(job) => parallel(job),
+        Type::Automl(job) => automl(job),
+        Type::Pipeline(job) => pipeline(job),
+    }
+}
+
+fn automl(automl: &AutoMlJob) -> Checked {
+    search(automl.objective.as_ref(), automl.limits)?;
+    command(&CommandJob {
+        command: "true".into(),
+        ..automl.task.clone().unwrap_or_default()
+    })
+}
+
+fn pipeline(pipeline: &PipelineJob) -> Checked {
+    if let Err(GraphFault {
+        step,
+        message,
+        hint,
+        ..
+    }) = graph(pipeline)
+    {
+        return Err(format!("the step {step}: {message} ({hint})"));
+    }
+    for step in &pipeline.steps {
+        pipeline_step(step).map_err(|why| format!("the step {}: {why}", step.name))?;
+    }
+    Ok(())
+}
+
+fn pipeline_step(step: &Step) -> Checked {
+    names::step(&step.name)?;
+    job_or_step(step.job.as_ref().ok_or("it has no job")?)
 }
 
 fn command(command: &CommandJob) -> Checked {
@@ -90,25 +101,29 @@ fn command(command: &CommandJob) -> Checked {
             );
         }
     }
-    command
+    for name in command
         .environment_variables
         .keys()
         .chain(command.search_space.keys())
-        .try_for_each(|name| names::variable(name))?;
-    command.resources.iter().try_for_each(resources)?;
+    {
+        names::variable(name)?;
+    }
+    if let Some(requested) = &command.resources {
+        resources(requested)?;
+    }
     super::serving::services(&command.services)?;
     layout(command)?;
     require(
         command.retries <= MAX_RETRIES,
         &format!("`retries` may be at most {MAX_RETRIES}"),
     )?;
-    command::render(command)
-        .map(drop)
-        .map_err(|error| error.to_string())
+    command::render(command).map_err(|error| error.to_string())?;
+    Ok(())
 }
 
 pub(crate) fn layout(command: &CommandJob) -> Checked {
-    let (nodes, processes) = (command.layout().nodes, command.layout().processes());
+    let nodes = command.layout().nodes;
+    let processes = command.layout().processes();
     require(
         nodes <= MAX_NODES,
         &format!("`instance_count` may be at most {MAX_NODES}"),
@@ -143,13 +158,15 @@ fn resources(resources: &JobResources) -> Checked {
         resources.gpu_model.len() <= 100,
         "`gpu_model` has at most 100 characters",
     )?;
-    resources
-        .docker
-        .iter()
-        .try_for_each(crate::docker_args::check)?;
-    let cpus_hold =
+    if let Some(options) = &resources.docker {
+        crate::docker_args::check(options)?;
+    }
+    let are_cpus_valid =
         resources.cpus == 0.0 || (resources.cpus.is_finite() && resources.cpus >= MIN_CPUS);
-    require(cpus_hold, &format!("`cpus` must be at least {MIN_CPUS}"))?;
+    require(
+        are_cpus_valid,
+        &format!("`cpus` must be at least {MIN_CPUS}"),
+    )?;
     require(
         resources.memory == 0 || resources.memory >= MIN_MEMORY,
         &format!("`memory` must be at least {MIN_MEMORY} bytes"),
@@ -182,13 +199,13 @@ pub(crate) fn sweep(sweep: &SweepJob) -> Checked {
         !is_grid || sweep.search_space.values().all(is_countable),
         "grid sampling can draw only from `choice`; use `sampling_algorithm: random`",
     )?;
-    let policy_holds = match sweep.early_termination.and_then(|rule| rule.policy) {
+    let is_policy_valid = match sweep.early_termination.and_then(|rule| rule.policy) {
         Some(Policy::SlackAmount(slack) | Policy::SlackFactor(slack)) => slack >= 0.0,
         Some(Policy::TruncationPercentage(percent)) => (1..=99).contains(&percent),
         _ => true,
     };
     require(
-        policy_holds,
+        is_policy_valid,
         "a slack is at least 0, and `truncation_percentage` from 1 to 99",
     )?;
     command(&CommandJob {
@@ -198,7 +215,14 @@ pub(crate) fn sweep(sweep: &SweepJob) -> Checked {
 }
 
 fn is_countable(distribution: &Distribution) -> bool {
-    matches!(&distribution.kind, Some(Kind::Choice(choice)) if choice.values.iter().flat_map(|it| it.fields.values()).all(is_countable))
+    let Some(Kind::Choice(choice)) = &distribution.kind else {
+        return false;
+    };
+    choice
+        .values
+        .iter()
+        .flat_map(|value| value.fields.values())
+        .all(is_countable)
 }
 
 pub(crate) fn distribution(checked: &Distribution) -> Checked {
@@ -267,110 +291,5 @@ pub(crate) fn parallel(parallel: &ParallelJob) -> Checked {
             parallel.program_arguments, parallel.append_row_to
         ),
         ..task
-    })
-}
-
-pub(crate) struct GraphFault {
-    pub step: String,
-    /// May be empty.
-    pub input: String,
-    pub message: String,
-    pub hint: String,
-}
-
-/// Every binding leads somewhere, and no steps wait for each other.
-pub(crate) fn graph(pipeline: &PipelineJob) -> Result<(), GraphFault> {
-    let fault = |step: &str, input: &str, message: String, hint: String| {
-        Err(GraphFault {
-            step: step.into(),
-            input: input.into(),
-            message,
-            hint,
-        })
-    };
-    let (mut jobs, mut written) = (BTreeMap::new(), BTreeSet::new());
-    for (name, job) in pipeline
-        .steps
-        .iter()
-        .filter_map(|step| Some((step.name.as_str(), step.job.as_ref()?)))
-    {
-        if jobs.insert(name, job).is_some() {
-            return fault(
-                name,
-                "",
-                "two steps have this name".into(),
-                "rename one".into(),
-            );
-        }
-        let mut bound = job
-            .outputs()
-            .values()
-            .map(|output| &output.pipeline_output)
-            .filter(|output| !output.is_empty());
-        if let Some(output) =
-            bound.find(|output| !written.insert(*output) || !pipeline.outputs.contains_key(*output))
-        {
-            return fault(
-                name,
-                "",
-                format!("the pipeline's output `{output}` must be declared, and bound only once"),
-                "give each its own".into(),
-            );
-        }
-    }
-    for (name, job) in &jobs {
-        for (input, Binding { step, port }) in job
-            .inputs()
-            .iter()
-            .filter_map(|(name, input)| Some((name, input.data()?.binding.as_ref()?)))
-        {
-            let (known, missing): (Vec<_>, _) = match jobs.get(step.as_str()) {
-                Some(_) if port == "artifacts" => continue,
-                Some(source) => (
-                    source.outputs().keys().collect(),
-                    format!("the step `{step}` has no output `{port}`"),
-                ),
-                None if step.is_empty() => {
-                    let data = pipeline
-                        .inputs
-                        .iter()
-                        .filter(|(_, input)| input.data().is_some());
-                    (
-                        data.map(|(name, _)| name).collect(),
-                        format!("the pipeline has no data input `{port}`"),
-                    )
-                }
-                None => {
-                    return fault(
-                        name,
-                        input,
-                        format!("the pipeline has no step `{step}`"),
-                        suggest(step, jobs.keys().copied()),
-                    );
-                }
-            };
-            if !known.contains(&port) {
-                let hint = if known.is_empty() {
-                    "declare it".into()
-                } else {
-                    suggest(port, known.into_iter().map(String::as_str))
-                };
-                return fault(name, input, missing, hint);
-            }
-        }
-    }
-    let waits = pipeline
-        .steps
-        .iter()
-        .map(|step| (step.name.as_str(), step.needs().collect()))
-        .collect();
-    find_circle(&waits).map_or(Ok(()), |circle| {
-        let hint = "a step cannot use an output that comes from its own".into();
-        fault(
-            circle[0],
-            "",
-            format!("these steps wait for each other: {}", circle.join(" → ")),
-            hint,
-        )
     })
 }

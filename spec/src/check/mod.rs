@@ -1,38 +1,49 @@
 //! Checks on finished messages. The scheduler runs them on whatever a client sends, file or no file.
 
+mod graph;
 mod job;
 mod serving;
 
 use runyard_proto::{
-    Asset, AssetRef, ComputeSpec, ComputeType, Datastore, DatastoreType, EnvironmentSpec, asset,
-    blob,
+    Asset, AssetRef, ComputeSpec, ComputeType, CondaSpec, Datastore, DatastoreType,
+    EnvironmentSpec, Quota, asset, blob,
 };
 
-pub(crate) use self::job::{distribution, graph, layout, parallel, sweep};
+pub(crate) use self::{
+    graph::graph,
+    job::{distribution, layout, parallel, sweep},
+};
 pub use self::{
     job::job,
     serving::{deployment, endpoint, instance, output_file_name},
 };
 use crate::{docker_args, names};
 
-/// The least that Docker will enforce.
+/// The smallest limits that Docker will enforce.
 pub const MIN_CPUS: f64 = 0.01;
 pub const MIN_MEMORY: u64 = 6 << 20;
 const MAX_INSTANCES: u32 = 100_000;
 
 type Checked = Result<(), String>;
 
-fn require(holds: bool, otherwise: &str) -> Checked {
-    if holds { Ok(()) } else { Err(otherwise.into()) }
+fn require(is_valid: bool, message: &str) -> Checked {
+    if is_valid {
+        Ok(())
+    } else {
+        Err(message.into())
+    }
 }
 
-/// One that is to be looked up or created.
+/// A reference to an asset that is to be looked up or created.
 pub fn reference(asset: &AssetRef) -> Checked {
-    let if_given =
-        |text: &str, rule: names::Rule| if text.is_empty() { Ok(()) } else { rule(text) };
-    names::asset(&asset.name)
-        .and(if_given(&asset.version, names::version))
-        .and(if_given(&asset.label, names::label))
+    names::asset(&asset.name)?;
+    if !asset.version.is_empty() {
+        names::version(&asset.version)?;
+    }
+    if !asset.label.is_empty() {
+        names::label(&asset.label)?;
+    }
+    Ok(())
 }
 
 pub fn asset(asset: &Asset) -> Checked {
@@ -55,9 +66,8 @@ pub fn asset(asset: &Asset) -> Checked {
 
 pub fn datastore(datastore: &Datastore) -> Checked {
     names::asset(&datastore.name)?;
-    let (location, has) = (&datastore.location, |key| {
-        datastore.credentials.contains_key(key)
-    });
+    let location = &datastore.location;
+    let has = |key| datastore.credentials.contains_key(key);
     for together in [
         &["access_key_id", "secret_access_key"][..],
         &["tenant_id", "client_id", "client_secret"],
@@ -98,48 +108,54 @@ fn environment(spec: &EnvironmentSpec) -> Checked {
         spec.build.is_some() != has_other,
         "an environment needs either `build`, or `image` or `conda` or both",
     )?;
-    spec.secrets
-        .iter()
-        .try_for_each(|name| names::secret(name))?;
+    for name in &spec.secrets {
+        names::secret(name)?;
+    }
     if !spec.image.is_empty() {
         names::image(&spec.image)?;
     }
-    spec.inference_config.iter().try_for_each(serving::routes)?;
+    if let Some(config) = &spec.inference_config {
+        serving::routes(config)?;
+    }
     if let Some(build) = &spec.build {
-        let holds = build.context.is_some() && blob::is_contained_path(build.dockerfile());
-        require(holds, "a build needs a context, with its Dockerfile inside")?;
+        let is_valid = build.context.is_some() && blob::is_contained_path(build.dockerfile());
+        require(
+            is_valid,
+            "a build needs a context, with its Dockerfile inside",
+        )?;
     }
     if let Some(conda) = &spec.conda {
-        conda
-            .channels
-            .iter()
-            .chain(&conda.dependencies)
-            .try_for_each(|word| conda_word(word))?;
-        conda
-            .variables
-            .keys()
-            .try_for_each(|name| names::variable(name))?;
-        require(
-            conda
-                .local_files
-                .keys()
-                .all(|path| blob::is_contained_path(path)),
-            "a local file's path leaves the build",
-        )?;
-        let mut texts = conda.pip.iter().chain(conda.variables.values());
-        require(
-            texts.all(|text| !text.contains('\0')),
-            "the conda file holds a NUL character",
-        )?;
+        conda_file(conda)?;
     }
     Ok(())
 }
 
+fn conda_file(conda: &CondaSpec) -> Checked {
+    for word in conda.channels.iter().chain(&conda.dependencies) {
+        conda_word(word)?;
+    }
+    for name in conda.variables.keys() {
+        names::variable(name)?;
+    }
+    require(
+        conda
+            .local_files
+            .keys()
+            .all(|path| blob::is_contained_path(path)),
+        "a local file's path leaves the build",
+    )?;
+    let mut texts = conda.pip.iter().chain(conda.variables.values());
+    require(
+        texts.all(|text| !text.contains('\0')),
+        "the conda file holds a NUL character",
+    )
+}
+
 /// A channel or a package. Each is one argument to micromamba, and must not pass for an option.
 pub(crate) fn conda_word(word: &str) -> Checked {
-    let holds = !word.is_empty() && !word.starts_with('-') && !word.contains(char::is_control);
+    let is_valid = !word.is_empty() && !word.starts_with('-') && !word.contains(char::is_control);
     require(
-        holds,
+        is_valid,
         &format!(
             "`{}` is not a conda package or channel",
             word.escape_debug()
@@ -149,57 +165,62 @@ pub(crate) fn conda_word(word: &str) -> Checked {
 
 pub fn compute(compute: &ComputeSpec) -> Checked {
     names::compute(&compute.name)?;
-    compute
-        .mounts
-        .iter()
-        .try_for_each(docker_args::check_mount)?;
-    compute
-        .allow_host_mounts
-        .iter()
-        .filter(|path| *path != "/")
-        .try_for_each(|path| docker_args::check_path(path))?;
-    compute
-        .caches
-        .iter()
-        .try_for_each(|name| names::cache(name))?;
-    compute
-        .environment_variables
-        .keys()
-        .try_for_each(|name| names::variable(name))?;
-    let has_expression = compute
-        .environment_variables
-        .values()
-        .any(|value| value.contains("${{"));
-    require(
-        !has_expression,
-        "a compute's variables are plain text; name secrets in the jobs that need them",
-    )?;
-    for (user, quota) in &compute.quotas {
-        Some(user)
-            .filter(|user| *user != "*")
-            .map_or(Ok(()), |user| names::user(user))?;
-        let is_valid = [quota.gpus, quota.cpus]
-            .into_iter()
-            .flatten()
-            .all(|limit| (0.0..1e9).contains(&limit));
-        require(
-            is_valid,
-            &format!("the quota of {user} must be numbers, and at least 0"),
-        )?;
+    job_defaults(compute)?;
+    for (user, limits) in &compute.quotas {
+        quota(user, limits)?;
     }
-    let is_interface = compute.network_interface.len() <= 15
-        && compute
-            .network_interface
+    let interface = &compute.network_interface;
+    let is_interface = interface.len() <= 15
+        && interface
             .chars()
             .all(|c| c.is_ascii_alphanumeric() || "._-:".contains(c));
     require(
         is_interface,
         "`network_interface` is the name of one interface, such as `ib0`",
     )?;
-    compute
-        .hosts
-        .iter()
-        .try_for_each(|host| names::ssh_destination(&host.destination))?;
+    for host in &compute.hosts {
+        names::ssh_destination(&host.destination)?;
+    }
+    node_pool(compute)
+}
+
+/// The mounts, caches and variables that a compute gives or allows its jobs.
+fn job_defaults(compute: &ComputeSpec) -> Checked {
+    for mount in &compute.mounts {
+        docker_args::check_mount(mount)?;
+    }
+    for path in compute.allow_host_mounts.iter().filter(|path| *path != "/") {
+        docker_args::check_path(path)?;
+    }
+    for name in &compute.caches {
+        names::cache(name)?;
+    }
+    let variables = &compute.environment_variables;
+    for name in variables.keys() {
+        names::variable(name)?;
+    }
+    require(
+        !variables.values().any(|value| value.contains("${{")),
+        "a compute's variables are plain text; name secrets in the jobs that need them",
+    )
+}
+
+fn quota(user: &str, quota: &Quota) -> Checked {
+    if user != "*" {
+        names::user(user)?;
+    }
+    let is_valid = [quota.gpus, quota.cpus]
+        .into_iter()
+        .flatten()
+        .all(|limit| (0.0..1e9).contains(&limit));
+    require(
+        is_valid,
+        &format!("the quota of {user} must be numbers, and at least 0"),
+    )
+}
+
+/// The settings that say which nodes a compute has, and how many.
+fn node_pool(compute: &ComputeSpec) -> Checked {
     if compute.is_attached() {
         let is_bare =
             compute.size.is_empty() && compute.provider.is_empty() && compute.max_instances == 0;
@@ -231,7 +252,8 @@ pub fn compute(compute: &ComputeSpec) -> Checked {
         compute.max_instances <= MAX_INSTANCES,
         &format!("max_instances may be at most {MAX_INSTANCES}"),
     )?;
-    let (min, max) = (compute.min_instances, compute.max_instances);
+    let min = compute.min_instances;
+    let max = compute.max_instances;
     require(
         min <= max,
         &format!("min_instances is {min}, but max_instances is {max}"),

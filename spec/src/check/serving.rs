@@ -34,14 +34,16 @@ pub fn endpoint(endpoint: &Endpoint) -> Checked {
     }
 }
 
-/// Whether it has a model, a script and an environment that go together shows only once they are resolved.
+/// Whether the model, the script and the environment go together can be checked only once they are resolved.
 pub fn deployment(deployment: &Deployment) -> Checked {
-    names::endpoint(&deployment.name).and(names::endpoint(&deployment.endpoint))?;
-    deployment
-        .environment
-        .iter()
-        .flat_map(|it| &it.spec)
-        .try_for_each(environment)?;
+    names::endpoint(&deployment.name)?;
+    names::endpoint(&deployment.endpoint)?;
+    if let Some(JobEnvironment {
+        spec: Some(spec), ..
+    }) = &deployment.environment
+    {
+        environment(spec)?;
+    }
     let script = deployment.scoring_script.trim_start_matches("./");
     require(
         script.is_empty() || blob::is_contained_path(script),
@@ -64,7 +66,8 @@ pub fn deployment(deployment: &Deployment) -> Checked {
 }
 
 fn online(settings: &OnlineSettings) -> Checked {
-    let (min, max) = (settings.min_instances, settings.max_instances);
+    let min = settings.min_instances;
+    let max = settings.max_instances;
     require(
         min <= max,
         &format!("min_instances is {min}, but max_instances is {max}"),
@@ -88,22 +91,8 @@ fn online(settings: &OnlineSettings) -> Checked {
         settings.max_concurrent_requests > 0,
         "`max_concurrent_requests_per_instance` is at least 1",
     )?;
-    let is_valid = |probe: Probe| {
-        [
-            probe.period_seconds,
-            probe.timeout_seconds,
-            probe.success_threshold,
-            probe.failure_threshold,
-        ]
-        .iter()
-        .all(|value| (1..=86_400).contains(value))
-    };
-    require(
-        [settings.liveness_probe, settings.readiness_probe]
-            .into_iter()
-            .all(|probe| probe.is_some_and(is_valid)),
-        "a probe's `period`, `timeout` and thresholds are from 1 to 86400",
-    )?;
+    probe(settings.liveness_probe)?;
+    probe(settings.readiness_probe)?;
     let path = &settings.model_mount_path;
     require(
         !docker_args::is_within("/runyard", path),
@@ -116,7 +105,24 @@ fn online(settings: &OnlineSettings) -> Checked {
     }
 }
 
-/// It becomes part of a command.
+fn probe(probe: Option<Probe>) -> Checked {
+    let is_valid = probe.is_some_and(|probe| {
+        [
+            probe.period_seconds,
+            probe.timeout_seconds,
+            probe.success_threshold,
+            probe.failure_threshold,
+        ]
+        .iter()
+        .all(|value| (1..=86_400).contains(value))
+    });
+    require(
+        is_valid,
+        "a probe's `period`, `timeout` and thresholds are from 1 to 86400",
+    )
+}
+
+/// The name becomes part of a shell command.
 pub fn output_file_name(name: &str) -> Checked {
     let is_plain = blob::is_contained_path(name) && !name.contains(['"', '$', '`', '\\', '\n']);
     require(
@@ -134,7 +140,7 @@ pub(super) fn routes(config: &InferenceConfig) -> Checked {
     require(
         [&config.liveness, &config.readiness, &config.scoring]
             .iter()
-            .all(|it| it.as_ref().is_some_and(is_valid)),
+            .all(|route| route.as_ref().is_some_and(is_valid)),
         "each route of `inference_config` needs a port, and a path with no space in it",
     )
 }
@@ -144,30 +150,31 @@ pub(super) fn services(services: &BTreeMap<String, Service>) -> Checked {
         services.len() <= MAX_SERVICES,
         &format!("a job has at most {MAX_SERVICES} services"),
     )?;
-    services.iter().try_for_each(|(name, service)| {
+    for (name, service) in services {
         names::node(name).map_err(|rule| rule.replace("a node's", "a service's"))?;
         require(
             service.port <= 65_535 && !service.log_dir.contains('\0'),
             &format!("the service {name} is not valid"),
-        )
-    })
+        )?;
+    }
+    Ok(())
 }
 
 pub fn instance(instance: &Instance) -> Checked {
-    compute(
-        instance
-            .compute
-            .as_ref()
-            .ok_or("the instance has no `compute`")?,
-    )?;
-    instance
-        .environment
-        .iter()
-        .flat_map(|it| &it.spec)
-        .try_for_each(environment)?;
-    instance.schedules.iter().try_for_each(|schedule| {
-        Times::new(&schedule.trigger.clone().unwrap_or_default(), 0)
-            .map(drop)
-            .map_err(|(_, why)| why)
-    })
+    let spec = instance
+        .compute
+        .as_ref()
+        .ok_or("the instance has no `compute`")?;
+    compute(spec)?;
+    if let Some(JobEnvironment {
+        spec: Some(spec), ..
+    }) = &instance.environment
+    {
+        environment(spec)?;
+    }
+    for schedule in &instance.schedules {
+        let trigger = schedule.trigger.clone().unwrap_or_default();
+        Times::new(&trigger, 0).map_err(|(_, why)| why)?;
+    }
+    Ok(())
 }

@@ -17,7 +17,7 @@ pub(super) enum Part {
 #[derive(Clone)]
 pub(super) enum Value {
     Literal(String),
-    /// Or a secret: only the node knows it.
+    /// A path or a secret, which only the node knows.
     Path(Piece),
 }
 
@@ -29,12 +29,13 @@ pub(super) fn parse(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
             "use a script",
         ));
     }
-    let (mut parts, mut rest) = (Vec::new(), text);
+    let mut parts = Vec::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once("$[[") {
         let unclosed = || Error::new("$[[", "`$[[` is never closed", "end it with `]]`");
         let (optional, after) = after.split_once("]]").ok_or_else(unclosed)?;
         parts.extend(parse_expressions(before, job)?);
-        // It is left out if it names an input that the job does not give.
+        // An optional part is left out if it names an input that the job does not give.
         let mut names = expressions(optional).filter_map(|inside| inside.strip_prefix("inputs."));
         if names.all(|name| job.inputs.contains_key(name)) {
             parts.extend(parse_expressions(optional, job)?);
@@ -46,7 +47,8 @@ pub(super) fn parse(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
 }
 
 fn parse_expressions(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
-    let (mut parts, mut rest) = (Vec::new(), text);
+    let mut parts = Vec::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once("${{") {
         let word = after.split_whitespace().next().unwrap_or_default();
         let unclosed = || {
@@ -71,6 +73,17 @@ fn parse_expressions(text: &str, job: &CommandJob) -> Result<Vec<Part>, Error> {
     Ok(parts)
 }
 
+/// The inputs, parameters and outputs that an expression can name, as in `inputs.rate`.
+pub(crate) fn declared_names(job: &CommandJob) -> impl Iterator<Item = String> {
+    let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
+    let searched = job
+        .search_space
+        .keys()
+        .map(|name| format!("search_space.{name}"));
+    let outputs = job.outputs.keys().map(|name| format!("outputs.{name}"));
+    inputs.chain(searched).chain(outputs)
+}
+
 fn look_up(expression: &str, job: &CommandJob) -> Result<Value, Error> {
     let input = |name| job.inputs.get(name).and_then(|input| input.value.as_ref());
     match expression.split_once('.') {
@@ -91,18 +104,11 @@ fn look_up(expression: &str, job: &CommandJob) -> Result<Value, Error> {
         // The scheduler has filled these in by the time that the command runs.
         _ if macros::KNOWN.contains(&expression) => Ok(Value::Literal(expression.into())),
         _ => {
-            let inputs = job.inputs.keys().map(|name| format!("inputs.{name}"));
-            let inputs = inputs.chain(
-                job.search_space
-                    .keys()
-                    .map(|name| format!("search_space.{name}")),
-            );
-            let declared: Vec<_> = inputs
-                .chain(job.outputs.keys().map(|name| format!("outputs.{name}")))
-                .collect();
-            let hint = match declared.is_empty() {
-                true => "declare it under `inputs` or `outputs`".into(),
-                false => suggest(expression, declared.iter().map(String::as_str)),
+            let declared: Vec<_> = declared_names(job).collect();
+            let hint = if declared.is_empty() {
+                "declare it under `inputs` or `outputs`".into()
+            } else {
+                suggest(expression, declared.iter().map(String::as_str))
             };
             Err(Error::new(
                 expression,

@@ -7,11 +7,14 @@ use std::collections::BTreeMap;
 
 use runyard_proto::{Command, CommandJob, DataType, Piece, Port, Template, input, piece, text};
 
+pub(crate) use self::expression::declared_names;
 use self::expression::{Part, Value};
 
 /// Linux takes no argument or variable above 128 KiB.
 const MAX_TEXT_BYTES: usize = 120 << 10;
 const DEFAULT_SHM_BYTES: u64 = 2 << 30;
+
+type Variables = BTreeMap<String, Template>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message} ({hint})")]
@@ -40,7 +43,7 @@ impl Error {
         }
     }
 
-    fn from(self, origin: Origin) -> Self {
+    fn with_origin(self, origin: Origin) -> Self {
         Self { origin, ..self }
     }
 }
@@ -55,115 +58,125 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
             "write one, such as `python train.py`",
         ));
     }
-    let keeper = job.keeper.clone().unwrap_or_default();
-    let mut command = Command {
+
+    let mut variables = job_variables(job)?;
+    let parts = expression::parse(&job.command, job)?;
+    refuse_secrets(&parts)?;
+    let script = shell::substitute(&parts)?;
+    for (name, value) in script.variables {
+        variables.insert(name, template([value.into_piece()]));
+    }
+
+    let resources = job.resources.as_ref();
+    Ok(Command {
+        script: Some(checked(template(script.pieces))?),
+        variables,
+        inputs: input_ports(job),
+        outputs: output_ports(job),
         code: job
             .code
             .as_ref()
             .map(|code| code.manifest().into())
             .unwrap_or_default(),
-        shm_size: job
-            .resources
-            .as_ref()
+        shm_size: resources
             .map(|resources| resources.shm_size)
             .filter(|size| *size > 0)
             .unwrap_or(DEFAULT_SHM_BYTES),
-        docker: job
-            .resources
-            .as_ref()
-            .and_then(|resources| resources.docker.clone()),
+        docker: resources.and_then(|resources| resources.docker.clone()),
         instance_count: job.layout().nodes,
         distribution: job.distributed(),
         no_progress_seconds: job.no_progress_seconds,
         listeners: crate::services::listeners(job),
-        runs_image: keeper.runs_image,
+        runs_image: job.keeper.as_ref().is_some_and(|owner| owner.runs_image),
         // A notebook's kernel or a server's worker is started again, and Spark repeats a lost executor's tasks.
         allow_oom_kills: job.allow_oom_kills || job.keeper.is_some() || job.layout().is_spark(),
         only_observes: job.only_observes,
         stops_on_error: job.keeper.is_none(),
-        ..Command::default()
-    };
-    let mut variables = BTreeMap::new();
-    // Public scripts use the name both as written and in upper case.
-    let mut path_variables = |prefix: &str, name: &str, path: piece::Piece| {
-        for spelling in [name.to_uppercase(), name.into()] {
-            variables.insert(format!("{prefix}{spelling}"), template([path.clone()]));
-        }
-    };
-    let mut parameters = Vec::new();
+    })
+}
+
+fn input_ports(job: &CommandJob) -> Vec<Port> {
+    let mut ports = Vec::new();
     for (name, input) in &job.inputs {
-        match &input.value {
-            Some(input::Value::Data(data)) => {
-                let manifest = data
-                    .content
-                    .as_ref()
-                    .map(|content| content.manifest().into())
-                    .unwrap_or_default();
-                command.inputs.push(Port {
-                    name: name.clone(),
-                    is_file: data.r#type() == DataType::UriFile,
-                    manifest,
-                    external: data
-                        .content
-                        .as_ref()
-                        .and_then(|content| content.external())
-                        .cloned(),
-                    direct: data.direct,
-                    mount_at: if name == crate::deployment::MODEL {
-                        keeper.model_path.clone()
-                    } else {
-                        String::new()
-                    },
-                    ..Port::default()
-                });
-                path_variables(
-                    "AZURE_ML_INPUT_",
-                    name,
-                    piece::Piece::InputPath(name.clone()),
-                );
-            }
-            Some(input::Value::Literal(value)) => {
-                let value = checked(template([piece::Piece::Text(value.clone())]));
-                parameters.push((
-                    format!("AZUREML_PARAMETER_{name}"),
-                    value.map_err(|error| error.from(Origin::Input(name.clone())))?,
-                ));
-            }
-            None => {}
-        }
+        let Some(data) = input.data() else {
+            continue;
+        };
+        let content = data.content.as_ref();
+        let mount_at = match &job.keeper {
+            Some(owner) if name == crate::deployment::MODEL => owner.model_path.clone(),
+            _ => String::new(),
+        };
+        ports.push(Port {
+            name: name.clone(),
+            is_file: data.r#type() == DataType::UriFile,
+            manifest: content
+                .map(|content| content.manifest().into())
+                .unwrap_or_default(),
+            external: content.and_then(|content| content.external()).cloned(),
+            direct: data.direct,
+            mount_at,
+            ..Port::default()
+        });
     }
-    for (name, output) in &job.outputs {
-        command.outputs.push(Port {
+    ports
+}
+
+fn output_ports(job: &CommandJob) -> Vec<Port> {
+    job.outputs
+        .iter()
+        .map(|(name, output)| Port {
             name: name.clone(),
             is_file: output.r#type() == DataType::UriFile,
             external: output.external.clone(),
             direct: output.direct,
             merges: output.merges(),
             ..Port::default()
-        });
-        path_variables(
-            "AZURE_ML_OUTPUT_",
-            name,
-            piece::Piece::OutputPath(name.clone()),
-        );
+        })
+        .collect()
+}
+
+/// Azure's variables for the job's inputs, outputs and parameters, with the job's own variables over them.
+fn job_variables(job: &CommandJob) -> Result<Variables, Error> {
+    let mut variables = Variables::new();
+    for (name, input) in &job.inputs {
+        match &input.value {
+            Some(input::Value::Data(_)) => {
+                let path = piece::Piece::InputPath(name.clone());
+                add_path_variables(&mut variables, "AZURE_ML_INPUT_", name, path);
+            }
+            Some(input::Value::Literal(value)) => {
+                let value = literal(value)
+                    .map_err(|error| error.with_origin(Origin::Input(name.clone())))?;
+                variables.insert(format!("AZUREML_PARAMETER_{name}"), value);
+            }
+            None => {}
+        }
     }
-    variables.extend(parameters);
+    for name in job.outputs.keys() {
+        let path = piece::Piece::OutputPath(name.clone());
+        add_path_variables(&mut variables, "AZURE_ML_OUTPUT_", name, path);
+    }
     for (name, value) in &job.search_space {
-        variables.insert(
-            format!("AZUREML_SWEEP_{name}"),
-            checked(template([piece::Piece::Text(value.clone())]))?,
-        );
+        variables.insert(format!("AZUREML_SWEEP_{name}"), literal(value)?);
     }
     for (name, value) in &job.environment_variables {
         let rendered = expression::parse(value, job)
-            .and_then(|parts| checked(template(parts.into_iter().map(Part::pasted))));
-        variables.insert(
-            name.clone(),
-            rendered.map_err(|error| error.from(Origin::Variable(name.clone())))?,
-        );
+            .and_then(|parts| checked(template(parts.into_iter().map(Part::into_piece))))
+            .map_err(|error| error.with_origin(Origin::Variable(name.clone())))?;
+        variables.insert(name.clone(), rendered);
     }
-    let parts = expression::parse(&job.command, job)?;
-    for part in &parts {
+    Ok(variables)
+}
+
+/// Public scripts use the name both as written and in upper case.
+fn add_path_variables(variables: &mut Variables, prefix: &str, name: &str, path: piece::Piece) {
+    for spelling in [name.to_uppercase(), name.into()] {
+        variables.insert(format!("{prefix}{spelling}"), template([path.clone()]));
+    }
+}
+
+fn refuse_secrets(command: &[Part]) -> Result<(), Error> {
+    for part in command {
         if let Part::Value(Value::Path(piece::Piece::Secret(name)), expression) = part {
             let hint = format!(
                 "put `{name}: ${{{{secrets.{name}}}}}` under `environment_variables`, and use \"${name}\""
@@ -175,47 +188,44 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
             ));
         }
     }
-    let script = shell::substitute(&parts)?;
-    variables.extend(
-        script
-            .variables
-            .into_iter()
-            .map(|(name, value)| (name, template([Part::Value(value, String::new()).pasted()]))),
-    );
-    Ok(Command {
-        script: Some(checked(template(script.pieces))?),
-        variables,
-        ..command
-    })
+    Ok(())
 }
 
-/// The names of those that the job's variables refer to.
+/// The names of the secrets that the job's variables and Spark `conf` refer to.
 pub fn secrets_of(job: &CommandJob) -> Vec<String> {
     let conf = job.spark.iter().flat_map(|spark| spark.conf.values());
-    let parts = job
-        .environment_variables
-        .values()
-        .chain(conf)
-        .flat_map(|value| expression::parse(value, job))
-        .flatten();
-    let name = |part| {
-        if let Part::Value(Value::Path(piece::Piece::Secret(name)), _) = part {
-            Some(name)
-        } else {
-            None
+    let mut names = Vec::new();
+    for value in job.environment_variables.values().chain(conf) {
+        for part in expression::parse(value, job).unwrap_or_default() {
+            if let Part::Value(Value::Path(piece::Piece::Secret(name)), _) = part {
+                names.push(name);
+            }
         }
-    };
-    parts.filter_map(name).collect()
+    }
+    names
 }
 
 impl Part {
-    /// With no regard for the shell.
-    fn pasted(self) -> piece::Piece {
+    /// Applies no shell quoting.
+    fn into_piece(self) -> piece::Piece {
         match self {
-            Self::Text(text) | Self::Value(Value::Literal(text), _) => piece::Piece::Text(text),
-            Self::Value(Value::Path(path), _) => path,
+            Self::Text(text) => piece::Piece::Text(text),
+            Self::Value(value, _) => value.into_piece(),
         }
     }
+}
+
+impl Value {
+    fn into_piece(self) -> piece::Piece {
+        match self {
+            Self::Literal(text) => piece::Piece::Text(text),
+            Self::Path(path) => path,
+        }
+    }
+}
+
+fn literal(text: &str) -> Result<Template, Error> {
+    checked(template([piece::Piece::Text(text.into())]))
 }
 
 fn template(pieces: impl IntoIterator<Item = piece::Piece>) -> Template {

@@ -62,7 +62,7 @@ pub(super) fn substitute(parts: &[Part]) -> Result<Script, Error> {
     Ok(scanner.script)
 }
 
-/// Means the same in every context.
+/// Whether the shell reads the text the same way in every context.
 fn is_inert(text: &str) -> bool {
     text.chars()
         .all(|c| c.is_ascii_alphanumeric() || "_-+.,:/=@%".contains(c))
@@ -84,7 +84,8 @@ impl Scanner {
     fn step(&mut self, rest: &str) -> Option<usize> {
         use Context::*;
         let mut characters = rest.chars();
-        let (first, second) = (characters.next()?, characters.next());
+        let first = characters.next()?;
+        let second = characters.next();
         if let Some(HereDocument(document)) = self.stack.last()
             && self.previous == Some('\n')
             && let Some(line) = rest
@@ -104,18 +105,21 @@ impl Scanner {
             }
             (Some(Comment), '\n') => {
                 self.stack.pop();
-                self.stack
-                    .extend(self.pending.pop_front().map(HereDocument));
+                if let Some(document) = self.pending.pop_front() {
+                    self.stack.push(HereDocument(document));
+                }
             }
             (
                 Some(Single | Comment | HereDocument(self::HereDocument { expands: false, .. })),
                 _,
             ) => {}
-            (_, '\\') if second.is_some() => return Some(1 + second?.len_utf8()),
+            (_, '\\') if let Some(escaped) = second => return Some(1 + escaped.len_utf8()),
             (_, '\\') => self.dangling = Some('\\'),
             (Some(Escapes), _) => {}
             (Some(Arithmetic(open)), '(') => *open += 1,
-            (Some(Arithmetic(1)), ')') => drop(self.stack.pop()),
+            (Some(Arithmetic(1)), ')') => {
+                self.stack.pop();
+            }
             (Some(Arithmetic(open)), ')') => *open -= 1,
             (_, '$') if rest.starts_with("$((") => return self.enter(Arithmetic(2), 3),
             (_, '$') if second == Some('(') => return self.enter(Parentheses, 2),
@@ -175,7 +179,7 @@ impl Scanner {
                 hint,
             ))
         };
-        self.disarm();
+        self.escape_dangling();
         self.previous = Some('x');
         match (self.stack.last().cloned(), value) {
             (Some(Context::HereDocument(document)), Value::Literal(text))
@@ -194,16 +198,14 @@ impl Scanner {
                 return refuse("is not a number", "only a number can go in `(( ))`");
             }
             (Some(Context::HereDocument(HereDocument { expands: false, .. })), _) => {
-                self.script
-                    .pieces
-                    .push(Part::Value(value.clone(), String::new()).pasted());
+                self.script.pieces.push(value.clone().into_piece());
             }
             (Some(Context::Double | Context::HereDocument(_)), _) => {
-                self.refer("", value.clone(), "")
+                self.emit_variable("", value.clone(), "")
             }
-            (Some(Context::Single), _) => self.refer("'\"", value.clone(), "\"'"),
-            (Some(Context::Escapes), _) => self.refer("'\"", value.clone(), "\"$'"),
-            (_, Value::Path(_)) => self.refer("\"", value.clone(), "\""),
+            (Some(Context::Single), _) => self.emit_variable("'\"", value.clone(), "\"'"),
+            (Some(Context::Escapes), _) => self.emit_variable("'\"", value.clone(), "\"$'"),
+            (_, Value::Path(_)) => self.emit_variable("\"", value.clone(), "\""),
             // Unquoted, it splits into words as it does in Azure, but no word is a pattern or an operator.
             (_, Value::Literal(text)) => {
                 for (index, word) in text.split([' ', '\t', '\n']).enumerate() {
@@ -211,7 +213,7 @@ impl Scanner {
                     if is_inert(word) {
                         self.emit(word)
                     } else {
-                        self.refer("\"", Value::Literal(word.into()), "\"")
+                        self.emit_variable("\"", Value::Literal(word.into()), "\"")
                     }
                 }
             }
@@ -220,7 +222,7 @@ impl Scanner {
     }
 
     /// Makes a `\` or `$` just before a value an ordinary character.
-    fn disarm(&mut self) {
+    fn escape_dangling(&mut self) {
         if let (Some(character), Some(Piece::Text(text))) =
             (self.dangling.take(), self.script.pieces.last_mut())
         {
@@ -229,7 +231,7 @@ impl Scanner {
         }
     }
 
-    fn refer(&mut self, before: &str, value: Value, after: &str) {
+    fn emit_variable(&mut self, before: &str, value: Value, after: &str) {
         let name = format!("RUNYARD_VALUE_{}", self.script.variables.len());
         self.emit(&format!("{before}${{{name}}}{after}"));
         self.script.variables.push((name, value));

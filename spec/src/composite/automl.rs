@@ -1,6 +1,9 @@
 //! AutoML on tables.
 
-use runyard_proto::{AutoMlJob, CommandJob, DataType, Objective, Output, TrialLimits};
+use std::collections::BTreeMap;
+
+use runyard_control::automl::MODEL_OUTPUT;
+use runyard_proto::{AutoMlJob, CommandJob, DataType, Input, Objective, Output, TrialLimits};
 
 use super::{binding, count, decimal, flag};
 use crate::{
@@ -41,97 +44,108 @@ const REGRESSION_METRICS: &[&str] = &[
 const DEFAULT_TRIALS: u32 = 1000;
 const DEFAULT_MINUTES: u64 = 360;
 
-/// With its data under `inputs`, as other jobs have it.
+/// Moves the job's data under `inputs`, where other jobs have theirs.
 pub(super) fn with_inputs(job: &Node) -> Node {
     job.without(&DATA).with("inputs", job.only(&DATA))
 }
 
 pub(super) fn read(reader: &mut Reader, node: &Node, is_serverless: bool) -> Result<AutoMlJob> {
-    let (fields, limits) = (Fields::checked(node, "an AutoML job"), node.get("limits"));
-    let inputs = binding::read_inputs(reader, fields.get("inputs"))?;
+    let fields = Fields::checked(node, "an AutoML job");
+    let inputs = read_inputs(reader, node)?;
+    let model = read_model_output(reader, node)?;
+
+    let tasks = ["classification", "regression", "forecasting"];
+    let task = choose(fields.require("task", "classification")?, tasks.into_iter())?;
+    let metrics = if task == "classification" {
+        CLASSIFICATION_METRICS
+    } else {
+        REGRESSION_METRICS
+    };
+    let metric = match fields.get("primary_metric") {
+        Some(node) => choose(node, metrics.iter().copied())?,
+        None => metrics[0],
+    };
+    let settings = trial_settings(node, task, metric)?;
+
+    let limits = node.get("limits");
+    let of_trial = node
+        .without(&["limits"])
+        .without_within("resources", "instance_count");
+    let trial = CommandJob {
+        environment: Some(curated::built_in(reader, "automl")?),
+        inputs,
+        outputs: [(MODEL_OUTPUT.into(), model)].into(),
+        timeout_seconds: minutes_as_seconds(limits, "trial_timeout_minutes")?,
+        ..job::read_settings(reader, &Fields::checked(&of_trial, ""), is_serverless)?
+    };
+    Ok(AutoMlJob {
+        task: Some(trial),
+        settings,
+        objective: Some(Objective {
+            primary_metric: metric.into(),
+            minimize: metric.starts_with("normalized_"),
+        }),
+        limits: Some(read_limits(limits)?),
+        exit_score: decimal(limits, "exit_score")?,
+        early_termination: flag(limits, "enable_early_termination")?.unwrap_or(true),
+    })
+}
+
+fn read_inputs(reader: &mut Reader, job: &Node) -> Result<BTreeMap<String, Input>> {
+    let inputs = binding::read_inputs(reader, job)?;
     if !inputs.contains_key(DATA[0]) || inputs.values().any(|input| input.data().is_none()) {
-        let error = node.error(
+        let error = job.error(
             "an AutoML job needs `training_data`, and its data must have a `type` and a `path`",
         );
         return Err(
             error.with_hint("write it as `training_data: {type: uri_file, path: ./train.csv}`")
         );
     }
-    let mut outputs = binding::read_outputs(reader, fields.get("outputs"))?;
-    let model = outputs
-        .remove(runyard_control::automl::MODEL_OUTPUT)
-        .unwrap_or_default();
+    Ok(inputs)
+}
+
+fn read_model_output(reader: &mut Reader, job: &Node) -> Result<Output> {
+    let mut outputs = binding::read_outputs(reader, job)?;
+    let model = outputs.remove(MODEL_OUTPUT).unwrap_or_default();
     if let Some(other) = outputs.keys().next() {
-        let error = fields
-            .get("outputs")
-            .unwrap_or(node)
-            .error(format!("AutoML has no output `{other}`"));
+        let blamed = job.get("outputs").unwrap_or(job);
+        let error = blamed.error(format!("AutoML has no output `{other}`"));
         return Err(error.with_hint("its one output is `best_model`"));
     }
-    let task = choose(
-        fields.require("task", "classification")?,
-        ["classification", "regression", "forecasting"].into_iter(),
-    )?;
-    let metrics = if task == "classification" {
-        CLASSIFICATION_METRICS
-    } else {
-        REGRESSION_METRICS
-    };
-    let metric = fields
-        .read("primary_metric", |node| {
-            choose(node, metrics.iter().copied())
-        })?
-        .unwrap_or(metrics[0]);
-    let mut settings = component::json(&node.only(SETTINGS));
-    (settings["task"], settings["primary_metric"]) = (task.into(), metric.into());
-    // A column may well be called `yes` or `no`, and so may a label.
-    for key in ["target_column_name", "weight_column_name", "positive_label"]
-        .into_iter()
-        .filter(|key| node.get(key).is_some())
-    {
-        settings[key] = fields.text(key)?.into();
-    }
-    let seconds = |key| count::<u64>(limits, key).map(|minutes| minutes.saturating_mul(60));
-    Ok(AutoMlJob {
-        task: Some(CommandJob {
-            environment: Some(curated::built_in(reader, "automl")?),
-            outputs: [(
-                runyard_control::automl::MODEL_OUTPUT.into(),
-                Output {
-                    r#type: DataType::MlflowModel.into(),
-                    ..model
-                },
-            )]
-            .into(),
-            timeout_seconds: seconds("trial_timeout_minutes")?,
-            inputs,
-            ..job::read_settings(
-                reader,
-                &Fields::checked(
-                    &node
-                        .without(&["limits"])
-                        .without_within("resources", "instance_count"),
-                    "",
-                ),
-                is_serverless,
-            )?
-        }),
-        settings: settings.to_string(),
-        objective: Some(Objective {
-            primary_metric: metric.into(),
-            minimize: metric.starts_with("normalized_"),
-        }),
-        limits: Some(TrialLimits {
-            max_total: Some(count(limits, "max_trials")?)
-                .filter(|most| *most > 0)
-                .unwrap_or(DEFAULT_TRIALS)
-                .min(DEFAULT_TRIALS),
-            max_concurrent: count::<u32>(limits, "max_concurrent_trials")?.max(1),
-            timeout_seconds: Some(seconds("timeout_minutes")?)
-                .filter(|seconds| *seconds > 0)
-                .unwrap_or(DEFAULT_MINUTES * 60),
-        }),
-        exit_score: decimal(limits, "exit_score")?,
-        early_termination: flag(limits, "enable_early_termination")?.unwrap_or(true),
+    Ok(Output {
+        r#type: DataType::MlflowModel.into(),
+        ..model
     })
+}
+
+/// The JSON that the trials' program reads.
+fn trial_settings(job: &Node, task: &str, metric: &str) -> Result<String> {
+    let mut settings = component::json(&job.only(SETTINGS));
+    settings["task"] = task.into();
+    settings["primary_metric"] = metric.into();
+    // A column may well be called `yes` or `no`, and so may a label.
+    for key in ["target_column_name", "weight_column_name", "positive_label"] {
+        if let Some(node) = job.get(key) {
+            settings[key] = node.text()?.into();
+        }
+    }
+    Ok(settings.to_string())
+}
+
+fn read_limits(limits: Option<&Node>) -> Result<TrialLimits> {
+    Ok(TrialLimits {
+        max_total: match count::<u32>(limits, "max_trials")? {
+            0 => DEFAULT_TRIALS,
+            trials => trials.min(DEFAULT_TRIALS),
+        },
+        max_concurrent: count::<u32>(limits, "max_concurrent_trials")?.max(1),
+        timeout_seconds: match minutes_as_seconds(limits, "timeout_minutes")? {
+            0 => DEFAULT_MINUTES * 60,
+            seconds => seconds,
+        },
+    })
+}
+
+fn minutes_as_seconds(limits: Option<&Node>, key: &str) -> Result<u64> {
+    Ok(count::<u64>(limits, key)?.saturating_mul(60))
 }

@@ -6,7 +6,7 @@ use runyard_proto::{Binding, DataInput, DataType, Input, Output, input};
 
 use crate::{
     data,
-    diagnostic::{Result, suggest},
+    diagnostic::{Result, Span, suggest},
     fields::Fields,
     inputs_outputs,
     reader::Reader,
@@ -55,11 +55,9 @@ impl Scope<'_> {
                 }
             })?;
             // Another step's input may be a mapping itself, and an optional input may be absent.
-            if let Some(path) = bound
-                .entries()?
-                .iter()
-                .find(|it| it.key == "path" && (it.node.is_mapping() || it.node.is_null()))
-                && port.get("path").is_some()
+            if let Some(path) = bound.entries()?.iter().find(|entry| {
+                entry.key == "path" && (entry.node.is_mapping() || entry.node.is_null())
+            }) && port.get("path").is_some()
             {
                 bound = path.node.clone();
             }
@@ -70,19 +68,19 @@ impl Scope<'_> {
         };
         // Older files leave `parent.` out.
         let path = expression.strip_prefix("parent.").unwrap_or(expression);
-        let normal = Node::text_at(&port.place, &format!("${{{{parent.{path}}}}}"));
+        let normal = Node::text_at(&port.span, &format!("${{{{parent.{path}}}}}"));
         match path.split_once('.') {
             Some(("jobs", rest)) if let Some((step, name)) = rest.split_once(".inputs.") => {
-                let other = self
+                match self
                     .steps
                     .get(step)
-                    .and_then(|step| step.get("inputs")?.get(name))
-                    .filter(|_| hops < MAX_HOPS);
-                let missing = || {
-                    port.error(format!("the step `{step}` gives no input `{name}`"))
-                        .with_hint("bind both to an input of the pipeline")
-                };
-                self.bind_port(other.ok_or_else(missing)?, hops + 1)
+                    .and_then(|step| step.get_nested("inputs", name))
+                {
+                    Some(other) if hops < MAX_HOPS => self.bind_port(other, hops + 1),
+                    _ => Err(port
+                        .error(format!("the step `{step}` gives no input `{name}`"))
+                        .with_hint("bind both to an input of the pipeline")),
+                }
             }
             Some(("jobs" | "outputs", _)) => Ok(normal),
             Some(("inputs", name))
@@ -97,7 +95,7 @@ impl Scope<'_> {
         }
     }
 
-    /// A binding in a script becomes one more input, which is added to `for_scripts`.
+    /// Fills in a setting. The inputs that its scripts need are added to `for_scripts`.
     fn bind(&self, key: &str, node: &Node, for_scripts: &mut Vec<Entry>) -> Result<Node> {
         match &node.value {
             Value::Mapping(_) => node.map_values(|key, node| self.bind(key, node, for_scripts)),
@@ -108,38 +106,17 @@ impl Scope<'_> {
                     .collect::<Result<_>>()?;
                 Ok(Node {
                     value: Value::List(items),
-                    place: node.place.clone(),
+                    span: node.span.clone(),
                 })
             }
             Value::Scalar(scalar) if SCRIPTS.contains(&key) => {
-                let as_input = |expression: &str| {
-                    let Some(name) = expression
-                        .strip_prefix("parent.")
-                        .filter(|path| !path.starts_with("outputs."))
-                    else {
-                        return Ok(None);
-                    };
-                    let (key, place) = (
-                        format!("parent_{}", name.replace('.', "_")),
-                        node.place.clone(),
-                    );
-                    for_scripts.push(Entry {
-                        node: Node::text_at(&place, &format!("${{{{{expression}}}}}")),
-                        key: key.clone(),
-                        place,
-                    });
-                    Ok(Some(format!("${{{{inputs.{key}}}}}")))
-                };
-                Ok(Node::text_at(
-                    &node.place,
-                    &replace_expressions(&scalar.text, as_input)?,
-                ))
+                bind_script(&scalar.text, &node.span, for_scripts)
             }
             Value::Scalar(_) => self.fill(node),
         }
     }
 
-    /// Puts values into a scalar. One that is only an absent input becomes null.
+    /// Puts values into a scalar. A scalar that holds nothing but an absent input becomes null.
     pub fn fill(&self, node: &Node) -> Result<Node> {
         let Some(text) = node
             .text()
@@ -153,11 +130,11 @@ impl Scope<'_> {
             let Some(path) = expression.strip_prefix("parent.") else {
                 return Ok(None);
             };
-            match path
-                .strip_prefix("inputs.")
-                .map(|name| self.input(node, name))
-                .transpose()?
-            {
+            let input = match path.strip_prefix("inputs.") {
+                Some(name) => Some(self.input(node, name)?),
+                None => None,
+            };
+            match input {
                 Some(Some(Input {
                     value: Some(input::Value::Literal(value)),
                 })) => Ok(Some(value.clone())),
@@ -173,9 +150,9 @@ impl Scope<'_> {
             }
         })?;
         Ok(if is_absent && filled.trim().is_empty() {
-            Node::null_at(&node.place)
+            Node::null_at(&node.span)
         } else {
-            Node::text_at(&node.place, &filled)
+            Node::text_at(&node.span, &filled)
         })
     }
 
@@ -191,23 +168,37 @@ impl Scope<'_> {
     }
 }
 
+/// Replaces each binding in a script with a reference to a new input of the step, which is added to `inputs`.
+fn bind_script(script: &str, span: &Span, inputs: &mut Vec<Entry>) -> Result<Node> {
+    let bound = replace_expressions(script, |expression| {
+        let Some(name) = expression
+            .strip_prefix("parent.")
+            .filter(|path| !path.starts_with("outputs."))
+        else {
+            return Ok(None);
+        };
+        let key = format!("parent_{}", name.replace('.', "_"));
+        let reference = format!("${{{{inputs.{key}}}}}");
+        inputs.push(Entry {
+            key,
+            span: span.clone(),
+            node: Node::text_at(span, &format!("${{{{{expression}}}}}")),
+        });
+        Ok(Some(reference))
+    })?;
+    Ok(Node::text_at(span, &bound))
+}
+
 /// What follows `parent.` in a bound port, which may be the `path` of a mapping.
 fn bound_to(port: &Node) -> Option<&str> {
     whole_expression(port.get("path").unwrap_or(port))?.strip_prefix("parent.")
 }
 
-/// Those that are null are left out.
-pub(super) fn read_inputs(
-    reader: &mut Reader,
-    node: Option<&Node>,
-) -> Result<BTreeMap<String, Input>> {
-    let entries = node
-        .map(Node::entries)
-        .transpose()?
-        .unwrap_or_default()
+/// Null inputs are left out.
+pub(super) fn read_inputs(reader: &mut Reader, step: &Node) -> Result<BTreeMap<String, Input>> {
+    step.entries_of("inputs")?
         .iter()
-        .filter(|entry| !entry.node.is_null());
-    entries
+        .filter(|entry| !entry.node.is_null())
         .map(|entry| Ok((entry.key.clone(), read_input(reader, &entry.node)?)))
         .collect()
 }
@@ -242,40 +233,31 @@ fn read_input(reader: &mut Reader, node: &Node) -> Result<Input> {
     }))
 }
 
-/// One that names no type has none yet.
-pub(super) fn read_outputs(
-    reader: &mut Reader,
-    node: Option<&Node>,
-) -> Result<BTreeMap<String, Output>> {
-    let mut read = |node: &Node| {
-        let pipeline_output = match bound_to(node).map(|path| path.strip_prefix("outputs.")) {
-            Some(None) => {
-                return Err(node
-                    .error("an output can be bound only to one of the pipeline's")
-                    .with_hint("write `${{parent.outputs.NAME}}`"));
-            }
-            bound => bound.flatten().unwrap_or_default().to_owned(),
-        };
-        let own = if pipeline_output.is_empty() {
-            node.clone()
-        } else {
-            node.without(&["path"])
-        };
-        let output = inputs_outputs::read_output(reader, &own)?;
-        Ok(Output {
-            r#type: if node.get("type").is_some() {
-                output.r#type
-            } else {
-                0
-            },
-            pipeline_output,
-            ..output
-        })
-    };
-    node.map(Node::entries)
-        .transpose()?
-        .unwrap_or_default()
+pub(super) fn read_outputs(reader: &mut Reader, step: &Node) -> Result<BTreeMap<String, Output>> {
+    step.entries_of("outputs")?
         .iter()
-        .map(|entry| Ok((entry.key.clone(), read(&entry.node)?)))
+        .map(|entry| Ok((entry.key.clone(), read_output(reader, &entry.node)?)))
         .collect()
+}
+
+/// An output with no `type` is left unspecified, for its component or its pipeline to decide.
+fn read_output(reader: &mut Reader, node: &Node) -> Result<Output> {
+    let pipeline_output = match bound_to(node) {
+        None => "",
+        Some(path) => path.strip_prefix("outputs.").ok_or_else(|| {
+            node.error("an output can be bound only to one of the pipeline's")
+                .with_hint("write `${{parent.outputs.NAME}}`")
+        })?,
+    };
+    let own = if pipeline_output.is_empty() {
+        node.clone()
+    } else {
+        node.without(&["path"])
+    };
+    let mut output = inputs_outputs::read_output(reader, &own)?;
+    output.pipeline_output = pipeline_output.into();
+    if node.get("type").is_none() {
+        output.set_type(DataType::Unspecified);
+    }
+    Ok(output)
 }

@@ -1,98 +1,95 @@
 //! Fitting what a step gives to what its component declares.
 
-use std::collections::BTreeMap;
-
-use runyard_proto::{DataType, Input, Output, input};
+use runyard_proto::{DataType, Input, input};
 
 use super::{binding, decimal, flag};
 use crate::{
     diagnostic::{Result, suggest},
     grammar::number,
-    inputs_outputs,
+    inputs_outputs::{self, Ports},
     reader::Reader,
     slips,
     yaml::{Entry, Node},
 };
 
-pub(super) type Ports = (BTreeMap<String, Input>, BTreeMap<String, Output>);
-
 const VALUE_TYPES: [&str; 4] = ["string", "integer", "number", "boolean"];
 
-pub(super) fn entries<'a>(node: &'a Node, key: &str) -> Result<&'a [Entry]> {
-    Ok(node
-        .get(key)
-        .map(Node::entries)
-        .transpose()?
-        .unwrap_or_default())
-}
-
-/// With the component's defaults and types. The inputs that a sweep has `searched` need no value.
+/// Reads a step's inputs and outputs, with the component's defaults and types. The inputs that a sweep has `searched`
+/// need no value.
 pub(super) fn read_ports(
     reader: &mut Reader,
     step: &Node,
     component: Option<&Node>,
     searched: &[&str],
 ) -> Result<Ports> {
-    let mut inputs = binding::read_inputs(reader, step.get("inputs"))?;
-    let mut outputs = binding::read_outputs(reader, step.get("outputs"))?;
+    let mut inputs = binding::read_inputs(reader, step)?;
+    let mut outputs = binding::read_outputs(reader, step)?;
     let Some(component) = component else {
-        return Ok((inputs, outputs));
+        return Ok(Ports { inputs, outputs });
     };
     slips::check_expressions(reader, component, false);
-    for side in ["inputs", "outputs"] {
-        let declared = || {
-            entries(component, side)
-                .unwrap_or_default()
-                .iter()
-                .map(|entry| entry.key.as_str())
-        };
-        if let Some(extra) = entries(step, side)?
-            .iter()
-            .find(|given| !declared().any(|name| name == given.key))
-        {
-            let error = extra.place.error(format!(
-                "`{}` is not among the component's {side}",
-                extra.key
-            ));
-            return Err(error.with_hint(suggest(&extra.key, declared())));
-        }
-    }
+    check_all_declared(step, component, "inputs")?;
+    check_all_declared(step, component, "outputs")?;
+
     inputs.retain(|name, _| !searched.contains(&name.as_str()));
-    for Entry {
-        key: name,
-        node: declared,
-        ..
-    } in entries(component, "inputs")?
-        .iter()
-        .filter(|it| !searched.contains(&it.key.as_str()))
-    {
-        let given = step.get("inputs").and_then(|inputs| inputs.get(name));
-        match (inputs.get_mut(name).zip(given), declared.get("default")) {
-            (Some((input, given)), _) => fit(input, name, given, declared)?,
-            (None, Some(default)) if takes_value(declared) => {
-                drop(inputs.insert(name.clone(), Input::literal(default.scalar()?.for_script())))
-            }
-            (None, Some(default)) => {
-                let data = inputs_outputs::read_input(
-                    reader,
-                    &declared.only(&["type"]).with("path", default.clone()),
-                )?;
-                inputs.insert(name.clone(), Input { value: Some(data) });
-            }
-            (None, None) if flag(Some(declared), "optional")? == Some(true) => {}
-            (None, None) => {
-                let error = step.error(format!("the component needs the input `{name}`"));
-                return Err(error.with_hint(format!(
-                    "add `{name}: …` under `inputs`, or make it `optional`"
-                )));
-            }
+    for declared in component.entries_of("inputs")? {
+        let name = &declared.key;
+        if searched.contains(&name.as_str()) {
+            continue;
+        }
+        if let Some(input) = inputs.get_mut(name)
+            && let Some(given) = step.get_nested("inputs", name)
+        {
+            fit(input, name, given, &declared.node)?;
+        } else if let Some(default) = default_input(reader, step, declared)? {
+            inputs.insert(name.clone(), default);
         }
     }
-    for entry in entries(component, "outputs")? {
-        let output = outputs.entry(entry.key.clone()).or_default();
-        output.r#type = data_type(&entry.node).map_or(output.r#type, Into::into);
+
+    for declared in component.entries_of("outputs")? {
+        let output = outputs.entry(declared.key.clone()).or_default();
+        if let Some(data_type) = data_type(&declared.node) {
+            output.set_type(data_type);
+        }
     }
-    Ok((inputs, outputs))
+    Ok(Ports { inputs, outputs })
+}
+
+/// `side` is `inputs` or `outputs`.
+fn check_all_declared(step: &Node, component: &Node, side: &str) -> Result<()> {
+    let declared = component.entries_of(side).unwrap_or_default();
+    let names = || declared.iter().map(|entry| entry.key.as_str());
+    for Entry { key, span, .. } in step.entries_of(side)? {
+        if !names().any(|name| name == key) {
+            let error = span.error(format!("`{key}` is not among the component's {side}"));
+            return Err(error.with_hint(suggest(key, names())));
+        }
+    }
+    Ok(())
+}
+
+/// The value of an input that the step does not give. `None` if the input is optional and has no default.
+fn default_input(reader: &mut Reader, step: &Node, declared: &Entry) -> Result<Option<Input>> {
+    let Entry {
+        key: name, node, ..
+    } = declared;
+    match node.get("default") {
+        Some(default) if takes_value(node) => {
+            Ok(Some(Input::literal(default.scalar()?.for_script())))
+        }
+        Some(default) => {
+            let written = node.only(&["type"]).with("path", default.clone());
+            let data = inputs_outputs::read_input(reader, &written)?;
+            Ok(Some(Input { value: Some(data) }))
+        }
+        None if flag(Some(node), "optional")? == Some(true) => Ok(None),
+        None => {
+            let error = step.error(format!("the component needs the input `{name}`"));
+            Err(error.with_hint(format!(
+                "add `{name}: …` under `inputs`, or make it `optional`"
+            )))
+        }
+    }
 }
 
 fn type_of(declared: &Node) -> String {
@@ -118,7 +115,7 @@ fn fit(input: &mut Input, name: &str, given: &Node, declared: &Node) -> Result<(
     let wanted = type_of(declared);
     match (&mut input.value, takes_value(declared)) {
         (Some(input::Value::Literal(value)), true) => {
-            check_value(&Node::text_at(&given.place, value), name, declared)
+            check_value(&Node::text_at(&given.span, value), name, declared)
         }
         (Some(input::Value::Data(data)), false) => {
             if data.binding.is_some() && data.r#type() == DataType::Unspecified {
@@ -145,23 +142,20 @@ fn fit(input: &mut Input, name: &str, given: &Node, declared: &Node) -> Result<(
 fn check_value(value: &Node, name: &str, declared: &Node) -> Result<()> {
     let refuse =
         |what: String| Err(value.mismatch(&format!("{what} for the component's input `{name}`")));
-    let (text, wanted) = (value.text()?, type_of(declared));
+    let text = value.text()?;
     let amount = number(value).ok();
-    match wanted.as_str() {
+    match type_of(declared).as_str() {
         "integer" if value.whole_number::<i128>().is_err() => return refuse("an integer".into()),
         "number" if amount.is_none() => return refuse("a number".into()),
         "boolean" if value.boolean().is_err() => return refuse("true or false".into()),
         _ => {}
     }
-    match (
-        amount,
-        decimal(Some(declared), "min")?,
-        decimal(Some(declared), "max")?,
-    ) {
-        (Some(amount), Some(least), _) if amount < least => {
-            return refuse(format!("at least {least}"));
-        }
-        (Some(amount), _, Some(most)) if amount > most => return refuse(format!("at most {most}")),
+
+    let min = decimal(Some(declared), "min")?;
+    let max = decimal(Some(declared), "max")?;
+    match (amount, min, max) {
+        (Some(amount), Some(min), _) if amount < min => return refuse(format!("at least {min}")),
+        (Some(amount), _, Some(max)) if amount > max => return refuse(format!("at most {max}")),
         _ => {}
     }
     let choices = declared
@@ -169,20 +163,14 @@ fn check_value(value: &Node, name: &str, declared: &Node) -> Result<()> {
         .map(Node::items)
         .transpose()?
         .unwrap_or_default();
-    let is_it = |choice: &Node| {
+    let is_chosen = |choice: &Node| {
         choice
             .scalar()
             .is_ok_and(|choice| choice.text == text || choice.for_script() == text)
     };
-    if choices.is_empty() || choices.iter().any(is_it) {
+    if choices.is_empty() || choices.iter().any(is_chosen) {
         return Ok(());
     }
-    refuse(format!(
-        "one of {}",
-        choices
-            .iter()
-            .flat_map(Node::text)
-            .collect::<Vec<_>>()
-            .join(", ")
-    ))
+    let choices: Vec<_> = choices.iter().flat_map(Node::text).collect();
+    refuse(format!("one of {}", choices.join(", ")))
 }

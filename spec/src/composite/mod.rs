@@ -1,4 +1,4 @@
-//! Jobs that make child runs, from files that the grammar has accepted to messages.
+//! Jobs that make child runs: sweeps, pipelines and AutoML. The grammar has already accepted their files.
 
 mod automl;
 mod binding;
@@ -19,11 +19,10 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, type_name: &str) -> Result<
     let is_serverless = described.compute.is_empty();
     described.r#type = Some(match type_name {
         "sweep" => Type::Sweep(sweep::read_job(reader, root, is_serverless)?),
-        "automl" => Type::Automl(automl::read(
-            reader,
-            &automl::with_inputs(root),
-            is_serverless,
-        )?),
+        "automl" => {
+            let job = automl::with_inputs(root);
+            Type::Automl(automl::read(reader, &job, is_serverless)?)
+        }
         _ => Type::Pipeline(pipeline::read_job(reader, root, &mut described.compute)?),
     });
     Ok(described)

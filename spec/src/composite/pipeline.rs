@@ -3,19 +3,15 @@
 use std::collections::BTreeMap;
 
 use runyard_proto::{
-    CommandJob, DataType, IfExists, JobSpec, Output, PipelineJob, Step, job_spec::Type,
+    AutoMlJob, CommandJob, DataType, IfExists, Output, PipelineJob, Step, job_spec::Type,
 };
 
-use super::{
-    automl,
-    binding::Scope,
-    declared::{self, Ports, entries},
-    flag, parallel, sweep,
-};
+use super::{automl, binding::Scope, declared, flag, parallel, sweep};
 use crate::{
     check,
     diagnostic::{Result, suggest},
     fields::Fields,
+    inputs_outputs::Ports,
     job,
     reader::Reader,
     reference::{self, Reference},
@@ -27,7 +23,7 @@ use crate::{
 
 const MAX_STEPS: usize = 1000;
 const MAX_DEPTH: usize = 10;
-/// Of a component's keys, those that say nothing about its step.
+/// The keys of a component that its step does not inherit.
 const COMPONENT_ONLY: &[&str] = &[
     "name",
     "inputs",
@@ -53,7 +49,17 @@ struct Lowering<'a> {
     steps: usize,
 }
 
-/// `compute` is the job's own, and becomes its default one.
+/// A step, with the component that it names.
+struct StepSource<'a> {
+    step: &'a Node,
+    component: Option<&'a Node>,
+    /// The step laid over its component.
+    whole: &'a Node,
+    /// The parameters of a sweep step's search space.
+    searched: &'a [&'a str],
+}
+
+/// `compute` is the job's own. The pipeline's `default_compute` replaces it.
 pub(super) fn read_job(
     reader: &mut Reader,
     root: &Node,
@@ -64,7 +70,7 @@ pub(super) fn read_job(
     let ports = declared::read_ports(lowering.reader, root, component.as_ref(), &[])?;
     let scope = Scope {
         inputs: ports
-            .0
+            .inputs
             .iter()
             .map(|(name, input)| (name.clone(), Some(input.clone())))
             .collect(),
@@ -97,32 +103,30 @@ pub(super) fn read_job(
 
 impl Lowering<'_> {
     fn component(&mut self, node: Option<&Node>) -> Result<Option<Node>> {
-        let Some(node) = node.filter(|node| !node.is_mapping()) else {
-            return Ok(node.cloned());
+        let Some(node) = node else {
+            return Ok(None);
         };
-        Ok(Some(
-            match reference::read(
-                self.reader,
-                node,
-                "write it out, or name a file that holds it",
-            )? {
-                Reference::Asset(asset) => self.reader.registered.read(asset, node)?,
-                Reference::Local(_) => self.reader.referenced_file(node)?,
-                Reference::Remote | Reference::Uri(_) => {
-                    return Err(node.error("this component cannot be read"));
-                }
-            },
-        ))
+        if node.is_mapping() {
+            return Ok(Some(node.clone()));
+        }
+        let hint = "write it out, or name a file that holds it";
+        match reference::read(self.reader, node, hint)? {
+            Reference::Asset(asset) => self.reader.registered.read(asset, node).map(Some),
+            Reference::Local(_) => self.reader.referenced_file(node).map(Some),
+            Reference::Remote | Reference::Uri(_) => {
+                Err(node.error("this component cannot be read"))
+            }
+        }
     }
 
-    fn pipeline(
-        &mut self,
-        node: &Node,
-        (inputs, mut outputs): Ports,
-        defaults: &Defaults,
-    ) -> Result<PipelineJob> {
+    fn pipeline(&mut self, node: &Node, ports: Ports, defaults: &Defaults) -> Result<PipelineJob> {
+        let Ports {
+            inputs,
+            mut outputs,
+        } = ports;
         let jobs = Fields::checked(node, "a pipeline").require("jobs", "{train: …}")?;
-        let names = entries(node, "inputs")?
+        let names = node
+            .entries_of("inputs")?
             .iter()
             .map(|entry| &entry.key)
             .chain(inputs.keys());
@@ -132,14 +136,16 @@ impl Lowering<'_> {
                 .collect(),
             steps: jobs,
         };
+
         let mut steps = Vec::new();
-        for entry in jobs.entries()?.iter().filter(|entry| {
-            jobs.get(&entry.key)
-                .is_some_and(|last| std::ptr::eq(last, &entry.node))
-        }) {
+        for entry in jobs
+            .entries()?
+            .iter()
+            .filter(|entry| jobs.is_effective(entry))
+        {
             self.steps += 1;
             if self.steps > MAX_STEPS || defaults.depth > MAX_DEPTH {
-                let error = entry.place.error(format!(
+                let error = entry.span.error(format!(
                     "a pipeline has at most {MAX_STEPS} steps, nested at most {MAX_DEPTH} deep"
                 ));
                 return Err(error.with_hint("split it, or use a parallel step"));
@@ -149,28 +155,24 @@ impl Lowering<'_> {
                 .node
                 .get("type")
                 .is_some_and(|name| name.choice(&["automl"]).is_ok());
-            let bound = scope.bind_step(&if is_automl {
-                automl::with_inputs(&entry.node)
+            let bound = if is_automl {
+                scope.bind_step(&automl::with_inputs(&entry.node))?
             } else {
-                entry.node.clone()
-            })?;
+                scope.bind_step(&entry.node)?
+            };
             steps.push(self.step(&entry.key, &bound, &mut outputs, defaults)?);
         }
-        let (force_rerun, stop_on_step_failure) =
-            (defaults.force_rerun, defaults.stop_on_step_failure);
+
         let pipeline = PipelineJob {
             inputs,
             outputs,
             steps,
-            force_rerun,
-            stop_on_step_failure,
+            force_rerun: defaults.force_rerun,
+            stop_on_step_failure: defaults.stop_on_step_failure,
         };
         check::graph(&pipeline).map_err(|fault| {
             let step = jobs.get(&fault.step).unwrap_or(jobs);
-            let port = step
-                .get("inputs")
-                .or(Some(step))
-                .and_then(|inputs| inputs.get(&fault.input));
+            let port = step.get("inputs").unwrap_or(step).get(&fault.input);
             port.unwrap_or(step)
                 .error(fault.message)
                 .with_hint(fault.hint)
@@ -186,125 +188,55 @@ impl Lowering<'_> {
         defaults: &Defaults,
     ) -> Result<Step> {
         let component = self.component(step.get("component").or(step.get("trial")))?;
-        let whole = component.as_ref().map_or(step.clone(), |component| {
-            component.without(COMPONENT_ONLY).overlaid(step)
-        });
-        match &component {
-            Some(component) => slips::check_misplaced_inputs(self.reader, step, component),
-            None => slips::check_added_ports(self.reader, step, "input", Entry::is_from_flag),
-        }
+        let whole = match &component {
+            Some(component) => {
+                slips::check_misplaced_inputs(self.reader, step, component);
+                component.without(COMPONENT_ONLY).overlaid(step)
+            }
+            None => {
+                slips::check_added_ports(self.reader, step, "input", Entry::is_from_flag);
+                step.clone()
+            }
+        };
         let type_name = whole
             .get("type")
             .map_or(Ok("command"), Node::text)?
             .trim()
             .to_lowercase();
-        let mut job = JobSpec {
-            name: String::new(),
-            ..job::describe(
-                self.reader,
-                &Fields::checked(&step.without(&["name"]), "a step"),
-            )?
-        };
-        if step.get("compute").is_none() {
+
+        let unnamed = step.without(&["name"]);
+        let mut job = job::describe(self.reader, &Fields::checked(&unnamed, "a step"))?;
+        // As in Azure, a size makes a Spark step serverless, whatever its pipeline's default.
+        let is_sized_spark =
+            type_name == "spark" && whole.get_nested("resources", "instance_type").is_some();
+        if step.get("compute").is_none() && !is_sized_spark {
             job.compute.clone_from(&defaults.compute);
         }
-        let searched: Vec<_> = entries(step, "search_space")?
+
+        let searched: Vec<_> = step
+            .entries_of("search_space")?
             .iter()
             .map(|entry| entry.key.as_str())
             .collect();
-        let (inputs, mut outputs) =
-            declared::read_ports(self.reader, step, component.as_ref(), &searched)?;
-        for (name, output) in &mut outputs {
-            let at = step
-                .get("outputs")
-                .and_then(|outputs| outputs.get(name))
-                .unwrap_or(step);
-            place(
-                output,
-                at,
-                pipeline_outputs,
-                defaults,
-                type_name == "pipeline",
-            )?;
+        let mut ports = declared::read_ports(self.reader, step, component.as_ref(), &searched)?;
+        let is_pipeline = type_name == "pipeline";
+        for (name, output) in &mut ports.outputs {
+            let blamed = step.get_nested("outputs", name).unwrap_or(step);
+            place_output(output, blamed, pipeline_outputs, defaults, is_pipeline)?;
         }
-        let (reader, is_serverless) = (&mut *self.reader, job.compute.is_empty());
-        job.r#type = Some(match type_name.as_str() {
-            "command" => {
-                let fields = Fields::checked(&whole, "a command step");
-                let command = CommandJob {
-                    inputs,
-                    outputs,
-                    ..job::read_program(reader, &fields, is_serverless)?
-                };
-                job::check_command(reader, &fields, &command).map(|()| Type::Command(command))?
-            }
-            "sweep" => {
-                let trial = searching(&whole, &searched)?;
-                let fields = Fields::checked(&trial, "a trial");
-                let command = CommandJob {
-                    inputs,
-                    outputs,
-                    ..job::read_program(reader, &fields, is_serverless)?
-                };
-                Type::Sweep(sweep::read(reader, step, &fields, command)?)
-            }
-            "parallel" => Type::Parallel(parallel::read(
-                reader,
-                &whole,
-                (inputs, outputs),
-                is_serverless,
-            )?),
-            "spark" => {
-                // As in Azure, a size makes it serverless, whatever its pipeline's default.
-                if step.get("compute").is_none()
-                    && whole
-                        .get("resources")
-                        .is_some_and(|it| it.get("instance_type").is_some())
-                {
-                    job.compute.clear();
-                }
-                Type::Command(spark::read(
-                    reader,
-                    &whole,
-                    component.as_ref(),
-                    (inputs, outputs),
-                    job.compute.is_empty(),
-                )?)
-            }
-            "automl" => {
-                let mut automl = automl::read(reader, step, is_serverless)?;
-                for (name, model) in automl.task.iter_mut().flat_map(|task| &mut task.outputs) {
-                    *model = outputs.remove(name).map_or(model.clone(), |placed| Output {
-                        r#type: model.r#type,
-                        ..placed
-                    });
-                }
-                Type::Automl(automl)
-            }
-            "pipeline" => {
-                let defaults = Defaults {
-                    compute: job.compute.clone(),
-                    depth: defaults.depth + 1,
-                    ..defaults.clone()
-                };
-                Type::Pipeline(self.pipeline(
-                    component.as_ref().unwrap_or(step),
-                    (inputs, outputs),
-                    &defaults,
-                )?)
-            }
-            other => {
-                return Err(step
-                    .error(format!("a step of `type: {other}` is not supported yet"))
-                    .with_hint("use a command step"));
-            }
-        });
-        // What a nested pipeline's output is shows only now.
+
+        let source = StepSource {
+            step,
+            component: component.as_ref(),
+            whole: &whole,
+            searched: &searched,
+        };
+        job.r#type = Some(self.typed_job(&type_name, &source, ports, &job.compute, defaults)?);
+        // The types of a nested pipeline's outputs are known only now.
         for output in job.outputs().values() {
-            pipeline_outputs
-                .get_mut(&output.pipeline_output)
-                .into_iter()
-                .for_each(|bound| bound.r#type = output.r#type);
+            if let Some(bound) = pipeline_outputs.get_mut(&output.pipeline_output) {
+                bound.r#type = output.r#type;
+            }
         }
         Ok(Step {
             name: name.into(),
@@ -312,12 +244,93 @@ impl Lowering<'_> {
             nondeterministic: flag(component.as_ref(), "is_deterministic")? == Some(false),
         })
     }
+
+    /// Reads the part of a step that depends on its type.
+    fn typed_job(
+        &mut self,
+        type_name: &str,
+        source: &StepSource,
+        ports: Ports,
+        compute: &str,
+        defaults: &Defaults,
+    ) -> Result<Type> {
+        let &StepSource {
+            step,
+            component,
+            whole,
+            searched,
+        } = source;
+        let reader = &mut *self.reader;
+        let is_serverless = compute.is_empty();
+        Ok(match type_name {
+            "command" => {
+                let fields = Fields::checked(whole, "a command step");
+                let command = read_command(reader, &fields, ports, is_serverless)?;
+                job::check_command(reader, &fields, &command)?;
+                Type::Command(command)
+            }
+            "sweep" => {
+                let trial = trial_of(whole, searched)?;
+                let fields = Fields::checked(&trial, "a trial");
+                let command = read_command(reader, &fields, ports, is_serverless)?;
+                Type::Sweep(sweep::read(reader, step, &fields, command)?)
+            }
+            "parallel" => Type::Parallel(parallel::read(reader, whole, ports, is_serverless)?),
+            "spark" => Type::Command(spark::read(reader, whole, component, ports, is_serverless)?),
+            "automl" => Type::Automl(read_automl(reader, step, ports, is_serverless)?),
+            "pipeline" => {
+                let defaults = Defaults {
+                    compute: compute.into(),
+                    depth: defaults.depth + 1,
+                    ..defaults.clone()
+                };
+                Type::Pipeline(self.pipeline(component.unwrap_or(step), ports, &defaults)?)
+            }
+            other => {
+                return Err(step
+                    .error(format!("a step of `type: {other}` is not supported yet"))
+                    .with_hint("use a command step"));
+            }
+        })
+    }
+}
+
+fn read_command(
+    reader: &mut Reader,
+    fields: &Fields,
+    ports: Ports,
+    is_serverless: bool,
+) -> Result<CommandJob> {
+    Ok(CommandJob {
+        inputs: ports.inputs,
+        outputs: ports.outputs,
+        ..job::read_program(reader, fields, is_serverless)?
+    })
+}
+
+/// The model goes where `ports` has placed it.
+fn read_automl(
+    reader: &mut Reader,
+    step: &Node,
+    mut ports: Ports,
+    is_serverless: bool,
+) -> Result<AutoMlJob> {
+    let mut automl = automl::read(reader, step, is_serverless)?;
+    for (name, model) in automl.task.iter_mut().flat_map(|task| &mut task.outputs) {
+        if let Some(placed) = ports.outputs.remove(name) {
+            *model = Output {
+                r#type: model.r#type,
+                ..placed
+            };
+        }
+    }
+    Ok(automl)
 }
 
 /// A step writes straight to where its pipeline's output is to go.
-fn place(
+fn place_output(
     output: &mut Output,
-    at: &Node,
+    blamed: &Node,
     pipeline_outputs: &BTreeMap<String, Output>,
     defaults: &Defaults,
     is_pipeline: bool,
@@ -325,7 +338,8 @@ fn place(
     if !output.pipeline_output.is_empty() {
         let name = &output.pipeline_output;
         let unknown = || {
-            at.error(format!("the pipeline has no output `{name}`"))
+            blamed
+                .error(format!("the pipeline has no output `{name}`"))
                 .with_hint(suggest(name, pipeline_outputs.keys().map(String::as_str)))
         };
         let bound = pipeline_outputs.get(name).ok_or_else(unknown)?;
@@ -351,7 +365,7 @@ fn place(
 }
 
 /// A sweep step's search space fills inputs of its component.
-fn searching(trial: &Node, searched: &[&str]) -> Result<Node> {
+fn trial_of(trial: &Node, searched: &[&str]) -> Result<Node> {
     let command = Fields::checked(trial, "a trial").require("command", "python train.py")?;
     let renamed = replace_expressions(command.text()?, |expression| {
         let name = expression
@@ -361,5 +375,5 @@ fn searching(trial: &Node, searched: &[&str]) -> Result<Node> {
     })?;
     Ok(trial
         .without(&["limits"])
-        .with("command", Node::text_at(&command.place, &renamed)))
+        .with("command", Node::text_at(&command.span, &renamed)))
 }

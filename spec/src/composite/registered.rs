@@ -11,7 +11,7 @@ use crate::{
 #[derive(Clone, Default)]
 pub(crate) struct Registered {
     fetched: Vec<(AssetRef, ComponentSpec)>,
-    /// The first that was asked for and has not been fetched.
+    /// The first component that was asked for and has not been fetched.
     pub wanted: Option<(AssetRef, Span)>,
 }
 
@@ -27,23 +27,22 @@ impl Registered {
             .iter()
             .position(|(known, _)| *known == reference)
         else {
-            self.wanted = Some((reference, at.place.clone()));
+            self.wanted = Some((reference, at.span.clone()));
             return Err(at.error("the component has not been fetched"));
         };
         let component = &self.fetched[index].1;
         let mut definition: Json = serde_json::from_str(&component.definition)
             .map_err(|why| at.error(format!("{reference} is damaged: {why}")))?;
         for pointer in component.code.keys().chain(component.environments.keys()) {
-            // No file can hold a NUL.
-            definition
-                .pointer_mut(pointer)
-                .into_iter()
-                .for_each(|key| *key = format!("\0{index}\0{pointer}").into());
+            // This marker cannot be mistaken for a user's text, since no file can hold a NUL.
+            if let Some(value) = definition.pointer_mut(pointer) {
+                *value = format!("\0{index}\0{pointer}").into();
+            }
         }
         let source = Source {
             name: format!("the component {reference}"),
             text: String::new(),
-            folder: at.place.source.folder.clone(),
+            folder: at.span.source.folder.clone(),
         };
         Ok(node(&definition, &Span::whole(source)))
     }
@@ -61,24 +60,25 @@ impl Registered {
 
     fn find<'a>(&self, node: &'a Node) -> Option<(&ComponentSpec, &'a str)> {
         let (index, pointer) = node.text().ok()?.strip_prefix('\0')?.split_once('\0')?;
-        Some((&self.fetched.get(index.parse::<usize>().ok()?)?.1, pointer))
+        let (_, component) = self.fetched.get(index.parse::<usize>().ok()?)?;
+        Some((component, pointer))
     }
 }
 
-fn node(json: &Json, place: &Span) -> Node {
+fn node(json: &Json, span: &Span) -> Node {
     let entry = |(key, json): (&String, &Json)| Entry {
         key: key.clone(),
-        place: place.clone(),
-        node: node(json, place),
+        span: span.clone(),
+        node: node(json, span),
     };
     let value = match json {
-        Json::String(text) => return Node::text_at(place, text),
-        Json::Array(items) => Value::List(items.iter().map(|item| node(item, place)).collect()),
+        Json::String(text) => return Node::text_at(span, text),
+        Json::Array(items) => Value::List(items.iter().map(|item| node(item, span)).collect()),
         Json::Object(keys) => Value::Mapping(keys.iter().map(entry).collect()),
         other => Value::Scalar(Scalar::plain(&other.to_string())),
     };
     Node {
         value,
-        place: place.clone(),
+        span: span.clone(),
     }
 }

@@ -47,10 +47,7 @@ pub(super) fn read(
     command: CommandJob,
 ) -> Result<SweepJob> {
     let fields = Fields::checked(node, "a sweep");
-    let objective = Fields::checked(
-        fields.require("objective", "{goal: maximize, primary_metric: accuracy}")?,
-        "`objective`",
-    );
+    let objective = fields.require("objective", "{goal: maximize, primary_metric: accuracy}")?;
     let limits = fields.get("limits");
     let mut sweep = SweepJob {
         trial: None,
@@ -58,13 +55,7 @@ pub(super) fn read(
             .read("search_space", read_fields)?
             .unwrap_or_default(),
         sampling: fields.read("sampling_algorithm", read_sampling)?,
-        objective: Some(Objective {
-            primary_metric: objective.text("primary_metric")?,
-            minimize: objective
-                .require("goal", "maximize")?
-                .choice(&["maximize", "minimize"])?
-                == "minimize",
-        }),
+        objective: Some(read_objective(objective)?),
         early_termination: fields.read("early_termination", read_policy)?,
         limits: Some(TrialLimits {
             max_total: count(limits, "max_total_trials")?,
@@ -90,6 +81,18 @@ pub(super) fn read(
         refuse_plain_bounds(reader, space.get(name).unwrap_or(space), distribution);
     }
     Ok(sweep)
+}
+
+fn read_objective(node: &Node) -> Result<Objective> {
+    let fields = Fields::checked(node, "`objective`");
+    let primary_metric = fields.text("primary_metric")?;
+    let goal = fields
+        .require("goal", "maximize")?
+        .choice(&["maximize", "minimize"])?;
+    Ok(Objective {
+        primary_metric,
+        minimize: goal == "minimize",
+    })
 }
 
 /// Other tools take the bounds themselves, where Azure takes their logarithms.
@@ -157,38 +160,33 @@ fn read_distribution(node: &Node) -> Result<Distribution> {
         log: name.contains("log"),
         q,
     };
-    check::distribution(&distribution)
-        .map(|()| distribution)
-        .map_err(|why| node.error(why))
+    check::distribution(&distribution).map_err(|why| node.error(why))?;
+    Ok(distribution)
 }
 
 fn read_alternative(node: &Node) -> Result<Alternative> {
-    Ok(match node.is_mapping() {
-        true => Alternative {
+    if node.is_mapping() {
+        return Ok(Alternative {
             fields: read_fields(node)?,
             text: "{}".into(),
-        },
-        false => Alternative {
-            text: node.scalar()?.for_script(),
-            ..Alternative::default()
-        },
+        });
+    }
+    Ok(Alternative {
+        text: node.scalar()?.for_script(),
+        ..Alternative::default()
     })
 }
 
 fn read_sampling(node: &Node) -> Result<Sampling> {
-    let is_sobol = node
+    let rule = node
         .get("rule")
         .map(|rule| rule.choice(&["random", "sobol"]))
-        .transpose()?
-        == Some("sobol");
-    let algorithm = match node
-        .get("type")
-        .unwrap_or(node)
-        .choice(&["random", "grid", "bayesian"])?
-    {
+        .transpose()?;
+    let type_node = node.get("type").unwrap_or(node);
+    let algorithm = match type_node.choice(&["random", "grid", "bayesian"])? {
         "grid" => SamplingAlgorithm::Grid,
         "bayesian" => SamplingAlgorithm::Bayesian,
-        _ if is_sobol => SamplingAlgorithm::Sobol,
+        _ if rule == Some("sobol") => SamplingAlgorithm::Sobol,
         _ => SamplingAlgorithm::Random,
     };
     let base = node
@@ -209,31 +207,33 @@ fn read_sampling(node: &Node) -> Result<Sampling> {
 
 fn read_policy(node: &Node) -> Result<EarlyTermination> {
     let named = Fields::checked(node, "a policy").require("type", "bandit")?;
-    let policy = match choose(
-        named,
-        ["bandit", "median_stopping", "truncation_selection"].into_iter(),
-    )? {
+    let policies = ["bandit", "median_stopping", "truncation_selection"];
+    let policy = match choose(named, policies.into_iter())? {
         "median_stopping" => Policy::Median(true),
         "truncation_selection" => {
             Policy::TruncationPercentage(count(Some(node), "truncation_percentage")?)
         }
-        // The SDK writes the one that is not used as 0.
-        _ => match (
-            decimal(Some(node), "slack_factor")?,
-            decimal(Some(node), "slack_amount")?,
-        ) {
-            (Some(factor @ 0.0..), None | Some(0.0)) => Policy::SlackFactor(factor),
-            (None | Some(0.0), Some(amount @ 0.0..)) => Policy::SlackAmount(amount),
-            _ => {
-                let error =
-                    node.error("a bandit policy needs either `slack_factor` or `slack_amount`, and not below 0");
-                return Err(error.with_hint("give one, as in `slack_factor: 0.1`"));
-            }
-        },
+        _ => read_bandit(node)?,
     };
     Ok(EarlyTermination {
         evaluation_interval: count(Some(node), "evaluation_interval")?,
         delay_evaluation: count(Some(node), "delay_evaluation")?,
         policy: Some(policy),
     })
+}
+
+fn read_bandit(node: &Node) -> Result<Policy> {
+    let factor = decimal(Some(node), "slack_factor")?;
+    let amount = decimal(Some(node), "slack_amount")?;
+    // Azure's SDK writes the unused key as 0.
+    match (factor, amount) {
+        (Some(factor @ 0.0..), None | Some(0.0)) => Ok(Policy::SlackFactor(factor)),
+        (None | Some(0.0), Some(amount @ 0.0..)) => Ok(Policy::SlackAmount(amount)),
+        _ => {
+            let error = node.error(
+                "a bandit policy needs either `slack_factor` or `slack_amount`, and not below 0",
+            );
+            Err(error.with_hint("give one, as in `slack_factor: 0.1`"))
+        }
+    }
 }

@@ -190,7 +190,7 @@ const FORECASTING: Keys = &[(
     )),
 )];
 
-/// Their own settings are not looked into.
+/// These tasks are unsupported, so their own settings are not checked.
 const IMAGE_OR_TEXT: Object = Object::new(
     "an AutoML job for images or text",
     &[
@@ -213,7 +213,7 @@ const IMAGE_OR_TEXT: Object = Object::new(
 .then(|reader, job| {
     let task = job.get("task").unwrap_or(job);
     reader.unsupported(
-        &task.place,
+        &task.span,
         &format!("the AutoML task `{}`", task.text()?),
         "train such a model in a command job",
     );
@@ -254,5 +254,6 @@ const TASKS: &[(&str, Object)] = &[
 ];
 
 fn check_task(reader: &mut Reader, job: &Node) -> Result<()> {
-    check_tagged(reader, job, "task", None, TASKS).map(drop)
+    check_tagged(reader, job, "task", None, TASKS)?;
+    Ok(())
 }

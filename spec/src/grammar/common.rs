@@ -35,17 +35,7 @@ pub(super) const INPUTS: Shape = By(
 );
 pub(super) const OUTPUTS: Shape = By(
     "by name, nothing or [an output](#an-output)",
-    |reader, node| {
-        check_named(
-            reader,
-            node,
-            names::pipeline_port,
-            |reader, node| match reader.is_binding(node) {
-                true => Ok(()),
-                false => inputs_outputs::read_output(reader, node).map(drop),
-            },
-        )
-    },
+    |reader, node| check_named(reader, node, names::pipeline_port, check_output),
 );
 pub(super) const SIZE: Shape = Read("[a size](computes.md#sizes)");
 pub(super) const LIMITS: Keys = &[(
@@ -74,7 +64,7 @@ pub(super) const ANY_JOB: Keys = &[
     ("parent_job_name", Unsupported),
 ];
 
-/// How a command is run, apart from what it is.
+/// The keys that say how a command is run. Command jobs, steps, components and trials all have them.
 pub(super) const RUN_SETTINGS: Keys = &[
     ("environment", ENVIRONMENT),
     ("environment_variables", VARIABLES),
@@ -172,53 +162,55 @@ pub(super) fn check_named(
     rule: names::Rule,
     check: Check,
 ) -> Result<()> {
-    node.entries()?.iter().try_for_each(|entry| {
-        rule(&entry.key).map_err(|rule| entry.place.error(rule))?;
-        check(reader, &entry.node)
-    })
+    for entry in node.entries()? {
+        rule(&entry.key).map_err(|rule| entry.span.error(rule))?;
+        check(reader, &entry.node)?;
+    }
+    Ok(())
 }
 
 /// A pipeline's data input may leave its path to `--set`, or to whoever invokes its endpoint.
 fn check_input(reader: &mut Reader, node: &Node) -> Result<()> {
-    let keys = node
-        .entries()
-        .unwrap_or_default()
+    let entries = node.entries().unwrap_or_default();
+    let only_declares = entries
         .iter()
-        .map(|entry| entry.key.as_str());
-    if node.get("type").is_some()
-        && keys
-            .into_iter()
-            .all(|key| ["type", "mode", "description"].contains(&key))
-    {
+        .all(|entry| ["type", "mode", "description"].contains(&entry.key.as_str()));
+    if node.get("type").is_some() && only_declares {
         reader.refuse_at_submit(
             node.error("an input needs `path`")
                 .with_hint("add it, or give `--set inputs.NAME.path=…`"),
         );
         return Ok(());
     }
-    inputs_outputs::read_input(reader, node).map(drop)
+    inputs_outputs::read_input(reader, node)?;
+    Ok(())
+}
+
+fn check_output(reader: &mut Reader, node: &Node) -> Result<()> {
+    if !reader.is_binding(node) {
+        inputs_outputs::read_output(reader, node)?;
+    }
+    Ok(())
 }
 
 fn check_path(reader: &mut Reader, node: &Node) -> Result<()> {
-    match reference::read_data(reader, node)? {
-        reference::Reference::Local(written) => {
-            reader.local_content(&node.place, written).map(drop)
-        }
-        _ => Ok(()),
+    if let reference::Reference::Local(written) = reference::read_data(reader, node)? {
+        reader.local_content(&node.span, written)?;
     }
+    Ok(())
 }
 
-/// Something that is written in place, kept in another file, or registered. Returns what `check` does, if it ran.
+/// Checks something that is written inline or kept in another file. A registered asset is not checked.
 pub(super) fn check_included<T>(
     reader: &mut Reader,
     node: &Node,
     check: impl FnOnce(&mut Reader, &Node) -> Result<T>,
-) -> Result<Option<T>> {
+) -> Result<()> {
+    let hint = "write it out, or name a file that holds it";
     if node.is_mapping() {
-        return check(reader, node).map(Some);
+        check(reader, node)?;
+    } else if let reference::Reference::Local(_) = reference::read(reader, node, hint)? {
+        reader.within_file(node, check)?;
     }
-    match reference::read(reader, node, "write it out, or name a file that holds it")? {
-        reference::Reference::Local(_) => reader.within_file(node, check).map(Some),
-        _ => Ok(None),
-    }
+    Ok(())
 }

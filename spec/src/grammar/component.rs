@@ -8,10 +8,10 @@ use super::{
 };
 use crate::{diagnostic::Result, names, reader::Reader, reference, yaml::Node};
 
-/// A step's. Its name is not looked at, since it is discarded.
+/// A step's component. Its name is not checked, since it is discarded.
 pub(super) const INCLUDED: Shape = By(
     "[a component](#components), written out, in a file or registered",
-    |reader, node| check_included(reader, node, check_unnamed).map(drop),
+    |reader, node| check_included(reader, node, check_unnamed),
 );
 
 const ANY_COMPONENT: Keys = &[
@@ -149,10 +149,7 @@ fn check_default(reader: &mut Reader, input: &Node) -> Result<()> {
         return Ok(());
     };
     match choose(declared, PORT_TYPES.iter().copied())? {
-        "integer" => default
-            .whole_number::<i128>()
-            .map(drop)
-            .map_err(|_| default.mismatch("an integer")),
+        "integer" if default.whole_number::<i128>().is_err() => Err(default.mismatch("an integer")),
         "number" => Number.check(reader, default),
         "boolean" => Boolean.check(reader, default),
         _ => Ok(()),
@@ -163,7 +160,7 @@ fn check_unnamed(reader: &mut Reader, node: &Node) -> Result<&'static str> {
     // A prompt flow has no `type`, and none of a component's keys.
     if node.get("type").is_none() && ["nodes", "flow"].iter().any(|key| node.get(key).is_some()) {
         reader.unsupported(
-            &node.place,
+            &node.span,
             "a prompt flow",
             "run it from a command component",
         );
@@ -180,8 +177,8 @@ pub(crate) fn check_file(reader: &mut Reader, root: &Node) -> Result<&'static st
             .with_hint("add a line such as `name: train`")
     })?;
     reference::name(name, names::component)?;
-    root.get("version")
-        .map(|version| reference::name(version, names::version))
-        .transpose()?;
+    if let Some(version) = root.get("version") {
+        reference::name(version, names::version)?;
+    }
     Ok(type_name)
 }

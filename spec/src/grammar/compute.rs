@@ -118,7 +118,7 @@ const TOLERATION: Object = Object::new(
 
 const TIER: Shape = Choice(&["dedicated", "low_priority"]);
 
-/// Of a compute that runs the jobs of several people.
+/// The keys of every compute that runs the jobs of several people.
 const SHARED: Keys = &[
     ("name*", Text),
     ("description", Text),
@@ -176,7 +176,7 @@ pub(super) const VIRTUAL_MACHINE: Object = Object::new(
     ],
 );
 
-/// Those whose files are checked whole before they are read.
+/// The types whose files are checked whole before they are read.
 pub(super) const TYPES: &[(&str, Object)] = &[
     ("computeinstance", A_COMPUTE_INSTANCE),
     ("virtualmachine", VIRTUAL_MACHINE),

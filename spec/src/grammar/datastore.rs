@@ -101,7 +101,7 @@ pub(crate) const AZURE_CREDENTIALS: Object = Object::new(
     ],
 );
 
-/// Their files are checked, and then refused.
+/// The types whose files are checked, and then refused.
 pub(super) const UNUSABLE: &[(&str, Object)] = &[
     (
         "azure_file",
@@ -150,11 +150,12 @@ const ANY_DATASTORE: Keys = &[
 ];
 
 fn check_credentials(reader: &mut Reader, node: &Node) -> Result<()> {
-    let checked = match node.is_mapping() {
-        true => AZURE_CREDENTIALS.check(reader, node),
-        false => Err(node
+    let checked = if node.is_mapping() {
+        AZURE_CREDENTIALS.check(reader, node)
+    } else {
+        Err(node
             .error("`credentials` must be `key: value` pairs")
-            .with_hint("write it as in `account_key: KEY`")),
+            .with_hint("write it as in `account_key: KEY`"))
     };
     checked.map_err(|error| error.without_excerpt())
 }

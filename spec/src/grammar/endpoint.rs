@@ -180,7 +180,7 @@ const BATCH_SETTINGS: Keys = &[
     ("environment_variables", VARIABLES),
 ];
 
-pub(super) const OF_MODEL: Object = Object::new(
+pub(super) const MODEL_DEPLOYMENT: Object = Object::new(
     "a batch deployment",
     &[
         &[
@@ -202,7 +202,7 @@ pub(super) const OF_MODEL: Object = Object::new(
     ],
 );
 
-pub(super) const OF_PIPELINE: Object = Object::new(
+pub(super) const PIPELINE_DEPLOYMENT: Object = Object::new(
     "a pipeline deployment",
     &[
         &[("type*", Choice(&["pipeline"]))],
@@ -221,11 +221,11 @@ pub(super) fn check_batch_deployment(reader: &mut Reader, root: &Node) -> Result
     let type_name = root.get("type").map_or(Ok("model"), |node| {
         choose(node, ["model", "pipeline"].into_iter())
     })?;
-    if type_name == "model" {
-        OF_MODEL
+    let object = if type_name == "model" {
+        MODEL_DEPLOYMENT
     } else {
-        OF_PIPELINE
-    }
-    .check(reader, root)
-    .map(|()| type_name)
+        PIPELINE_DEPLOYMENT
+    };
+    object.check(reader, root)?;
+    Ok(type_name)
 }

@@ -9,18 +9,9 @@ use crate::{
 };
 
 pub(super) fn check(pipeline: &Node, steps: &[Entry]) -> Result<()> {
-    let inputs = pipeline
-        .get("inputs")
-        .map(Node::entries)
-        .transpose()?
-        .unwrap_or_default();
-    let [input_names, step_names] = [inputs, steps].map(|entries| {
-        entries
-            .iter()
-            .map(|entry| entry.key.as_str())
-            .collect::<BTreeSet<_>>()
-    });
-    let mut waits = BTreeMap::new();
+    let input_names = keys_of(pipeline.entries_of("inputs")?);
+    let step_names = keys_of(steps);
+    let mut dependencies = BTreeMap::new();
     for step in steps {
         let mut earlier = BTreeSet::new();
         for (node, path) in bindings(&step.node) {
@@ -39,19 +30,21 @@ pub(super) fn check(pipeline: &Node, steps: &[Entry]) -> Result<()> {
                     .error(format!("the pipeline has no {what} `{name}`"))
                     .with_hint(suggest(name, known.iter().copied())));
             }
-            earlier.extend((what == "step" && path.contains(".outputs.")).then_some(name));
+            if what == "step" && path.contains(".outputs.") {
+                earlier.insert(name);
+            }
         }
-        waits.insert(step.key.as_str(), earlier);
+        dependencies.insert(step.key.as_str(), earlier);
     }
-    match find_circle(&waits) {
-        Some(circle) => {
+    match find_cycle(&dependencies) {
+        Some(cycle) => {
             let first = steps
                 .iter()
-                .rfind(|step| step.key == circle[0])
-                .map_or(&pipeline.place, |step| &step.place);
+                .rfind(|step| step.key == cycle[0])
+                .map_or(&pipeline.span, |step| &step.span);
             let error = first.error(format!(
                 "these steps wait for each other: {}",
-                circle.join(" → ")
+                cycle.join(" → ")
             ));
             Err(error.with_hint("a step cannot use an output that comes from its own"))
         }
@@ -59,9 +52,14 @@ pub(super) fn check(pipeline: &Node, steps: &[Entry]) -> Result<()> {
     }
 }
 
+fn keys_of(entries: &[Entry]) -> BTreeSet<&str> {
+    entries.iter().map(|entry| entry.key.as_str()).collect()
+}
+
 /// What follows `parent.` in each of the step's expressions. A component's own steps have another parent.
 fn bindings(step: &Node) -> Vec<(&Node, &str)> {
-    let (mut found, mut unvisited) = (Vec::new(), vec![step]);
+    let mut found = Vec::new();
+    let mut unvisited = vec![step];
     while let Some(node) = unvisited.pop() {
         match &node.value {
             Value::Scalar(scalar) => {
@@ -86,29 +84,32 @@ fn bindings(step: &Node) -> Vec<(&Node, &str)> {
 
 /// Older files leave `parent.` out.
 fn after_parent(expression: &str) -> Option<&str> {
-    expression
-        .strip_prefix("parent.")
-        .or(expression.starts_with("jobs.").then_some(expression))
+    if expression.starts_with("jobs.") {
+        return Some(expression);
+    }
+    expression.strip_prefix("parent.")
 }
 
-/// Its first step is also its last. Every step that is waited for is a key.
-pub(crate) fn find_circle<'a>(
-    waits: &BTreeMap<&'a str, BTreeSet<&'a str>>,
+/// Returns a cycle with its first step repeated at the end. Every step that is depended on must be a key.
+pub(crate) fn find_cycle<'a>(
+    dependencies: &BTreeMap<&'a str, BTreeSet<&'a str>>,
 ) -> Option<Vec<&'a str>> {
     let mut finished = BTreeSet::new();
-    for (start, earlier) in waits {
-        let (mut path, mut on_path) = (vec![(*start, earlier.iter())], BTreeSet::from([*start]));
+    for (start, earlier) in dependencies {
+        let mut path = vec![(*start, earlier.iter())];
+        let mut on_path = BTreeSet::from([*start]);
         while let Some((step, unvisited)) = path.last_mut() {
             match unvisited.find(|name| !finished.contains(**name)).copied() {
-                Some(next) if on_path.insert(next) => path.push((next, waits[next].iter())),
+                Some(next) if on_path.contains(next) => {
+                    let cycle = path
+                        .iter()
+                        .map(|(step, _)| *step)
+                        .skip_while(|step| *step != next);
+                    return Some(cycle.chain([next]).collect());
+                }
                 Some(next) => {
-                    return Some(
-                        path.iter()
-                            .map(|(step, _)| *step)
-                            .skip_while(|step| *step != next)
-                            .chain([next])
-                            .collect(),
-                    );
+                    on_path.insert(next);
+                    path.push((next, dependencies[next].iter()));
                 }
                 None => {
                     on_path.remove(*step);

@@ -4,7 +4,10 @@ use std::collections::HashMap;
 
 use super::{
     JOBS, asset, automl, command, component, compute, datastore, endpoint, pipeline, schedule,
-    shape::{Object, READ_ONLY, Shape},
+    shape::{
+        Key, Object, READ_ONLY,
+        Shape::{self, Is, Typed},
+    },
     workspace,
 };
 
@@ -21,80 +24,80 @@ struct Page {
     tables: HashMap<&'static str, String>,
 }
 
+const CHAPTERS: &[(&str, &[Shape])] = &[
+    (
+        "Jobs",
+        &[
+            Is(command::JOB),
+            Is(command::AN_INPUT),
+            Is(command::AN_OUTPUT),
+            Is(command::JOB_RESOURCES),
+            Typed(JOBS),
+        ],
+    ),
+    (
+        "AutoML jobs",
+        &[
+            Is(automl::CLASSIFICATION_JOB),
+            Is(automl::REGRESSION_JOB),
+            Is(automl::FORECASTING_JOB),
+        ],
+    ),
+    (
+        "Steps",
+        &[Typed(pipeline::INLINE), Typed(pipeline::WITH_COMPONENT)],
+    ),
+    (
+        "Components",
+        &[
+            Typed(component::TYPES),
+            component::DECLARED_INPUT,
+            component::DECLARED_OUTPUT,
+        ],
+    ),
+    (
+        "Schedules",
+        &[Is(schedule::SCHEDULE), Is(schedule::CHANGED_JOB)],
+    ),
+    (
+        "Assets",
+        &[Is(asset::AN_ENVIRONMENT), Is(asset::DATA), Is(asset::MODEL)],
+    ),
+    (
+        "Computes",
+        &[
+            Is(compute::CLUSTER),
+            Is(compute::ATTACHED),
+            Is(compute::KUBERNETES),
+            Is(compute::A_COMPUTE_INSTANCE),
+            Is(compute::VIRTUAL_MACHINE),
+        ],
+    ),
+    (
+        "Endpoints",
+        &[
+            Is(endpoint::ONLINE_ENDPOINT),
+            Is(endpoint::ONLINE_DEPLOYMENT),
+            Is(endpoint::BATCH_ENDPOINT),
+            Is(endpoint::MODEL_DEPLOYMENT),
+            Is(endpoint::PIPELINE_DEPLOYMENT),
+        ],
+    ),
+    (
+        "Workspaces and datastores",
+        &[
+            Is(workspace::WORKSPACE),
+            Is(datastore::FOLDER),
+            Is(datastore::S3),
+            Is(datastore::S3_CREDENTIALS),
+            Is(datastore::BLOB),
+            Is(datastore::LAKE),
+            Is(datastore::AZURE_CREDENTIALS),
+        ],
+    ),
+];
+
 pub fn key_reference() -> String {
-    use Shape::{Is, Typed};
-    let chapters: &[(&str, &[Shape])] = &[
-        (
-            "Jobs",
-            &[
-                Is(command::JOB),
-                Is(command::AN_INPUT),
-                Is(command::AN_OUTPUT),
-                Is(command::JOB_RESOURCES),
-                Typed(JOBS),
-            ],
-        ),
-        (
-            "AutoML jobs",
-            &[
-                Is(automl::CLASSIFICATION_JOB),
-                Is(automl::REGRESSION_JOB),
-                Is(automl::FORECASTING_JOB),
-            ],
-        ),
-        (
-            "Steps",
-            &[Typed(pipeline::INLINE), Typed(pipeline::WITH_COMPONENT)],
-        ),
-        (
-            "Components",
-            &[
-                Typed(component::TYPES),
-                component::DECLARED_INPUT,
-                component::DECLARED_OUTPUT,
-            ],
-        ),
-        (
-            "Schedules",
-            &[Is(schedule::SCHEDULE), Is(schedule::CHANGED_JOB)],
-        ),
-        (
-            "Assets",
-            &[Is(asset::AN_ENVIRONMENT), Is(asset::DATA), Is(asset::MODEL)],
-        ),
-        (
-            "Computes",
-            &[
-                Is(compute::CLUSTER),
-                Is(compute::ATTACHED),
-                Is(compute::KUBERNETES),
-                Is(compute::A_COMPUTE_INSTANCE),
-                Is(compute::VIRTUAL_MACHINE),
-            ],
-        ),
-        (
-            "Endpoints",
-            &[
-                Is(endpoint::ONLINE_ENDPOINT),
-                Is(endpoint::ONLINE_DEPLOYMENT),
-                Is(endpoint::BATCH_ENDPOINT),
-                Is(endpoint::OF_MODEL),
-                Is(endpoint::OF_PIPELINE),
-            ],
-        ),
-        (
-            "Workspaces and datastores",
-            &[
-                Is(workspace::WORKSPACE),
-                Is(datastore::FOLDER),
-                Is(datastore::S3),
-                Is(datastore::S3_CREDENTIALS),
-                Is(datastore::BLOB),
-                Is(datastore::LAKE),
-                Is(datastore::AZURE_CREDENTIALS),
-            ],
-        ),
-    ];
     let text = format!(
         "{INTRODUCTION}\nSo that what `az ml` shows can be submitted, these are dropped from each mapping below:\n{}.\n",
         quoted(READ_ONLY).join(", ")
@@ -103,7 +106,7 @@ pub fn key_reference() -> String {
         text,
         tables: HashMap::new(),
     };
-    for (title, shapes) in chapters {
+    for (title, shapes) in CHAPTERS {
         page.text += &format!("\n## {title}\n");
         if let Some(typed) = shapes.iter().find(|shape| matches!(shape, Typed(_))) {
             page.text += &format!(
@@ -111,7 +114,9 @@ pub fn key_reference() -> String {
                 describe(typed)
             );
         }
-        shapes.iter().for_each(|shape| page.add_within(shape));
+        for shape in *shapes {
+            page.add_within(shape);
+        }
     }
     page.text
 }
@@ -122,31 +127,48 @@ impl Page {
             return;
         }
         let table = table(object);
-        if let Some(earlier) = self.tables.insert(object.of, table.clone()) {
-            return assert_eq!(earlier, table, "two mappings are called {}", object.of);
+        if let Some(earlier) = self.tables.insert(object.title, table.clone()) {
+            assert_eq!(earlier, table, "two mappings are called {}", object.title);
+            return;
         }
         self.text += &format!(
             "\n### {}\n\n| Key | Value |\n|---|---|\n{table}",
-            capitalised(object.of)
+            capitalised(object.title)
         );
-        object.keys().for_each(|(.., shape)| self.add_within(shape));
+        for key in object.keys() {
+            self.add_within(key.shape);
+        }
     }
 
     fn add_within(&mut self, shape: &Shape) {
         match shape {
             Shape::Is(object) => self.add(object),
-            Shape::Typed(types) => types.iter().for_each(|(_, object)| self.add(object)),
+            Shape::Typed(types) => {
+                for (_, object) in *types {
+                    self.add(object);
+                }
+            }
             Shape::List(item) | Shape::Map(item) => self.add_within(item),
-            Shape::Either(shapes) => shapes.iter().for_each(|shape| self.add_within(shape)),
+            Shape::Either(shapes) => {
+                for shape in *shapes {
+                    self.add_within(shape);
+                }
+            }
             _ => {}
         }
     }
 }
 
-/// Keys that take the same share a row.
+/// Keys that take the same kind of value share a row.
 fn table(object: &Object) -> String {
-    let (mut rows, mut seen) = (Vec::<(Vec<String>, String)>::new(), Vec::new());
-    for (key, is_required, shape) in object.keys() {
+    let mut rows: Vec<(Vec<String>, String)> = Vec::new();
+    let mut seen = Vec::new();
+    for Key {
+        name: key,
+        is_required,
+        shape,
+    } in object.keys()
+    {
         if seen.contains(&key) {
             continue;
         }
@@ -179,8 +201,8 @@ fn describe(shape: &Shape) -> String {
         Shape::Any => "anything".into(),
         Shape::Text | Shape::Name(_) => "text".into(),
         Shape::Count => "a whole number".into(),
-        Shape::Between(least, i64::MAX) => format!("a whole number from {least}"),
-        Shape::Between(least, most) => format!("{least} to {most}"),
+        Shape::Between(min, i64::MAX) => format!("a whole number from {min}"),
+        Shape::Between(min, max) => format!("{min} to {max}"),
         Shape::Number => "a number".into(),
         Shape::Boolean => "`true` or `false`".into(),
         Shape::Choice(choices) => any_of(quoted(choices)),
@@ -189,9 +211,10 @@ fn describe(shape: &Shape) -> String {
         }
         Shape::List(item) => format!("a list, each {}", describe(item)),
         Shape::Map(value) => format!("by name, {}", describe(value)),
-        Shape::Is(object) => format!("[{}](#{})", object.of, anchor(object.of)),
+        Shape::Is(object) => format!("[{}](#{})", object.title, anchor(object.title)),
         Shape::Typed(types) => {
-            let link = |(name, object): &(&str, Object)| match (object.of, object.keys().next()) {
+            let link = |(name, object): &(&str, Object)| match (object.title, object.keys().next())
+            {
                 ("", _) => format!("[`{name}`](#{name}-jobs)"),
                 (_, None) => format!("`{name}`"),
                 (title, _) => format!("[`{name}`](#{})", anchor(title)),

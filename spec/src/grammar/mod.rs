@@ -22,8 +22,8 @@ pub use self::manual::key_reference;
 use self::shape::check_tagged;
 pub(crate) use self::{
     component::check_file as check_component,
-    graph::find_circle,
-    pipeline::is_key_of_steps,
+    graph::find_cycle,
+    pipeline::is_step_key,
     shape::{Object, Shape, choose, number},
 };
 use crate::{Definition, Kind, composite, diagnostic::Result, reader::Reader, yaml::Node};
@@ -70,7 +70,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node, kind: Kind) -> Result<Defin
     };
     if let Some(hint) = instead {
         reader.unsupported_as_a_whole(
-            &root.get("type").unwrap_or(root).place,
+            &root.get("type").unwrap_or(root).span,
             &format!("`type: {name}`"),
             hint,
         );

@@ -130,7 +130,7 @@ pub(super) const WITH_COMPONENT: &[(&str, Object)] = &[
 const PIPELINE_STEP: Object = Object::new("a pipeline step", &[OF_COMPONENT, ANY_STEP]).lenient();
 
 /// Azure's own services, and control flow that it keeps behind a preview flag. Their keys are not looked at.
-const ELSEWHERE: [&str; 5] = [
+const UNSUPPORTED_TYPES: [&str; 5] = [
     "import",
     "data_transfer",
     "if_else",
@@ -138,15 +138,15 @@ const ELSEWHERE: [&str; 5] = [
     "parallel_for",
 ];
 
-pub(crate) fn is_key_of_steps(name: &str) -> bool {
+pub(crate) fn is_step_key(name: &str) -> bool {
     let mut keys = WITH_COMPONENT
         .iter()
         .chain(INLINE)
         .flat_map(|(_, step)| step.keys());
-    name == "type" || keys.any(|(key, ..)| key == name)
+    name == "type" || keys.any(|key| key.name == name)
 }
 
-/// Of a pipeline job or component.
+/// Checks the steps of a pipeline job or component.
 pub(super) fn check_steps(reader: &mut Reader, pipeline: &Node) -> Result<()> {
     let Some(steps) = pipeline.get("jobs") else {
         return Ok(());
@@ -157,10 +157,10 @@ pub(super) fn check_steps(reader: &mut Reader, pipeline: &Node) -> Result<()> {
 
 fn check_step(reader: &mut Reader, step: &Node) -> Result<()> {
     if let Some(tag) = step.get("type")
-        && let Ok(name) = choose(tag, ELSEWHERE.into_iter())
+        && let Ok(name) = choose(tag, UNSUPPORTED_TYPES.into_iter())
     {
         reader.unsupported(
-            &tag.place,
+            &tag.span,
             &format!("a step of `type: {name}`"),
             "use a command step",
         );
@@ -171,5 +171,6 @@ fn check_step(reader: &mut Reader, step: &Node) -> Result<()> {
     } else {
         INLINE
     };
-    check_tagged(reader, step, "type", Some("command"), types).map(drop)
+    check_tagged(reader, step, "type", Some("command"), types)?;
+    Ok(())
 }

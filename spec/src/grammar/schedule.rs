@@ -123,10 +123,8 @@ fn check_created_job(reader: &mut Reader, node: &Node) -> Result<()> {
     if crate::schedule::run_named(node).is_some() {
         return Ok(());
     }
-    // Only with the schedule's changes need it be whole, so the job is judged when it is read with those.
-    reader
-        .tentatively(|reader| check_included(reader, node, job::read_any))
-        .map(drop)
+    // The job need be complete only with the schedule's changes, so refusals wait until it is read with those.
+    reader.tentatively(|reader| check_included(reader, node, job::read_any))
 }
 
 /// Returns its type.

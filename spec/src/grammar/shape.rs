@@ -6,7 +6,7 @@ use crate::{
     names,
     reader::Reader,
     slips,
-    yaml::{Entry, Node, Value},
+    yaml::{Node, Value},
 };
 
 /// Present in what `az ml` shows, and dropped so that such output can be submitted.
@@ -37,26 +37,26 @@ pub(crate) enum Shape {
     Choice(&'static [&'static str]),
     Name(names::Rule),
     List(&'static Shape),
-    /// With any keys.
+    /// A mapping with any keys.
     Map(&'static Shape),
     Is(Object),
-    /// By its `type`.
+    /// A mapping whose `type` says which object it is.
     Typed(&'static [(&'static str, Object)]),
-    /// The first that is of the value's form (a scalar, a list or a mapping) and accepts it.
+    /// The first shape that is of the value's form (a scalar, a list or a mapping) and accepts it.
     Either(&'static [Shape]),
     /// Accepted with a notice, since it means something only inside Azure.
     AzureOnly,
-    /// It would change the result, so it is refused by name at submit.
+    /// Ignoring the key would change the result, so it is refused by name at submit.
     Unsupported,
-    /// What it is, in the words of docs/yaml.md, and its check.
+    /// A description for docs/yaml.md, and a custom check.
     By(&'static str, Check),
-    /// The same for a value that is checked only as it is read.
+    /// A description for docs/yaml.md. The value is checked only as it is read.
     Read(&'static str),
 }
 
 pub(crate) struct Object {
-    /// As in "not a key of a sweep job".
-    pub(crate) of: &'static str,
+    /// What messages call the mapping, as in "not a key of a sweep job".
+    pub(crate) title: &'static str,
     /// Of two keys with one name, the first counts.
     parts: &'static [Keys],
     is_lenient: bool,
@@ -66,10 +66,17 @@ pub(crate) struct Object {
     then: Option<Check>,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Key {
+    pub name: &'static str,
+    pub is_required: bool,
+    pub shape: &'static Shape,
+}
+
 impl Object {
-    pub(crate) const fn new(of: &'static str, parts: &'static [Keys]) -> Self {
+    pub(crate) const fn new(title: &'static str, parts: &'static [Keys]) -> Self {
         Self {
-            of,
+            title,
             parts,
             is_lenient: false,
             is_open: false,
@@ -78,7 +85,7 @@ impl Object {
         }
     }
 
-    /// One whose keys are all left to `check`.
+    /// An object whose keys are all left to `check`.
     pub(super) const fn open(check: Check) -> Self {
         Self {
             is_open: true,
@@ -109,32 +116,35 @@ impl Object {
         }
     }
 
-    /// Each with whether it is required.
-    pub(crate) fn keys(
-        &self,
-    ) -> impl Iterator<Item = (&'static str, bool, &'static Shape)> + Clone {
-        let keys = self.parts.iter().copied().flatten();
-        keys.map(|(key, shape)| (key.trim_end_matches('*'), key.ends_with('*'), shape))
+    pub(crate) fn keys(&self) -> impl Iterator<Item = Key> {
+        self.parts
+            .iter()
+            .copied()
+            .flatten()
+            .map(|(name, shape)| Key {
+                name: name.trim_end_matches('*'),
+                is_required: name.ends_with('*'),
+                shape,
+            })
     }
 
-    fn find(&self, name: &str) -> Option<(bool, &'static Shape)> {
-        self.keys()
-            .find(|(key, ..)| *key == name)
-            .map(|(_, is_required, shape)| (is_required, shape))
+    fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.keys().map(|key| key.name)
+    }
+
+    fn find(&self, name: &str) -> Option<Key> {
+        self.keys().find(|key| key.name == name)
     }
 
     /// Unknown keys are reported first: a missing key is usually a misspelt one.
     pub(super) fn check(&self, reader: &mut Reader, node: &Node) -> Result<()> {
-        self.check_names(
-            reader,
-            node,
-            if self.may_have_type { &["type"] } else { &[] },
-        )?;
-        let is_required = |name: &&str| self.find(name).is_some_and(|(is_required, _)| is_required);
-        let mut required = self.keys().map(|(key, ..)| key).filter(is_required);
+        let also_known: &[&str] = if self.may_have_type { &["type"] } else { &[] };
+        self.check_names(reader, node, also_known)?;
+        let is_required = |name: &&str| self.find(name).is_some_and(|key| key.is_required);
+        let mut required = self.names().filter(is_required);
         if let Some(missing) = required.find(|name| node.get(name).is_none()) {
             return Err(node
-                .error(format!("{} needs `{missing}`", self.of))
+                .error(format!("{} needs `{missing}`", self.title))
                 .with_hint(format!("add a line `{missing}: …`")));
         }
         self.check_values(reader, node, |_| true)?;
@@ -156,18 +166,13 @@ impl Object {
             .filter(|entry| !self.is_open && !is_known(entry.key.as_str()))
         {
             let error = entry
-                .place
-                .error(format!("`{}` is not a key of {}", entry.key, self.of));
-            let error = error.with_hint(suggest(&entry.key, self.keys().map(|(key, ..)| key)));
+                .span
+                .error(format!("`{}` is not a key of {}", entry.key, self.title));
+            let error = error.with_hint(suggest(&entry.key, self.names()));
             if !self.is_lenient {
                 return Err(error);
             }
-            slips::note_unknown_key(
-                reader,
-                (node, entry),
-                self.keys().map(|(key, ..)| key),
-                error,
-            );
+            slips::note_unknown_key(reader, node, entry, self.names(), error);
         }
         Ok(())
     }
@@ -178,26 +183,30 @@ impl Object {
         node: &Node,
         is_checked: fn(&Shape) -> bool,
     ) -> Result<()> {
-        let counts = |entry: &&Entry| {
-            node.get(&entry.key)
-                .is_some_and(|last| std::ptr::eq(last, &entry.node))
-        };
-        for entry in node.entries()?.iter().filter(counts) {
-            let shape = self.find(&entry.key).map(|(_, shape)| shape);
-            let restriction = shape.and_then(|_| Restriction::of(entry));
-            let restricts = restriction.is_some();
-            reader.restrictions.extend(restriction);
+        for entry in node
+            .entries()?
+            .iter()
+            .filter(|entry| node.is_effective(entry))
+        {
+            let Some(Key { shape, .. }) = self.find(&entry.key) else {
+                continue;
+            };
+            let mut restricts = false;
+            if let Some(restriction) = Restriction::of(entry) {
+                reader.restrictions.push(restriction);
+                restricts = true;
+            }
             match shape {
-                Some(Shape::AzureOnly) if restricts => {}
-                Some(Shape::AzureOnly) => reader.azure_only(entry),
-                Some(Shape::Unsupported) => {
+                Shape::AzureOnly if restricts => {}
+                Shape::AzureOnly => reader.azure_only(entry),
+                Shape::Unsupported => {
                     reader.unsupported(
-                        &entry.place,
+                        &entry.span,
                         &format!("`{}`", entry.key),
                         "remove the key to run the rest",
                     );
                 }
-                Some(shape) if is_checked(shape) => shape.check(reader, &entry.node)?,
+                _ if is_checked(shape) => shape.check(reader, &entry.node)?,
                 _ => {}
             }
         }
@@ -207,52 +216,49 @@ impl Object {
 
 impl Shape {
     pub(crate) fn check(&self, reader: &mut Reader, node: &Node) -> Result<()> {
-        // What fills it is known only when the pipeline runs.
+        // A binding's value is known only when the pipeline runs.
         if reader.is_binding(node) {
             return Ok(());
         }
         match self {
-            Self::Any | Self::AzureOnly | Self::Unsupported | Self::Read(_) => Ok(()),
-            Self::Text => node.text().map(drop),
-            Self::Count => node.whole_number::<u64>().map(drop),
-            Self::Between(least, most) => match node.whole_number::<i64>() {
-                Ok(number) if (*least..=*most).contains(&number) => Ok(()),
-                _ if *most == i64::MAX => {
-                    Err(node.mismatch(&format!("a whole number, {least} or more")))
+            Self::Any | Self::AzureOnly | Self::Unsupported | Self::Read(_) => {}
+            Self::Text => {
+                node.text()?;
+            }
+            Self::Count => {
+                node.whole_number::<u64>()?;
+            }
+            Self::Between(min, max) => check_between(node, *min, *max)?,
+            Self::Number => {
+                number(node)?;
+            }
+            Self::Boolean => {
+                node.boolean()?;
+            }
+            Self::Choice(choices) => {
+                choose(node, choices.iter().copied())?;
+            }
+            Self::Name(rule) => {
+                reader.name_for_submit(node, node.text()?.trim(), *rule);
+            }
+            Self::List(shape) => {
+                for item in node.items()? {
+                    shape.check(reader, item)?;
                 }
-                _ => Err(node.mismatch(&format!("a whole number from {least} to {most}"))),
-            },
-            Self::Number => number(node).map(drop),
-            Self::Boolean => node.boolean().map(drop),
-            Self::Choice(choices) => choose(node, choices.iter().copied()).map(drop),
-            Self::Name(rule) => node
-                .text()
-                .map(|name| drop(reader.name_for_submit(node, name.trim(), *rule))),
-            Self::List(item) => node
-                .items()?
-                .iter()
-                .try_for_each(|node| item.check(reader, node)),
-            Self::Map(value) => {
-                let values = node.entries()?.iter().map(|entry| &entry.node);
-                values
-                    .filter(|node| !node.is_null())
-                    .try_for_each(|node| value.check(reader, node))
             }
-            Self::Is(object) => object.check(reader, node),
-            Self::Typed(types) => check_tagged(reader, node, "type", None, types).map(drop),
-            Self::Either(shapes) => {
-                let mut fitting = shapes.iter().filter(|shape| shape.has_form_of(node));
-                let first = fitting.next().unwrap_or(&shapes[0]).check(reader, node);
-                first.or_else(|error| {
-                    if fitting.any(|shape| shape.check(reader, node).is_ok()) {
-                        Ok(())
-                    } else {
-                        Err(error)
-                    }
-                })
+            Self::Map(shape) => {
+                for entry in node.entries()?.iter().filter(|entry| !entry.node.is_null()) {
+                    shape.check(reader, &entry.node)?;
+                }
             }
-            Self::By(_, check) => check(reader, node),
+            Self::Is(object) => object.check(reader, node)?,
+            Self::Typed(types) => {
+                check_tagged(reader, node, "type", None, types)?;
+            }
+            Self::Either(shapes) => check_either(reader, node, shapes)?,
+            Self::By(_, check) => check(reader, node)?,
         }
+        Ok(())
     }
 
     fn has_form_of(&self, node: &Node) -> bool {
@@ -263,6 +269,29 @@ impl Shape {
             _ => node.scalar().is_ok(),
         }
     }
+}
+
+fn check_between(node: &Node, min: i64, max: i64) -> Result<()> {
+    match node.whole_number::<i64>() {
+        Ok(number) if (min..=max).contains(&number) => Ok(()),
+        _ if max == i64::MAX => Err(node.mismatch(&format!("a whole number, {min} or more"))),
+        _ => Err(node.mismatch(&format!("a whole number from {min} to {max}"))),
+    }
+}
+
+/// If no shape accepts the value, the error is that of the first shape of its form.
+fn check_either(reader: &mut Reader, node: &Node, shapes: &[Shape]) -> Result<()> {
+    let mut fitting = shapes.iter().filter(|shape| shape.has_form_of(node));
+    let first = fitting.next().unwrap_or(&shapes[0]);
+    let Err(error) = first.check(reader, node) else {
+        return Ok(());
+    };
+    for shape in fitting {
+        if shape.check(reader, node).is_ok() {
+            return Ok(());
+        }
+    }
+    Err(error)
 }
 
 pub(crate) fn number(node: &Node) -> Result<f64> {
@@ -278,8 +307,10 @@ pub(crate) fn choose(
 ) -> Result<&'static str> {
     let folded = |text: &str| text.trim().replace('_', "").to_lowercase();
     let wanted = folded(node.text()?);
-    let found = choices.clone().find(|choice| folded(choice) == wanted);
-    found.map_or_else(|| node.choice(&choices.collect::<Vec<_>>()), Ok)
+    match choices.clone().find(|choice| folded(choice) == wanted) {
+        Some(choice) => Ok(choice),
+        None => node.choice(&choices.collect::<Vec<_>>()),
+    }
 }
 
 /// Checks the mapping as the object that its key `tag` names, and returns that name.
@@ -292,32 +323,30 @@ pub(super) fn check_tagged(
 ) -> Result<&'static str> {
     node.entries()?;
     let names = objects.iter().map(|(name, _)| *name);
-    let missing = || {
-        node.error(format!("this needs `{tag}`"))
-            .with_hint(suggest("", names.clone()))
+    let chosen = match (node.get(tag), default) {
+        (Some(value), _) => choose(value, names)?,
+        (None, Some(default)) => default,
+        (None, None) => {
+            return Err(node
+                .error(format!("this needs `{tag}`"))
+                .with_hint(suggest("", names)));
+        }
     };
-    let chosen = node
-        .get(tag)
-        .map(|tag| choose(tag, names.clone()))
-        .transpose()?
-        .or(default)
-        .ok_or_else(missing)?;
-    objects
-        .iter()
-        .filter(|(name, _)| *name == chosen)
-        .try_for_each(|(_, object)| object.check(reader, node))?;
+    if let Some((_, object)) = objects.iter().find(|(name, _)| *name == chosen) {
+        object.check(reader, node)?;
+    }
     Ok(chosen)
 }
 
 /// Blames `key` if that is there, and else the mapping.
 pub(super) fn require(
-    holds: bool,
+    is_valid: bool,
     node: &Node,
     key: &str,
     message: &str,
     hint: &str,
 ) -> Result<()> {
-    if holds {
+    if is_valid {
         Ok(())
     } else {
         Err(node.get(key).unwrap_or(node).error(message).with_hint(hint))

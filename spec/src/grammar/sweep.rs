@@ -108,14 +108,17 @@ const EARLY_TERMINATION: Shape = Typed(&[
 ]);
 
 const BOUNDS: Keys = &[("min_value*", Number), ("max_value*", Number)];
-const BELL: Keys = &[("mu*", Number), ("sigma*", Number)];
+const MEAN_AND_DEVIATION: Keys = &[("mu*", Number), ("sigma*", Number)];
 const ROUNDED: Keys = &[("q*", Number)];
 
 const UNIFORM: Object = Object::new("a uniform distribution", &[BOUNDS]).then(check_bounds);
 const ROUNDED_UNIFORM: Object =
     Object::new("a rounded uniform distribution", &[BOUNDS, ROUNDED]).then(check_bounds);
-const NORMAL: Object = Object::new("a normal distribution", &[BELL]);
-const ROUNDED_NORMAL: Object = Object::new("a rounded normal distribution", &[BELL, ROUNDED]);
+const NORMAL: Object = Object::new("a normal distribution", &[MEAN_AND_DEVIATION]);
+const ROUNDED_NORMAL: Object = Object::new(
+    "a rounded normal distribution",
+    &[MEAN_AND_DEVIATION, ROUNDED],
+);
 
 const PARAMETER: Shape = Typed(&[
     (
@@ -149,11 +152,11 @@ fn check_chosen(reader: &mut Reader, node: &Node) -> Result<()> {
 
 fn check_bounds(_: &mut Reader, node: &Node) -> Result<()> {
     let bound = |key| node.get(key).and_then(|node| number(node).ok());
-    let is_reversed = bound("min_value")
-        .zip(bound("max_value"))
-        .is_some_and(|(least, most)| least > most);
+    let (Some(min), Some(max)) = (bound("min_value"), bound("max_value")) else {
+        return Ok(());
+    };
     require(
-        !is_reversed,
+        min <= max,
         node,
         "min_value",
         "`min_value` is above `max_value`",
@@ -179,11 +182,7 @@ fn check_sampling(_: &mut Reader, sweep: &Node) -> Result<()> {
         "bayesian" => &["choice", "uniform", "quniform"],
         _ => return Ok(()),
     };
-    for parameter in sweep
-        .get("search_space")
-        .and_then(|space| space.entries().ok())
-        .unwrap_or_default()
-    {
+    for parameter in sweep.entries_of("search_space").unwrap_or_default() {
         let drawn = type_of(&parameter.node);
         let message = format!(
             "{algorithm} sampling cannot draw `{}` from `{drawn}`",

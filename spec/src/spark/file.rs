@@ -2,18 +2,17 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use runyard_proto::{
-    CommandJob, Input, JobResources, JobSpec, Output, Spark, content::Location, job_spec::Type,
-};
+use runyard_proto::{CommandJob, JobResources, JobSpec, Spark, content::Location, job_spec::Type};
 
 use super::{CONF_VARIABLE, Fault, check_application, listed_files};
 use crate::{
     Paths,
     command::{self, Origin},
-    diagnostic::Result,
+    diagnostic::{Diagnostic, Result},
     environment,
     fields::Fields,
-    inputs_outputs, job,
+    inputs_outputs::{self, Ports},
+    job,
     reader::Reader,
     resources,
     yaml::Node,
@@ -30,10 +29,10 @@ const COMMON_SETTINGS: [&str; 5] = [
 
 pub(crate) fn read_job(reader: &mut Reader, root: &Node) -> Result<JobSpec> {
     let described = job::describe(reader, &Fields::checked(root, "a Spark job"))?;
-    let ports = (
-        inputs_outputs::read_inputs(reader, root.get("inputs"))?,
-        inputs_outputs::read_outputs(reader, root.get("outputs"))?,
-    );
+    let ports = Ports {
+        inputs: inputs_outputs::read_inputs(reader, root.get("inputs"))?,
+        outputs: inputs_outputs::read_outputs(reader, root.get("outputs"))?,
+    };
     let command = read(reader, root, None, ports, described.compute.is_empty())?;
     Ok(JobSpec {
         r#type: Some(Type::Command(command)),
@@ -46,44 +45,34 @@ pub(crate) fn read(
     reader: &mut Reader,
     node: &Node,
     component: Option<&Node>,
-    (inputs, outputs): (BTreeMap<String, Input>, BTreeMap<String, Output>),
+    ports: Ports,
     is_serverless: bool,
 ) -> Result<CommandJob> {
     let fields = Fields::checked(node, "a Spark job");
     let size = node
-        .get("resources")
-        .and_then(|resources| resources.get("instance_type"));
-    let size = size
+        .get_nested("resources", "instance_type")
         .map(|node| resources::read_type(reader, node, is_serverless))
         .transpose()?;
     let spark = read_application(node, component)?;
     let code = fields
         .read("code", |node| job::read_code(reader, node))?
         .flatten();
-    let blame = |Fault { key, why }| {
-        let blamed = node.get(key).unwrap_or(node);
-        let named = blamed
-            .entries()
-            .unwrap_or_default()
-            .iter()
-            .filter(|entry| why.contains(&entry.key));
-        named
-            .max_by_key(|entry| entry.key.len())
-            .map_or(blamed, |entry| &entry.node)
-            .error(why)
-    };
-    check_application(&spark).map_err(blame)?;
+
+    check_application(&spark).map_err(|fault| locate_fault(node, fault))?;
     if let Some(Location::LocalPath(folder)) = code.as_ref().and_then(|code| code.location.as_ref())
         && reader.paths == Paths::MustExist
         && let Some(fault) = find_missing(&spark, Path::new(folder))
     {
-        return Err(blame(fault).with_hint("a path is relative to the folder that `code` names"));
+        return Err(locate_fault(node, fault)
+            .with_hint("a path is relative to the folder that `code` names"));
     }
+
+    let common = node.only(&COMMON_SETTINGS);
     let job = CommandJob {
         spark: Some(spark),
         code,
-        inputs,
-        outputs,
+        inputs: ports.inputs,
+        outputs: ports.outputs,
         environment: fields.read("environment", |node| {
             environment::read_for_job(reader, node)
         })?,
@@ -91,25 +80,33 @@ pub(crate) fn read(
             instance_type,
             ..JobResources::default()
         }),
-        ..job::read_settings(
-            reader,
-            &Fields::checked(&node.only(&COMMON_SETTINGS), ""),
-            is_serverless,
-        )?
+        ..job::read_settings(reader, &Fields::checked(&common, ""), is_serverless)?
     };
-    command::render(&job).map_err(|error| {
-        let key = match &error.origin {
-            Origin::Command => "args",
-            Origin::Variable(name) if name.starts_with(CONF_VARIABLE) => "conf",
-            Origin::Variable(_) => "environment_variables",
-            Origin::Input(_) => "inputs",
-        };
-        node.get(key)
-            .unwrap_or(node)
-            .error(error.message)
-            .with_hint(error.hint)
-    })?;
+    command::render(&job).map_err(|error| locate_command_error(node, error))?;
     Ok(job)
+}
+
+fn locate_fault(job: &Node, Fault { key, why }: Fault) -> Diagnostic {
+    let blamed = job.get(key).unwrap_or(job);
+    let entries = blamed.entries().unwrap_or_default();
+    let named = entries
+        .iter()
+        .filter(|entry| why.contains(&entry.key))
+        .max_by_key(|entry| entry.key.len());
+    named.map_or(blamed, |entry| &entry.node).error(why)
+}
+
+fn locate_command_error(job: &Node, error: command::Error) -> Diagnostic {
+    let key = match &error.origin {
+        Origin::Command => "args",
+        Origin::Variable(name) if name.starts_with(CONF_VARIABLE) => "conf",
+        Origin::Variable(_) => "environment_variables",
+        Origin::Input(_) => "inputs",
+    };
+    job.get(key)
+        .unwrap_or(job)
+        .error(error.message)
+        .with_hint(error.hint)
 }
 
 fn read_application(node: &Node, component: Option<&Node>) -> Result<Spark> {
@@ -118,16 +115,14 @@ fn read_application(node: &Node, component: Option<&Node>) -> Result<Spark> {
     let paths = |key| fields.list(key, |path| Ok(path.text()?.trim().to_owned()));
     let mut conf = BTreeMap::new();
     for layer in component.into_iter().chain([node]) {
+        let properties = Fields::checked(layer, "").text_map("conf")?;
         conf.extend(
-            Fields::checked(layer, "")
-                .text_map("conf")?
+            properties
                 .into_iter()
                 .filter(|(_, value)| !value.is_empty()),
         );
     }
-    let version = node
-        .get("resources")
-        .and_then(|resources| resources.get("runtime_version"));
+    let version = node.get_nested("resources", "runtime_version");
     Ok(Spark {
         entry_file: entry.text("file")?.trim().replace('\\', "/"),
         entry_class: entry.text("class_name")?.trim().into(),

@@ -15,7 +15,7 @@ pub use self::{runtime::add_runtime, shape::Shape};
 /// The launcher knows it by this name too.
 pub const UI_SERVICE: &str = "spark_ui";
 
-/// No word of `args` is a pattern: Spark has its own.
+/// `set -f` keeps the shell from expanding globs in `args`, since Spark expands them itself.
 const LAUNCHER: &str =
     r#"set -f; exec "$(command -v python || echo python3)" "$RUNYARD_PROGRAMS/spark.py""#;
 const CONF_VARIABLE: &str = "RUNYARD_SPARK_CONF_";
@@ -29,7 +29,7 @@ struct Fault {
 pub(crate) fn check(job: &CommandJob) -> Result<(), String> {
     let names_spark = job
         .distribution
-        .is_some_and(|it| it.framework() == Framework::Spark);
+        .is_some_and(|distribution| distribution.framework() == Framework::Spark);
     match &job.spark {
         None if names_spark => Err("a Spark job has `spark`, and no `distribution`".into()),
         None => Ok(()),
@@ -75,9 +75,8 @@ fn check_application(spark: &Spark) -> Result<(), Fault> {
         key: "resources",
         why,
     })?;
-    Shape::of(spark)
-        .map(drop)
-        .map_err(|why| Fault { key: "conf", why })
+    Shape::of(spark).map_err(|why| Fault { key: "conf", why })?;
+    Ok(())
 }
 
 fn listed_files(spark: &Spark) -> [(&'static str, &Vec<String>); 4] {
@@ -89,12 +88,34 @@ fn listed_files(spark: &Spark) -> [(&'static str, &Vec<String>); 4] {
     ]
 }
 
-/// Any other job is returned as it is.
+/// Turns a Spark job into the command that runs the launcher. Any other job is returned as it is.
 pub(crate) fn as_command(job: &CommandJob) -> Result<Cow<'_, CommandJob>, String> {
     let Some(spark) = &job.spark else {
         return Ok(Cow::Borrowed(job));
     };
-    let (shape, mut lowered) = (Shape::of(spark)?, job.clone());
+    let shape = Shape::of(spark)?;
+    let mut lowered = job.clone();
+
+    let variables = &mut lowered.environment_variables;
+    variables.insert("RUNYARD_SPARK".into(), launcher_settings(spark, &shape));
+    for (index, (key, value)) in spark.conf.iter().enumerate() {
+        variables.insert(format!("{CONF_VARIABLE}{index}"), format!("{key}={value}"));
+    }
+    let args = spark.args.replace("\\\n", " ").replace('\n', " ");
+    lowered.command = format!("{LAUNCHER} {args}");
+
+    // Azure demands `mode: direct`, but Spark alone has neither the connectors for a bucket nor its credentials.
+    for input in lowered.inputs.values_mut().filter_map(Input::data_mut) {
+        input.direct = false;
+    }
+    for output in lowered.outputs.values_mut() {
+        output.direct = false;
+    }
+    Ok(Cow::Owned(lowered))
+}
+
+/// The JSON that the launcher reads.
+fn launcher_settings(spark: &Spark, shape: &Shape) -> String {
     let secret_keys = spark
         .conf
         .iter()
@@ -115,29 +136,5 @@ pub(crate) fn as_command(job: &CommandJob) -> Result<Cow<'_, CommandJob>, String
         "is_dynamic": shape.is_dynamic,
     });
     // A file's name must not pass for an expression.
-    lowered.environment_variables.insert(
-        "RUNYARD_SPARK".into(),
-        settings.to_string().replace('$', "\\u0024"),
-    );
-    let conf = spark.conf.iter().enumerate();
-    lowered
-        .environment_variables
-        .extend(conf.map(|(index, (key, value))| {
-            (format!("{CONF_VARIABLE}{index}"), format!("{key}={value}"))
-        }));
-    lowered.command = format!(
-        "{LAUNCHER} {}",
-        spark.args.replace("\\\n", " ").replace('\n', " ")
-    );
-    // Azure demands `mode: direct`, but Spark alone has neither the connectors for a bucket nor its credentials.
-    lowered
-        .inputs
-        .values_mut()
-        .filter_map(Input::data_mut)
-        .for_each(|input| input.direct = false);
-    lowered
-        .outputs
-        .values_mut()
-        .for_each(|output| output.direct = false);
-    Ok(Cow::Owned(lowered))
+    settings.to_string().replace('$', "\\u0024")
 }

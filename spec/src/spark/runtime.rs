@@ -31,19 +31,15 @@ pub(super) fn recipe_for(runtime_version: &str) -> Result<String, String> {
 
 /// A conda file gets what it lacks of the recipe. The node itself, an image alone and a Dockerfile bring their own Spark.
 pub fn add_runtime(environment: &mut JobEnvironment, runtime_version: &str) -> Result<(), String> {
-    let recipe = curated::built_in(
-        &mut Reader::new(Paths::Refused),
-        &recipe_for(runtime_version)?,
-    );
-    let recipe = recipe.map_err(|error| error.summary())?;
+    let name = recipe_for(runtime_version)?;
+    let recipe = curated::built_in(&mut Reader::new(Paths::Refused), &name)
+        .map_err(|error| error.summary())?;
     match &mut environment.spec {
         None if environment.host => {}
         None => *environment = recipe,
         Some(own) => {
-            if let Some((own, runtime)) = own
-                .conda
-                .as_mut()
-                .zip(recipe.spec.and_then(|spec| spec.conda))
+            if let Some(own) = &mut own.conda
+                && let Some(runtime) = recipe.spec.and_then(|spec| spec.conda)
             {
                 add_missing(own, runtime);
             }
@@ -65,7 +61,7 @@ fn add_missing(own: &mut CondaSpec, runtime: CondaSpec) {
     own.pip.extend(runtime.pip.into_iter().filter(is_missing));
 }
 
-/// Without its channel, extras and version. MLflow's two packages hold the same files.
+/// The package's name, without its channel, extras and version. MLflow's two packages hold the same files.
 fn package_of(line: &str) -> String {
     let line = line.trim().rsplit("::").next().unwrap_or_default();
     let name = line

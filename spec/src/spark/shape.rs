@@ -22,7 +22,7 @@ const RESERVED: [&str; 9] = [
 ];
 
 pub struct Shape {
-    /// The most that it may have.
+    /// With dynamic allocation, the maximum.
     pub executors: u32,
     pub executor_cores: u32,
     pub executor_memory: u64,
@@ -33,53 +33,66 @@ pub struct Shape {
 impl Shape {
     pub fn of(spark: &Spark) -> Result<Self, String> {
         spark.conf.keys().try_for_each(|key| check_key(key))?;
-        let value = |key: &str| spark.conf.get(key).map(|value| value.trim());
-        let count = |key: &str, least: u32, most: u32| {
-            let parse = |text: &str| {
-                let number = text
-                    .parse()
-                    .ok()
-                    .filter(|number| (least..=most).contains(number));
-                number.ok_or_else(|| {
-                    format!("{key} is `{text}`, but must be a whole number from {least} to {most}")
-                })
-            };
-            value(key).map(parse).transpose()
-        };
-        let memory = |key: &str| {
-            value(key).map_or(Ok(DEFAULT_MEMORY), |text| {
-                let bytes = parse_memory(text).filter(|bytes| *bytes >= MIN_MEMORY);
-                bytes.ok_or_else(|| {
-                    format!(
-                        "{key} is `{text}`, but must be at least 450m, written as in `512m` or `2g`"
-                    )
-                })
-            })
-        };
-        let is_dynamic = match value(DYNAMIC).map(str::to_lowercase).as_deref() {
+        let is_dynamic = match value(spark, DYNAMIC).map(str::to_lowercase).as_deref() {
             None | Some("false") => false,
             Some("true") => true,
             Some(other) => {
                 return Err(format!("{DYNAMIC} is `{other}`, but must be true or false"));
             }
         };
-        count("spark.driver.cores", 1, MAX_CORES)?;
+        count(spark, "spark.driver.cores", 1, MAX_CORES)?;
         let executors = if is_dynamic {
-            let most = count("spark.dynamicAllocation.maxExecutors", 1, MAX_EXECUTORS)?
-                .ok_or("dynamic allocation needs spark.dynamicAllocation.maxExecutors; add it under `conf`")?;
-            count("spark.dynamicAllocation.minExecutors", 0, most)?;
-            count("spark.executor.instances", 0, most)?;
-            most
+            max_dynamic_executors(spark)?
         } else {
-            count("spark.executor.instances", 1, MAX_EXECUTORS)?.unwrap_or(1)
+            count(spark, "spark.executor.instances", 1, MAX_EXECUTORS)?.unwrap_or(1)
         };
         Ok(Self {
             executors,
-            executor_cores: count("spark.executor.cores", 1, MAX_CORES)?.unwrap_or(1),
-            executor_memory: memory("spark.executor.memory")?,
-            driver_memory: memory("spark.driver.memory")?,
+            executor_cores: count(spark, "spark.executor.cores", 1, MAX_CORES)?.unwrap_or(1),
+            executor_memory: memory(spark, "spark.executor.memory")?,
+            driver_memory: memory(spark, "spark.driver.memory")?,
             is_dynamic,
         })
+    }
+}
+
+fn max_dynamic_executors(spark: &Spark) -> Result<u32, String> {
+    let key = "spark.dynamicAllocation.maxExecutors";
+    let Some(max) = count(spark, key, 1, MAX_EXECUTORS)? else {
+        return Err(format!(
+            "dynamic allocation needs {key}; add it under `conf`"
+        ));
+    };
+    count(spark, "spark.dynamicAllocation.minExecutors", 0, max)?;
+    count(spark, "spark.executor.instances", 0, max)?;
+    Ok(max)
+}
+
+fn value<'a>(spark: &'a Spark, key: &str) -> Option<&'a str> {
+    spark.conf.get(key).map(|value| value.trim())
+}
+
+fn count(spark: &Spark, key: &str, min: u32, max: u32) -> Result<Option<u32>, String> {
+    let Some(text) = value(spark, key) else {
+        return Ok(None);
+    };
+    match text.parse() {
+        Ok(number) if (min..=max).contains(&number) => Ok(Some(number)),
+        _ => Err(format!(
+            "{key} is `{text}`, but must be a whole number from {min} to {max}"
+        )),
+    }
+}
+
+fn memory(spark: &Spark, key: &str) -> Result<u64, String> {
+    let Some(text) = value(spark, key) else {
+        return Ok(DEFAULT_MEMORY);
+    };
+    match parse_memory(text) {
+        Some(bytes) if bytes >= MIN_MEMORY => Ok(bytes),
+        _ => Err(format!(
+            "{key} is `{text}`, but must be at least 450m, written as in `512m` or `2g`"
+        )),
     }
 }
 
@@ -104,9 +117,10 @@ fn check_key(key: &str) -> Result<(), String> {
 fn parse_memory(text: &str) -> Option<u64> {
     let text = text.to_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
+    let unit = unit.strip_suffix('b').unwrap_or(unit);
     let power = ["k", "m", "g", "t"]
         .iter()
-        .position(|it| unit.strip_suffix('b').unwrap_or(unit) == *it)?;
+        .position(|known| *known == unit)?;
     number
         .parse::<u64>()
         .ok()?

@@ -1,24 +1,24 @@
-//! Making trees from the parts of others. Each part keeps its place, and so its line and its folder.
+//! Making trees from the parts of others. Each part keeps its span, and so its line and its folder.
 
 use super::{Entry, Node, Scalar, Value};
 use crate::diagnostic::{Result, Span};
 
 impl Node {
-    /// It stays text, whatever it looks like.
-    pub fn text_at(place: &Span, text: &str) -> Self {
+    /// A scalar that stays text, whatever it looks like.
+    pub fn text_at(span: &Span, text: &str) -> Self {
         Self {
             value: Value::Scalar(Scalar {
                 text: text.into(),
                 plain: false,
             }),
-            place: place.clone(),
+            span: span.clone(),
         }
     }
 
-    pub fn null_at(place: &Span) -> Self {
+    pub fn null_at(span: &Span) -> Self {
         Self {
             value: Value::Scalar(Scalar::plain("")),
-            place: place.clone(),
+            span: span.clone(),
         }
     }
 
@@ -37,14 +37,16 @@ impl Node {
     }
 
     pub fn without_within(&self, key: &str, inner: &str) -> Self {
-        self.get(key)
-            .map_or(self.clone(), |node| self.with(key, node.without(&[inner])))
+        match self.get(key) {
+            Some(node) => self.with(key, node.without(&[inner])),
+            None => self.clone(),
+        }
     }
 
     pub fn with(&self, key: &str, node: Self) -> Self {
         let added = Entry {
             key: key.into(),
-            place: node.place.clone(),
+            span: node.span.clone(),
             node,
         };
         self.mapping(
@@ -54,39 +56,37 @@ impl Node {
         )
     }
 
-    /// With the keys of `top` in place of its own. Mappings are merged, but for an environment, which is one thing.
+    /// Lays the keys of `top` over this node's. Mappings are merged, but an `environment` is replaced whole.
     pub fn overlaid(&self, top: &Self) -> Self {
         let mut merged = top.mapping(self.own_entries());
-        for Entry { key, node, .. } in top
-            .own_entries()
-            .filter(|entry| !entry.node.is_null() || self.get(&entry.key).is_none())
-        {
-            let below = self
-                .get(key)
-                .filter(|below| below.is_mapping() && node.is_mapping() && key != "environment");
-            merged = merged.with(
-                key,
-                below.map_or(node.clone(), |below| below.overlaid(node)),
-            );
+        for Entry { key, node, .. } in top.own_entries() {
+            let value = match self.get(key) {
+                Some(_) if node.is_null() => continue,
+                Some(below) if below.is_mapping() && node.is_mapping() && key != "environment" => {
+                    below.overlaid(node)
+                }
+                _ => node.clone(),
+            };
+            merged = merged.with(key, value);
         }
         merged
     }
 
-    /// What is no mapping stays as it is.
+    /// A node that is not a mapping is returned unchanged.
     pub fn map_values(&self, mut change: impl FnMut(&str, &Self) -> Result<Self>) -> Result<Self> {
         let Value::Mapping(entries) = &self.value else {
             return Ok(self.clone());
         };
-        let changed = |Entry { key, place, node }: &Entry| {
+        let changed = |Entry { key, span, node }: &Entry| {
             Ok(Entry {
                 key: key.clone(),
-                place: place.clone(),
+                span: span.clone(),
                 node: change(key, node)?,
             })
         };
         Ok(Self {
             value: Value::Mapping(entries.iter().map(changed).collect::<Result<_>>()?),
-            place: self.place.clone(),
+            span: self.span.clone(),
         })
     }
 
@@ -97,7 +97,7 @@ impl Node {
     fn mapping<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> Self {
         Self {
             value: Value::Mapping(entries.cloned().collect()),
-            place: self.place.clone(),
+            span: self.span.clone(),
         }
     }
 }

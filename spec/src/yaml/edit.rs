@@ -5,64 +5,46 @@ use crate::diagnostic::{Result, Source, Span};
 
 /// `a.b=value`. As in a file, `true` is a boolean and `null` removes the key.
 pub(crate) fn set(root: &mut Node, assignment: &str) -> Result<()> {
+    let (key, value) = match assignment.split_once('=') {
+        Some((key, value)) => (key, Some(value)),
+        None => (assignment, None),
+    };
     // The value may be a secret, so messages name the key alone.
-    let (key, value) = assignment
-        .split_once('=')
-        .map_or((assignment, None), |(key, value)| (key, Some(value)));
-    let place = argument(root, format!("--set {key}"));
-    let value = value.ok_or_else(|| {
-        place
+    let span = flag_span(root, format!("--set {key}"));
+    let Some(value) = value else {
+        return Err(span
             .error("there is no `=`")
-            .with_hint("write it as in `--set inputs.rate=0.1`")
-    })?;
-    put(
-        root,
-        &key.split('.').collect::<Vec<_>>(),
-        Node {
-            value: Value::Scalar(Scalar {
-                text: value.into(),
-                plain: !value.is_empty(),
-            }),
-            place,
-        },
-    )
+            .with_hint("write it as in `--set inputs.rate=0.1`"));
+    };
+
+    let scalar = Scalar {
+        text: value.into(),
+        plain: !value.is_empty(),
+    };
+    let node = Node {
+        value: Value::Scalar(scalar),
+        span,
+    };
+    let path: Vec<_> = key.split('.').collect();
+    put(root, &path, node)
 }
 
 pub(crate) fn set_text(root: &mut Node, flag: &str, key: &str, value: &str) -> Result<()> {
-    let place = argument(root, flag.into());
-    put(
-        root,
-        &key.split('.').collect::<Vec<_>>(),
-        Node {
-            value: Value::Scalar(Scalar {
-                text: value.into(),
-                plain: false,
-            }),
-            place,
-        },
-    )
+    let span = flag_span(root, flag.into());
+    let path: Vec<_> = key.split('.').collect();
+    put(root, &path, Node::text_at(&span, value))
 }
 
 pub(crate) fn set_tag(root: &mut Node, name: &str, value: &str) -> Result<()> {
-    let place = argument(root, "--tags".into());
-    put(
-        root,
-        &["tags", name],
-        Node {
-            value: Value::Scalar(Scalar {
-                text: value.into(),
-                plain: false,
-            }),
-            place,
-        },
-    )
+    let span = flag_span(root, "--tags".into());
+    put(root, &["tags", name], Node::text_at(&span, value))
 }
 
-fn argument(root: &Node, name: String) -> Span {
+fn flag_span(root: &Node, name: String) -> Span {
     Span::whole(Source {
         name,
         text: String::new(),
-        folder: root.place.source.folder.clone(),
+        folder: root.span.source.folder.clone(),
     })
 }
 
@@ -75,9 +57,12 @@ fn put(root: &mut Node, path: &[&str], new: Node) -> Result<()> {
     }
     let empty = || Node {
         value: Value::Mapping(Vec::new()),
-        place: new.place.clone(),
+        span: new.span.clone(),
     };
-    let (mut node, mut parent, mut walked) = (root, "", Vec::new());
+
+    let mut node = root;
+    let mut parent = "";
+    let mut walked = Vec::new();
     for &key in path {
         if node.is_null() {
             *node = empty();
@@ -91,18 +76,19 @@ fn put(root: &mut Node, path: &[&str], new: Node) -> Result<()> {
                 walked.join(".")
             )));
         };
-        let index = entries
-            .iter()
-            .rposition(|entry| entry.key == key)
-            .unwrap_or_else(|| {
+        let index = match entries.iter().rposition(|entry| entry.key == key) {
+            Some(index) => index,
+            None => {
                 entries.push(Entry {
                     key: key.into(),
-                    place: new.place.clone(),
+                    span: new.span.clone(),
                     node: empty(),
                 });
                 entries.len() - 1
-            });
-        (node, parent) = (&mut entries[index].node, key);
+            }
+        };
+        node = &mut entries[index].node;
+        parent = key;
         walked.push(key);
     }
     *node = new;

@@ -18,7 +18,7 @@ use crate::diagnostic::{Diagnostic, Result, Source, Span, suggest};
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
     pub value: Value,
-    pub place: Span,
+    pub span: Span,
 }
 
 #[derive(Clone, Debug)]
@@ -32,14 +32,14 @@ pub(crate) enum Value {
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub key: String,
-    pub place: Span,
+    pub span: Span,
     pub node: Node,
 }
 
 impl Entry {
     /// Whether a flag, such as `--set`, has added its key.
     pub fn is_from_flag(&self) -> bool {
-        self.place.source.name.starts_with("--")
+        self.span.source.name.starts_with("--")
     }
 }
 
@@ -52,12 +52,12 @@ impl Node {
         };
         Self {
             value: Value::Mapping(Vec::new()),
-            place: Span::whole(source),
+            span: Span::whole(source),
         }
     }
 
     pub fn error(&self, message: impl Into<String>) -> Diagnostic {
-        self.place.error(message)
+        self.span.error(message)
     }
 
     pub fn is_null(&self) -> bool {
@@ -80,15 +80,22 @@ impl Node {
             .filter(|node| !node.is_null())
     }
 
-    /// Whatever the order of their keys, and their quotes.
-    pub fn says_the_same_as(&self, other: &Self) -> bool {
-        let has_all = |one: &[Entry], other: &Self| {
-            let is_there = |it: &Entry| {
-                other
-                    .get(&it.key)
-                    .map_or(it.node.is_null(), |there| it.node.says_the_same_as(there))
-            };
-            one.iter().all(is_there)
+    /// The value of `inner` in the mapping under `key`.
+    pub fn get_nested(&self, key: &str, inner: &str) -> Option<&Node> {
+        self.get(key)?.get(inner)
+    }
+
+    /// Whether one of this mapping's entries counts: it is not null, and no later entry repeats its key.
+    pub fn is_effective(&self, entry: &Entry) -> bool {
+        self.get(&entry.key)
+            .is_some_and(|last| std::ptr::eq(last, &entry.node))
+    }
+
+    /// Compares values, ignoring the order of keys and the style of quotes.
+    pub fn is_equivalent_to(&self, other: &Self) -> bool {
+        let is_in_other = |entry: &Entry| match other.get(&entry.key) {
+            Some(value) => entry.node.is_equivalent_to(value),
+            None => entry.node.is_null(),
         };
         match (&self.value, &other.value) {
             (Value::Scalar(own), Value::Scalar(others)) => own.for_script() == others.for_script(),
@@ -97,16 +104,16 @@ impl Node {
                     && own
                         .iter()
                         .zip(others)
-                        .all(|(own, other)| own.says_the_same_as(other))
+                        .all(|(own, other)| own.is_equivalent_to(other))
             }
             (Value::Mapping(own), Value::Mapping(others)) => {
-                own.len() == others.len() && has_all(own, other)
+                own.len() == others.len() && own.iter().all(is_in_other)
             }
             _ => false,
         }
     }
 
-    /// At any depth.
+    /// Whether any scalar, at any depth, is wanted.
     pub fn has_text(&self, is_wanted: &impl Fn(&str) -> bool) -> bool {
         match &self.value {
             Value::Scalar(scalar) => is_wanted(&scalar.text),
@@ -121,6 +128,19 @@ impl Node {
             _ => Err(self
                 .mismatch("`key: value` pairs")
                 .with_hint("check the indentation, and the space after each `:`")),
+        }
+    }
+
+    /// The entries of the mapping under `key`, or none if the key is absent.
+    pub fn entries_of(&self, key: &str) -> Result<&[Entry]> {
+        self.get(key).map_or(Ok(&[]), Node::entries)
+    }
+
+    /// A list's items. Any other value stands for a list of one.
+    pub fn one_or_more(&self) -> &[Node] {
+        match &self.value {
+            Value::List(items) => items,
+            _ => std::slice::from_ref(self),
         }
     }
 
@@ -154,7 +174,7 @@ impl Node {
         }
     }
 
-    /// Quotes around it do not matter.
+    /// Quotes around the number do not matter.
     pub fn whole_number<T: std::str::FromStr>(&self) -> Result<T> {
         let digits = self.text()?.trim().replace('_', "");
         let digits = digits.strip_suffix(".0").unwrap_or(&digits);

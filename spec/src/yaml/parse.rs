@@ -1,11 +1,14 @@
 //! Parser events to a tree, with anchors and merge keys resolved.
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+};
 
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
 
 use super::{Entry, Node, Scalar, Value, indent, read_source};
-use crate::diagnostic::{Diagnostic, Result, Span};
+use crate::diagnostic::{Diagnostic, Result, Source, Span};
 
 const MAX_DEPTH: usize = 64;
 /// Bounds what aliases may expand to, in bytes of memory, roughly.
@@ -16,7 +19,7 @@ pub(crate) fn parse_file(path: &Path) -> Result<Node> {
 }
 
 pub(crate) fn parse_built_in(name: &str, text: &str) -> Result<Node> {
-    parse(&Span::whole(crate::diagnostic::Source {
+    parse(&Span::whole(Source {
         name: name.into(),
         text: text.into(),
         folder: ".".into(),
@@ -25,8 +28,10 @@ pub(crate) fn parse_built_in(name: &str, text: &str) -> Result<Node> {
 
 pub(crate) fn parse(file: &Span) -> Result<Node> {
     let text = &file.source.text;
-    parse_text(file, text)
-        .or_else(|error| indent::repaired(text).map_or(Err(error), |text| parse_text(file, &text)))
+    parse_text(file, text).or_else(|error| match indent::repaired(text) {
+        Some(repaired) => parse_text(file, &repaired),
+        None => Err(error),
+    })
 }
 
 fn parse_text(file: &Span, text: &str) -> Result<Node> {
@@ -41,12 +46,16 @@ fn parse_text(file: &Span, text: &str) -> Result<Node> {
         match builder.next()? {
             (Event::StreamEnd, _) => break,
             (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
-            (event, place) => {
-                let node = builder.node(event, place, 0)?;
-                if !node.is_null() && document.replace(node.clone()).is_some() {
+            (event, span) => {
+                let node = builder.node(event, span, 0)?;
+                if node.is_null() {
+                    continue;
+                }
+                if document.is_some() {
                     let error = node.error("a second YAML document starts here");
                     return Err(error.with_hint("put each document in a file of its own"));
                 }
+                document = Some(node);
             }
         }
     }
@@ -77,46 +86,40 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn node(&mut self, event: Event<'a>, place: Span, depth: usize) -> Result<Node> {
+    fn node(&mut self, event: Event<'a>, span: Span, depth: usize) -> Result<Node> {
         if depth > MAX_DEPTH {
-            return Err(too_deep(&place));
+            return Err(too_deep(&span));
         }
         let weight_before = self.weight;
-        self.charge(size_of::<Entry>(), &place)?;
+        self.charge(size_of::<Entry>(), &span)?;
         let (value, anchor) = match event {
             Event::Scalar(text, style, anchor, tag) => {
-                self.charge(text.len(), &place)?;
+                self.charge(text.len(), &span)?;
                 let plain =
                     style == ScalarStyle::Plain && tag.is_none_or(|tag| tag.suffix != "str");
-                (
-                    Value::Scalar(Scalar {
-                        text: text.into_owned(),
-                        plain,
-                    }),
-                    anchor,
-                )
+                let text = text.into_owned();
+                (Value::Scalar(Scalar { text, plain }), anchor)
             }
             Event::SequenceStart(anchor, _) => (Value::List(self.items(depth)?), anchor),
             Event::MappingStart(anchor, _) => (Value::Mapping(self.entries(depth)?), anchor),
             Event::Alias(anchor) if self.anchors.contains_key(&anchor) => {
-                self.charge(self.anchors[&anchor].weight, &place)?;
+                self.charge(self.anchors[&anchor].weight, &span)?;
                 let node = &self.anchors[&anchor].node;
-                return if depth + height(node) > MAX_DEPTH {
-                    Err(too_deep(&place))
-                } else {
-                    Ok(node.clone())
-                };
+                if depth + height(node) > MAX_DEPTH {
+                    return Err(too_deep(&span));
+                }
+                return Ok(node.clone());
             }
             _ => {
-                return Err(place
+                return Err(span
                     .error("an alias refers to the value that holds it")
                     .with_hint("write the value out"));
             }
         };
-        let node = Node { value, place };
+        let node = Node { value, span };
         if anchor != 0 {
             let weight = self.weight - weight_before;
-            self.charge(weight, &node.place)?;
+            self.charge(weight, &node.span)?;
             self.anchors.insert(
                 anchor,
                 Anchor {
@@ -133,23 +136,24 @@ impl<'a> Builder<'a> {
         loop {
             match self.next()? {
                 (Event::SequenceEnd, _) => return Ok(items),
-                (event, place) => items.push(self.node(event, place, depth + 1)?),
+                (event, span) => items.push(self.node(event, span, depth + 1)?),
             }
         }
     }
 
     fn entries(&mut self, depth: usize) -> Result<Vec<Entry>> {
-        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut merged = Vec::new();
         loop {
             let key = match self.next()? {
                 (Event::MappingEnd, _) => break,
-                (event, place) => self.node(event, place, depth + 1)?,
+                (event, span) => self.node(event, span, depth + 1)?,
             };
-            let (event, place) = self.next()?;
-            let mut node = self.node(event, place, depth + 1)?;
+            let (event, span) = self.next()?;
+            let mut node = self.node(event, span, depth + 1)?;
             if node.is_null() {
                 // The parser places an empty value at whatever follows it.
-                node.place = key.place.clone();
+                node.span = key.span.clone();
             }
             match (key.scalar()?, &node.value) {
                 (Scalar { text, plain: true }, Value::List(sources)) if text == "<<" => {
@@ -158,30 +162,27 @@ impl<'a> Builder<'a> {
                 (Scalar { text, plain: true }, _) if text == "<<" => merged.push(node),
                 (Scalar { text, .. }, _) => entries.push(Entry {
                     key: text.clone(),
-                    place: key.place.clone(),
+                    span: key.span.clone(),
                     node,
                 }),
             }
         }
-        let mut keys: std::collections::HashSet<_> =
-            entries.iter().map(|entry| entry.key.clone()).collect();
+
+        let mut keys: HashSet<_> = entries.iter().map(|entry| entry.key.clone()).collect();
         for source in &merged {
-            entries.extend(
-                source
-                    .entries()?
-                    .iter()
-                    .rev()
-                    .filter(|entry| keys.insert(entry.key.clone()))
-                    .cloned(),
-            );
+            for entry in source.entries()?.iter().rev() {
+                if keys.insert(entry.key.clone()) {
+                    entries.push(entry.clone());
+                }
+            }
         }
         Ok(entries)
     }
 
-    fn charge(&mut self, weight: usize, place: &Span) -> Result<()> {
+    fn charge(&mut self, weight: usize, span: &Span) -> Result<()> {
         self.weight += weight;
         if self.weight > MAX_WEIGHT {
-            let error = place.error(format!(
+            let error = span.error(format!(
                 "the file expands to more than {} MiB of values",
                 MAX_WEIGHT >> 20
             ));
@@ -211,9 +212,11 @@ impl<'a> Builder<'a> {
             }
             _ => None,
         };
-        let mut nearby = [line, line + 1, line - 1, line.saturating_sub(2)].into_iter();
-        let found =
-            nearby.find_map(|number| Some((number, suspect(lines.get(number.checked_sub(1)?)?)?)));
+        let nearby = [line, line + 1, line - 1, line.saturating_sub(2)];
+        let found = nearby.into_iter().find_map(|number| {
+            let text = lines.get(number.checked_sub(1)?)?;
+            Some((number, suspect(text)?))
+        });
         let (line, hint) = found.unwrap_or((
             line,
             "check the indentation and quotes here and just above; a value that holds `: ` needs quotes",
@@ -225,9 +228,8 @@ impl<'a> Builder<'a> {
     }
 }
 
-fn too_deep(place: &Span) -> Diagnostic {
-    place
-        .error(format!("values are nested more than {MAX_DEPTH} deep"))
+fn too_deep(span: &Span) -> Diagnostic {
+    span.error(format!("values are nested more than {MAX_DEPTH} deep"))
         .with_hint("flatten them")
 }
 

@@ -37,7 +37,7 @@ impl Scalar {
         }
     }
 
-    /// As a script gets it. Scripts written for Azure compare against Python's spelling of booleans.
+    /// The text that a script gets. Scripts written for Azure compare against Python's spelling of booleans.
     pub fn for_script(&self) -> String {
         match self.r#type() {
             ScalarType::Null => String::new(),

@@ -8,15 +8,14 @@ use serde_json::Value;
 
 /// `RUNYARD_CORPUS` names another folder of the same form.
 fn verdicts(pick: impl Fn(&Value) -> bool) -> Vec<(PathBuf, Value)> {
-    let usual = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/corpus");
-    let corpus = std::env::var_os("RUNYARD_CORPUS").map_or(usual, PathBuf::from);
+    let default = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/corpus");
+    let corpus = std::env::var_os("RUNYARD_CORPUS").map_or(default, PathBuf::from);
     let lines = std::fs::read_to_string(corpus.join("expected.jsonl")).unwrap();
-    let picked = lines
+    let picked: Vec<_> = lines
         .lines()
-        .map(|line| serde_json::from_str(line).unwrap())
-        .filter(pick);
-    let picked: Vec<_> = picked
-        .map(|verdict: Value| (corpus.join(verdict["path"].as_str().unwrap()), verdict))
+        .map(|line| serde_json::from_str::<Value>(line).unwrap())
+        .filter(pick)
+        .map(|verdict| (corpus.join(verdict["path"].as_str().unwrap()), verdict))
         .collect();
     assert!(!picked.is_empty());
     picked
@@ -25,13 +24,8 @@ fn verdicts(pick: impl Fn(&Value) -> bool) -> Vec<(PathBuf, Value)> {
 fn kind_and_type(path: &Path) -> Result<(&'static str, Option<String>), Diagnostic> {
     let draft = Draft::from_file(path)?;
     let kind = draft.kind()?;
-    Ok((
-        kind.name(),
-        draft
-            .validate(kind, Paths::Unchecked)?
-            .definition
-            .type_name(),
-    ))
+    let document = draft.validate(kind, Paths::Unchecked)?;
+    Ok((kind.name(), document.definition.type_name()))
 }
 
 #[needs(corpus)]

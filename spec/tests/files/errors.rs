@@ -5,10 +5,8 @@ fn assert_refused(yaml: &str, line: usize, message: &str, hint: &str) {
     let error = load(yaml).err().expect("the file is refused");
     let summary = error.summary();
     assert!(summary.contains(&format!("job.yml:{line}: ")), "{summary}");
-    assert!(
-        error.message.contains(message) && error.hint.unwrap_or_default().contains(hint),
-        "{summary}"
-    );
+    assert!(error.message.contains(message), "{summary}");
+    assert!(error.hint.unwrap_or_default().contains(hint), "{summary}");
 }
 
 #[test]
@@ -201,12 +199,7 @@ fn a_password_is_hidden_even_where_a_long_message_is_cut() {
 fn a_stray_type_is_refused() {
     let compute = "name: k8s\ntype: kubernetes\nnamespace: ml\ninstance_types: {a: {tolerations: [{type: NoSchedule}]}}";
     for file in [compute, "command: x\nenvironment: host\nlimits: {type: x}"] {
-        assert!(
-            crate::load(file)
-                .err()
-                .unwrap()
-                .summary()
-                .contains("`type` is not a key of")
-        );
+        let summary = load(file).err().unwrap().summary();
+        assert!(summary.contains("`type` is not a key of"), "{summary}");
     }
 }

@@ -43,13 +43,8 @@ fn set_edits_the_document_before_it_is_validated() {
         command.inputs["rate"].value,
         Some(input::Value::Literal("0.10".into()))
     );
-    assert_eq!(
-        (
-            command.resources.as_ref().unwrap().memory,
-            command.timeout_seconds
-        ),
-        (64 << 20, 30)
-    );
+    assert_eq!(command.resources.as_ref().unwrap().memory, 64 << 20);
+    assert_eq!(command.timeout_seconds, 30);
     assert_eq!(job.compute, "");
 }
 
@@ -96,10 +91,8 @@ fn merge_keys_yield_to_the_mappings_own_keys() {
     let document = load(&yaml).unwrap();
     assert!(document.warnings.is_empty());
     let variables = command(Ok(document)).environment_variables;
-    assert_eq!(
-        (variables["A"].as_str(), variables["B"].as_str()),
-        ("one", "mine")
-    );
+    assert_eq!(variables["A"], "one");
+    assert_eq!(variables["B"], "mine");
 }
 
 #[test]
@@ -110,7 +103,7 @@ fn azures_own_keys_get_one_notice_and_unsupported_ones_are_named() {
     let document = load(&yaml).unwrap();
     let messages = |all: &[runyard_spec::Diagnostic]| {
         all.iter()
-            .map(|one| one.message.clone())
+            .map(|note| note.message.clone())
             .collect::<Vec<_>>()
     };
     assert_eq!(
@@ -131,15 +124,10 @@ fn a_cluster_has_azures_defaults() {
     else {
         panic!()
     };
-    assert_eq!(
-        (
-            compute.size.as_str(),
-            compute.min_instances,
-            compute.max_instances,
-            compute.idle_seconds_before_scale_down
-        ),
-        ("Standard_DS3_v2", 0, 4, 120)
-    );
+    assert_eq!(compute.size, "Standard_DS3_v2");
+    assert_eq!(compute.min_instances, 0);
+    assert_eq!(compute.max_instances, 4);
+    assert_eq!(compute.idle_seconds_before_scale_down, 120);
 }
 
 #[test]
@@ -147,10 +135,8 @@ fn quotes_and_brackets_may_go_on_at_any_indentation_as_in_azure() {
     let yaml = "environment: host\ninputs:\n  a: 'it''s\n  \"two\"\nlines'\ntags: {\nx: y\n}\ncommand: \"echo \\\"a\\\"\nb\\\nc\"";
     let read = job(load(yaml));
     let command = read.command().unwrap();
-    assert_eq!(
-        (command.command.as_str(), read.tags["x"].as_str()),
-        ("echo \"a\" bc", "y")
-    );
+    assert_eq!(command.command, "echo \"a\" bc");
+    assert_eq!(read.tags["x"], "y");
     assert_eq!(
         command.inputs["a"].value,
         Some(runyard_proto::input::Value::Literal(

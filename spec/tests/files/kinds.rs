@@ -20,8 +20,8 @@ fn summaries(notes: &[Diagnostic]) -> String {
 
 #[track_caller]
 fn assert_refused(loaded: Result<Document, Diagnostic>, parts: &[&str]) {
-    let said = loaded.err().expect("it was accepted").summary();
-    assert!(parts.iter().all(|part| said.contains(part)), "{said}");
+    let summary = loaded.err().expect("it was accepted").summary();
+    assert!(parts.iter().all(|part| summary.contains(part)), "{summary}");
 }
 
 #[test]
@@ -41,15 +41,12 @@ fn endpoints_and_deployments_are_told_by_their_keys_alone() {
         ),
     ] {
         let document = load(yaml).unwrap_or_else(|error| panic!("{}", error.summary()));
-        let told = Draft::from_reader("a file", yaml.as_bytes())
+        let detected = Draft::from_reader("a file", yaml.as_bytes())
             .unwrap()
             .kind()
             .unwrap();
-        assert_eq!(
-            (told, summaries(&document.unsupported)),
-            (kind, String::new()),
-            "{yaml}"
-        );
+        assert_eq!(detected, kind, "{yaml}");
+        assert_eq!(summaries(&document.unsupported), "", "{yaml}");
     }
 }
 
@@ -103,10 +100,8 @@ fn models_components_and_datastores_are_told_by_their_keys_alone_and_can_be_crea
             unsupported,
             ..
         } = load(yaml).unwrap_or_else(|error| panic!("{}", error.summary()));
-        assert_eq!(
-            (definition.type_name().as_deref(), summaries(&unsupported)),
-            (Some(type_name), String::new())
-        );
+        assert_eq!(definition.type_name().as_deref(), Some(type_name));
+        assert_eq!(summaries(&unsupported), "");
     }
     assert_refused(
         load("name: d\ntype: folder\npath: data"),
@@ -124,8 +119,11 @@ fn a_mistake_in_credentials_does_not_show_them() {
         let error = load(&format!("name: d\ntype: s3\nbucket: b\n{credentials}"))
             .err()
             .unwrap();
-        let said = error.summary() + &error.excerpt().unwrap_or_default();
-        assert!(said.contains(":4:") && !said.contains("hunter2"), "{said}");
+        let summary = error.summary() + &error.excerpt().unwrap_or_default();
+        assert!(
+            summary.contains(":4:") && !summary.contains("hunter2"),
+            "{summary}"
+        );
     }
 }
 
@@ -191,13 +189,13 @@ fn a_binding_can_stand_for_any_setting_but_must_name_something() {
         pipeline(&(using("train", "inputs.node.count") + &using("b", "jobs.trian.outputs.o"))),
         &[":5:", "`train`"],
     );
-    let circle = [
+    let cycle = [
         ("a", "jobs.b.outputs.o"),
         ("b", "jobs.c.outputs.o"),
         ("c", "jobs.b.outputs.o"),
     ]
     .map(|(name, other)| using(name, other));
-    assert_refused(pipeline(&circle.concat()), &[":5:", "b → c → b"]);
+    assert_refused(pipeline(&cycle.concat()), &[":5:", "b → c → b"]);
     assert_refused(
         pipeline(&format!("  Train: {{{STEP}}}")),
         &["a step's name"],

@@ -23,9 +23,9 @@ fn load_with(files: &[(&str, &[u8])], overrides: &[&str]) -> Result<Document, Di
         std::fs::write(path, content).unwrap();
     }
     let mut draft = Draft::from_file(&folder.path().join(files[0].0))?;
-    overrides
-        .iter()
-        .try_for_each(|assignment| draft.set(assignment))?;
+    for assignment in overrides {
+        draft.set(assignment)?;
+    }
     draft.validate(draft.kind()?, Paths::MustExist)
 }
 

@@ -6,17 +6,15 @@ use crate::{job, load, load_with};
 
 const COMPONENT: &str = "command: echo ${{inputs.rate}}\nenvironment: host\ninputs: {rate: {type: number, default: 0.1}}";
 
-/// Empty if it may be submitted.
+/// Why the file is refused, or empty if it may be submitted.
 fn refusal(yaml: &str, assignments: &[&str]) -> String {
     let job = b"command: echo ${{inputs.rate}}\nenvironment: host\ninputs: {rate: 1}";
-    match load_with(
-        &[
-            ("main.yml", yaml.as_bytes()),
-            ("c.yml", COMPONENT.as_bytes()),
-            ("job.yml", job),
-        ],
-        assignments,
-    ) {
+    let files: [(_, &[u8]); 3] = [
+        ("main.yml", yaml.as_bytes()),
+        ("c.yml", COMPONENT.as_bytes()),
+        ("job.yml", job),
+    ];
+    match load_with(&files, assignments) {
         Ok(document) => document
             .unsupported
             .first()
@@ -115,8 +113,8 @@ fn a_slip_is_refused_with_what_was_meant() {
         ),
     ];
     for (yaml, assignments, expected) in cases {
-        let said = refusal(&yaml, assignments);
-        assert!(said.contains(expected), "{yaml}\n{said}");
+        let summary = refusal(&yaml, assignments);
+        assert!(summary.contains(expected), "{yaml}\n{summary}");
     }
 }
 
@@ -163,13 +161,11 @@ jobs:
     inputs: {sales: {path: 'azureml://datastores/d/paths/${{parent.inputs.day}}'}}
     outputs: {all: '${{parent.outputs.all}}'}",
     ));
-    assert!(macros::fill(
-        &mut pipeline,
-        &macros::Values {
-            name: "r",
-            trigger_time: "T"
-        }
-    ));
+    let values = macros::Values {
+        name: "r",
+        trigger_time: "T",
+    };
+    assert!(macros::fill(&mut pipeline, &values));
     let step = pipeline.steps()[0].job.as_ref().unwrap().command().unwrap();
     assert_eq!(step.environment_variables["DAY"], "T");
     assert_eq!(
@@ -187,11 +183,9 @@ jobs:
         step.outputs["all"].path,
         "azureml://datastores/d/paths/T/${{name}}"
     );
-    assert!(!macros::fill(
-        &mut pipeline,
-        &macros::Values {
-            name: "other",
-            trigger_time: "later"
-        }
-    ));
+    let later = macros::Values {
+        name: "other",
+        trigger_time: "later",
+    };
+    assert!(!macros::fill(&mut pipeline, &later));
 }

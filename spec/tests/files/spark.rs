@@ -16,14 +16,12 @@ fn a_spark_job_has_spark_download_what_azure_would_have_it_read_directly() {
         &[("job.yml", yaml.as_bytes()), ("src/a.py", b"")],
         &[],
     ));
-    assert_eq!(
-        (job.listed_type(), check::job(&job)),
-        (RunType::Spark, Ok(()))
-    );
+    assert_eq!(job.listed_type(), RunType::Spark);
+    assert_eq!(check::job(&job), Ok(()));
     let command = render(job.command().unwrap()).unwrap();
     assert!(command.layout().is_spark() && !command.inputs[0].direct);
     let mut pieces = command.variables.values().flat_map(|value| &value.pieces);
-    assert!(pieces.any(|it| it.piece == Some(Piece::Secret("KEY".into()))));
+    assert!(pieces.any(|piece| piece.piece == Some(Piece::Secret("KEY".into()))));
     assert_eq!(
         runyard_spec::command::secrets_of(job.command().unwrap()),
         ["KEY"]
