@@ -13,6 +13,8 @@ pub(crate) struct Source {
     pub text: String,
     /// The base of the relative paths in the text.
     pub folder: PathBuf,
+    /// Whether it is a command-line flag, such as `--set`.
+    pub is_flag: bool,
 }
 
 #[derive(Clone, Debug)]

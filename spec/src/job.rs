@@ -11,13 +11,14 @@ use crate::{
     grammar, inputs_outputs, names,
     reader::Reader,
     reference::{self, Reference},
-    resources, scheduling, services, slips,
+    resources, scheduling, services,
+    slips::{self, Direction},
     yaml::{Entry, Node},
 };
 
 pub(crate) fn read_any(reader: &mut Reader, root: &Node) -> Result<Definition> {
-    slips::check_added_ports(reader, root, "input", Entry::is_from_flag);
-    slips::check_added_ports(reader, root, "output", Entry::is_from_flag);
+    slips::check_added_ports(reader, root, Direction::Input, Entry::is_from_flag);
+    slips::check_added_ports(reader, root, Direction::Output, Entry::is_from_flag);
     slips::check_expressions(reader, root, false);
     let types = ["command", "sweep", "pipeline", "automl", "spark"];
     let type_name = root

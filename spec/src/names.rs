@@ -97,11 +97,19 @@ pub fn compute(name: &str) -> Result<(), String> {
 }
 
 pub fn node(name: &str) -> Result<(), String> {
+    host_like_name(name, "a node's name")
+}
+
+pub(crate) fn service(name: &str) -> Result<(), String> {
+    host_like_name(name, "a service's name")
+}
+
+fn host_like_name(name: &str, what: &str) -> Result<(), String> {
     let rule = "up to 63 letters, digits, `-`, `_` and `.`, starting with a letter or digit";
     require(
         made_of(name, 63, char::is_ascii_alphanumeric, "-_."),
         name,
-        "a node's name",
+        what,
         rule,
     )
 }

@@ -10,7 +10,7 @@ use crate::{
     grammar, job,
     reader::Reader,
     reference::{self, Reference},
-    slips,
+    slips::{self, Direction},
     yaml::Node,
 };
 
@@ -64,7 +64,7 @@ pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<Schedule> {
     };
     let changed = job.overlaid(&changes);
     let own_inputs = job.entries_of("inputs").unwrap_or_default();
-    slips::check_added_ports(reader, &changed, "input", |input| {
+    slips::check_added_ports(reader, &changed, Direction::Input, |input| {
         own_inputs.iter().all(|own| own.key != input.key)
     });
     match job::read_any(reader, &changed)? {

@@ -72,19 +72,29 @@ pub(crate) fn check_repeated_keys(reader: &mut Reader, node: &Node) -> Result<()
     Ok(())
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Direction {
+    Input,
+    Output,
+}
+
 /// Refuses an input or an output that was laid over the job's own, if nothing in the job uses it.
 pub(crate) fn check_added_ports(
     reader: &mut Reader,
     job: &Node,
-    kind: &str,
+    direction: Direction,
     is_added: impl Fn(&Entry) -> bool,
 ) {
     // A component says which it has, and AutoML has its own.
-    let is_declared_elsewhere =
-        job.get("component").is_some() || (kind == "output" && job.get("training_data").is_some());
+    let is_declared_elsewhere = job.get("component").is_some()
+        || (direction == Direction::Output && job.get("training_data").is_some());
     if is_declared_elsewhere {
         return;
     }
+    let kind = match direction {
+        Direction::Input => "input",
+        Direction::Output => "output",
+    };
     let ports = job.entries_of(&format!("{kind}s")).unwrap_or_default();
     let (added, own): (Vec<_>, Vec<_>) = ports.iter().partition(|port| is_added(port));
     for Entry { key, span, .. } in added {

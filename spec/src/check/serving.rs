@@ -151,7 +151,7 @@ pub(super) fn services(services: &BTreeMap<String, Service>) -> Checked {
         &format!("a job has at most {MAX_SERVICES} services"),
     )?;
     for (name, service) in services {
-        names::node(name).map_err(|rule| rule.replace("a node's", "a service's"))?;
+        names::service(name)?;
         require(
             service.port <= 65_535 && !service.log_dir.contains('\0'),
             &format!("the service {name} is not valid"),

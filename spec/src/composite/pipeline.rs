@@ -15,7 +15,8 @@ use crate::{
     job,
     reader::Reader,
     reference::{self, Reference},
-    slips, spark,
+    slips::{self, Direction},
+    spark,
     template::replace_expressions,
     uri::DEFAULT_DATASTORE,
     yaml::{Entry, Node},
@@ -194,7 +195,7 @@ impl Lowering<'_> {
                 component.without(COMPONENT_ONLY).overlaid(step)
             }
             None => {
-                slips::check_added_ports(self.reader, step, "input", Entry::is_from_flag);
+                slips::check_added_ports(self.reader, step, Direction::Input, Entry::is_from_flag);
                 step.clone()
             }
         };

@@ -43,6 +43,7 @@ impl Registered {
             name: format!("the component {reference}"),
             text: String::new(),
             folder: at.span.source.folder.clone(),
+            is_flag: false,
         };
         Ok(node(&definition, &Span::whole(source)))
     }

@@ -15,23 +15,14 @@ pub(super) fn check(pipeline: &Node, steps: &[Entry]) -> Result<()> {
     for step in steps {
         let mut earlier = BTreeSet::new();
         for (node, path) in bindings(&step.node) {
-            let (name, known, what) =
-                match (path.strip_prefix("inputs."), path.strip_prefix("jobs.")) {
-                    (Some(name), _) => (name, &input_names, "input"),
-                    (_, Some(rest)) => (
-                        rest.split('.').next().unwrap_or_default(),
-                        &step_names,
-                        "step",
-                    ),
-                    _ => continue,
-                };
-            if !known.contains(name) {
-                return Err(node
-                    .error(format!("the pipeline has no {what} `{name}`"))
-                    .with_hint(suggest(name, known.iter().copied())));
-            }
-            if what == "step" && path.contains(".outputs.") {
-                earlier.insert(name);
+            if let Some(input) = path.strip_prefix("inputs.") {
+                require_known(node, "input", input, &input_names)?;
+            } else if let Some(rest) = path.strip_prefix("jobs.") {
+                let other = rest.split('.').next().unwrap_or_default();
+                require_known(node, "step", other, &step_names)?;
+                if path.contains(".outputs.") {
+                    earlier.insert(other);
+                }
             }
         }
         dependencies.insert(step.key.as_str(), earlier);
@@ -50,6 +41,14 @@ pub(super) fn check(pipeline: &Node, steps: &[Entry]) -> Result<()> {
         }
         None => Ok(()),
     }
+}
+
+fn require_known(binding: &Node, what: &str, name: &str, known: &BTreeSet<&str>) -> Result<()> {
+    if known.contains(name) {
+        return Ok(());
+    }
+    let error = binding.error(format!("the pipeline has no {what} `{name}`"));
+    Err(error.with_hint(suggest(name, known.iter().copied())))
 }
 
 fn keys_of(entries: &[Entry]) -> BTreeSet<&str> {

@@ -86,14 +86,14 @@ pub(crate) fn read(
     Ok(job)
 }
 
-fn locate_fault(job: &Node, Fault { key, why }: Fault) -> Diagnostic {
-    let blamed = job.get(key).unwrap_or(job);
-    let entries = blamed.entries().unwrap_or_default();
-    let named = entries
+fn locate_fault(job: &Node, fault: Fault) -> Diagnostic {
+    let outer = job.get(fault.key).unwrap_or(job);
+    let entries = outer.entries().unwrap_or_default();
+    let inner = fault
+        .inner_keys
         .iter()
-        .filter(|entry| why.contains(&entry.key))
-        .max_by_key(|entry| entry.key.len());
-    named.map_or(blamed, |entry| &entry.node).error(why)
+        .find_map(|key| entries.iter().rfind(|entry| entry.key == *key));
+    inner.map_or(outer, |entry| &entry.node).error(fault.why)
 }
 
 fn locate_command_error(job: &Node, error: command::Error) -> Diagnostic {
@@ -151,8 +151,6 @@ fn find_missing(spark: &Spark, code: &Path) -> Option<Fault> {
         .into_iter()
         .chain(listed)
         .find(|(_, path)| is_missing(path))?;
-    code.is_dir().then(|| Fault {
-        key,
-        why: format!("{} has no {path}", code.display()),
-    })
+    code.is_dir()
+        .then(|| Fault::at(key, format!("{} has no {path}", code.display())))
 }

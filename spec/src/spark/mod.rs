@@ -23,7 +23,27 @@ const CONF_VARIABLE: &str = "RUNYARD_SPARK_CONF_";
 /// What is wrong, and the key of the file under which it stands.
 struct Fault {
     key: &'static str,
+    /// The keys at fault in the mapping under `key`. The first that the file has is blamed.
+    inner_keys: Vec<String>,
     why: String,
+}
+
+impl Fault {
+    fn at(key: &'static str, why: String) -> Self {
+        Self::within(key, &[], why)
+    }
+
+    fn within(key: &'static str, inner_keys: &[&str], why: String) -> Self {
+        Self {
+            key,
+            inner_keys: inner_keys.iter().map(ToString::to_string).collect(),
+            why,
+        }
+    }
+
+    fn in_conf(property: &str, why: String) -> Self {
+        Self::within("conf", &[property], why)
+    }
 }
 
 pub(crate) fn check(job: &CommandJob) -> Result<(), String> {
@@ -41,42 +61,39 @@ pub(crate) fn check(job: &CommandJob) -> Result<(), String> {
 }
 
 fn check_application(spark: &Spark) -> Result<(), Fault> {
-    let fault = |key, why: String| Err(Fault { key, why });
     if spark.entry_file.is_empty() == spark.entry_class.is_empty() {
-        return fault(
-            "entry",
-            "`entry` needs either `file` or `class_name`".into(),
-        );
+        let why = "`entry` needs either `file` or `class_name`".into();
+        return Err(Fault::within("entry", &["class_name", "file"], why));
     }
     if !spark.entry_class.is_empty() && spark.jars.is_empty() {
-        return fault(
-            "entry",
-            format!("list the jar that holds {} under `jars`", spark.entry_class),
-        );
+        let why = format!("list the jar that holds {} under `jars`", spark.entry_class);
+        return Err(Fault::at("entry", why));
     }
     for (key, paths) in listed_files(spark) {
-        let mut seen = BTreeSet::new();
-        if let Some(path) = paths.iter().find(|path| !seen.insert(*path)) {
-            return fault(key, format!("`{key}` has {path} twice; remove one"));
-        }
-        if let Some(path) = paths
-            .iter()
-            .find(|path| path.is_empty() || path.contains(','))
-        {
-            return fault(
-                key,
-                format!(
-                    "`{path}` is not one path; give each its own item under `{key}`, with no comma"
-                ),
-            );
+        check_paths(key, paths).map_err(|why| Fault::at(key, why))?;
+    }
+    runtime::recipe_for(&spark.runtime_version)
+        .map_err(|why| Fault::within("resources", &["runtime_version"], why))?;
+    Shape::from_conf(spark)?;
+    Ok(())
+}
+
+fn check_paths(key: &str, paths: &[String]) -> Result<(), String> {
+    let mut seen = BTreeSet::new();
+    for path in paths {
+        if !seen.insert(path) {
+            return Err(format!("`{key}` has {path} twice; remove one"));
         }
     }
-    runtime::recipe_for(&spark.runtime_version).map_err(|why| Fault {
-        key: "resources",
-        why,
-    })?;
-    Shape::of(spark).map_err(|why| Fault { key: "conf", why })?;
-    Ok(())
+    match paths
+        .iter()
+        .find(|path| path.is_empty() || path.contains(','))
+    {
+        Some(path) => Err(format!(
+            "`{path}` is not one path; give each its own item under `{key}`, with no comma"
+        )),
+        None => Ok(()),
+    }
 }
 
 fn listed_files(spark: &Spark) -> [(&'static str, &Vec<String>); 4] {

@@ -2,6 +2,8 @@
 
 use runyard_proto::Spark;
 
+use super::Fault;
+
 const DYNAMIC: &str = "spark.dynamicAllocation.enabled";
 const MAX_EXECUTORS: u32 = 10_000;
 const MAX_CORES: u32 = 1024;
@@ -32,12 +34,19 @@ pub struct Shape {
 
 impl Shape {
     pub fn of(spark: &Spark) -> Result<Self, String> {
-        spark.conf.keys().try_for_each(|key| check_key(key))?;
+        Self::from_conf(spark).map_err(|fault| fault.why)
+    }
+
+    pub(super) fn from_conf(spark: &Spark) -> Result<Self, Fault> {
+        for key in spark.conf.keys() {
+            check_key(key).map_err(|why| Fault::in_conf(key, why))?;
+        }
         let is_dynamic = match value(spark, DYNAMIC).map(str::to_lowercase).as_deref() {
             None | Some("false") => false,
             Some("true") => true,
             Some(other) => {
-                return Err(format!("{DYNAMIC} is `{other}`, but must be true or false"));
+                let why = format!("{DYNAMIC} is `{other}`, but must be true or false");
+                return Err(Fault::in_conf(DYNAMIC, why));
             }
         };
         count(spark, "spark.driver.cores", 1, MAX_CORES)?;
@@ -56,12 +65,11 @@ impl Shape {
     }
 }
 
-fn max_dynamic_executors(spark: &Spark) -> Result<u32, String> {
+fn max_dynamic_executors(spark: &Spark) -> Result<u32, Fault> {
     let key = "spark.dynamicAllocation.maxExecutors";
     let Some(max) = count(spark, key, 1, MAX_EXECUTORS)? else {
-        return Err(format!(
-            "dynamic allocation needs {key}; add it under `conf`"
-        ));
+        let why = format!("dynamic allocation needs {key}; add it under `conf`");
+        return Err(Fault::in_conf(key, why));
     };
     count(spark, "spark.dynamicAllocation.minExecutors", 0, max)?;
     count(spark, "spark.executor.instances", 0, max)?;
@@ -72,27 +80,31 @@ fn value<'a>(spark: &'a Spark, key: &str) -> Option<&'a str> {
     spark.conf.get(key).map(|value| value.trim())
 }
 
-fn count(spark: &Spark, key: &str, min: u32, max: u32) -> Result<Option<u32>, String> {
+fn count(spark: &Spark, key: &str, min: u32, max: u32) -> Result<Option<u32>, Fault> {
     let Some(text) = value(spark, key) else {
         return Ok(None);
     };
     match text.parse() {
         Ok(number) if (min..=max).contains(&number) => Ok(Some(number)),
-        _ => Err(format!(
-            "{key} is `{text}`, but must be a whole number from {min} to {max}"
-        )),
+        _ => {
+            let why = format!("{key} is `{text}`, but must be a whole number from {min} to {max}");
+            Err(Fault::in_conf(key, why))
+        }
     }
 }
 
-fn memory(spark: &Spark, key: &str) -> Result<u64, String> {
+fn memory(spark: &Spark, key: &str) -> Result<u64, Fault> {
     let Some(text) = value(spark, key) else {
         return Ok(DEFAULT_MEMORY);
     };
     match parse_memory(text) {
         Some(bytes) if bytes >= MIN_MEMORY => Ok(bytes),
-        _ => Err(format!(
-            "{key} is `{text}`, but must be at least 450m, written as in `512m` or `2g`"
-        )),
+        _ => {
+            let why = format!(
+                "{key} is `{text}`, but must be at least 450m, written as in `512m` or `2g`"
+            );
+            Err(Fault::in_conf(key, why))
+        }
     }
 }
 

@@ -45,6 +45,7 @@ fn flag_span(root: &Node, name: String) -> Span {
         name,
         text: String::new(),
         folder: root.span.source.folder.clone(),
+        is_flag: true,
     })
 }
 

@@ -39,7 +39,7 @@ pub(crate) struct Entry {
 impl Entry {
     /// Whether a flag, such as `--set`, has added its key.
     pub fn is_from_flag(&self) -> bool {
-        self.span.source.name.starts_with("--")
+        self.span.source.is_flag
     }
 }
 
@@ -49,6 +49,7 @@ impl Node {
             name: "the command line".into(),
             text: String::new(),
             folder: ".".into(),
+            is_flag: false,
         };
         Self {
             value: Value::Mapping(Vec::new()),

@@ -23,6 +23,7 @@ pub(crate) fn parse_built_in(name: &str, text: &str) -> Result<Node> {
         name: name.into(),
         text: text.into(),
         folder: ".".into(),
+        is_flag: false,
     }))
 }
 

@@ -27,6 +27,7 @@ pub(crate) fn read_text(name: &str, folder: &Path, from: io::Result<impl Read>) 
             name: name.into(),
             text,
             folder: folder.into(),
+            is_flag: false,
         })
     };
     let mut bytes = Vec::new();

@@ -46,6 +46,11 @@ fn what_spark_would_refuse_minutes_later_is_refused_at_its_line() {
         ("conf:\n  spark.authenticate: false", 5, "is set by Runyard"),
         ("conf:\n  executor.cores: 2", 5, "is not a Spark property"),
         (
+            "conf:\n  spark.executor.cores: 2\n  cores: 2",
+            6,
+            "is not a Spark property",
+        ),
+        (
             "resources: {runtime_version: 2.4}",
             4,
             "one of 3.4, 3.5, 4.0",
