@@ -1,182 +1,16 @@
-//! Kubernetes computes, and what a job's pod asks for there.
+//! What a job's pod asks for on a Kubernetes compute.
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{
-    Capacity, ComputeSpec, ComputeType, InstanceType, JobResources, KubernetesSpec, Toleration,
-    Volume, pod, text,
-};
+use runyard_proto::{Capacity, InstanceType, JobResources, KubernetesSpec, text};
 
-use crate::{
-    compute,
-    diagnostic::{Result, suggest},
-    docker_args,
-    fields::Fields,
-    grammar::compute::KUBERNETES,
-    names,
-    reader::{Reader, resolve},
-    reference, resources,
-    yaml::Node,
-};
+use crate::{check, diagnostic::suggest};
 
-const GPU: &str = "nvidia.com/gpu";
+pub(crate) const GPU: &str = "nvidia.com/gpu";
 const DEFAULT_INSTANCE_TYPE: &str = "defaultinstancetype";
-const DEFAULT_MAX_PODS: u32 = 100;
-/// Time for an autoscaler to add a node.
-const DEFAULT_GANG_TIMEOUT_SECONDS: u32 = 600;
-/// The part of a VM size that a pod requests. A node of that size keeps some of itself for Kubernetes, and must still hold the pod.
+/// The part of a VM size that a pod requests. A node of that size keeps some of itself for Kubernetes, and must still
+/// hold the pod.
 const REQUESTED_PART: f64 = 0.75;
-
-pub(crate) fn read(reader: &mut Reader, root: &Node) -> Result<ComputeSpec> {
-    let fields = Fields::open(reader, root, &KUBERNETES)?;
-    let trimmed = |key| Ok(fields.text(key)?.trim().to_owned());
-    let path = |node: &Node| {
-        Ok(resolve(&node.span, node.text()?.trim())
-            .display()
-            .to_string())
-    };
-    let instance_types = fields
-        .entries("instance_types")?
-        .map(|entry| Ok((entry.key.clone(), read_type(&entry.node)?)))
-        .collect::<Result<_>>()?;
-    let namespace = fields.require("namespace", "ml")?;
-    let kubernetes = KubernetesSpec {
-        namespace: reader.name_for_submit(
-            namespace,
-            namespace.text()?.trim(),
-            names::kubernetes_object,
-        ),
-        kubeconfig: fields.read("kubeconfig", path)?.unwrap_or_default(),
-        context: trimmed("context")?,
-        agent_image: fields
-            .read("agent_image", |node| reference::name(node, names::image))?
-            .unwrap_or_default(),
-        build_compute: trimmed("build_compute")?
-            .trim_start_matches("azureml:")
-            .into(),
-        instance_types,
-        volumes: fields.list("volumes", read_volume)?,
-        image_pull_secrets: fields.list("image_pull_secrets", |node| {
-            reference::name(node, names::kubernetes_object)
-        })?,
-        service_account: trimmed("service_account")?,
-        labels: fields.text_map("labels")?,
-        annotations: fields.text_map("annotations")?,
-        queue: trimmed("queue")?,
-        gang_timeout_seconds: fields
-            .read("gang_timeout", Node::whole_number)?
-            .unwrap_or(DEFAULT_GANG_TIMEOUT_SECONDS),
-        run_as_user: fields.read("run_as_user", Node::whole_number)?.unwrap_or(0),
-    };
-    Ok(ComputeSpec {
-        kubernetes: Some(kubernetes),
-        max_instances: fields
-            .read("max_instances", Node::whole_number)?
-            .unwrap_or(DEFAULT_MAX_PODS),
-        low_priority: compute::is_low_priority(&fields)?,
-        ..compute::read_common(&fields, ComputeType::Kubernetes)?
-    })
-}
-
-/// An instance type is written like the `spec` of Azure's InstanceType resource.
-fn read_type(node: &Node) -> Result<InstanceType> {
-    let fields = Fields::checked(node, "an instance type");
-    Ok(InstanceType {
-        requests: read_amounts(node.get_nested("resources", "requests"))?,
-        limits: read_amounts(node.get_nested("resources", "limits"))?,
-        node_selector: fields.text_map("nodeSelector")?,
-        tolerations: fields.list("tolerations", read_toleration)?,
-    })
-}
-
-fn read_amounts(node: Option<&Node>) -> Result<BTreeMap<String, String>> {
-    let mut amounts = BTreeMap::new();
-    let Some(node) = node else {
-        return Ok(amounts);
-    };
-    for entry in node.entries()?.iter().filter(|entry| !entry.node.is_null()) {
-        let written = entry.node.text()?.trim();
-        check_amount(&entry.key, written).map_err(|why| entry.node.error(why))?;
-        amounts.insert(entry.key.clone(), written.into());
-    }
-    Ok(amounts)
-}
-
-fn read_toleration(node: &Node) -> Result<Toleration> {
-    let fields = Fields::checked(node, "a toleration");
-    Ok(Toleration {
-        key: fields.text("key")?,
-        operator: fields.text("operator")?,
-        value: fields.text("value")?,
-        effect: fields.text("effect")?,
-    })
-}
-
-fn read_volume(node: &Node) -> Result<Volume> {
-    let volume = match node.text()?.trim().split(':').collect::<Vec<_>>()[..] {
-        [claim, path, ref mode @ ..] if matches!(mode, [] | ["ro" | "rw"]) => Volume {
-            claim: claim.into(),
-            path: path.trim_end_matches('/').into(),
-            read_only: mode == ["ro"],
-        },
-        _ => {
-            return Err(node
-                .mismatch("a claim and a path")
-                .with_hint("write it as `datasets:/data` or `datasets:/data:ro`"));
-        }
-    };
-    check_volume(&volume).map_err(|why| node.error(why))?;
-    Ok(volume)
-}
-
-fn check_volume(Volume { claim, path, .. }: &Volume) -> std::result::Result<(), String> {
-    names::kubernetes_object(claim)?;
-    docker_args::check_path(path)?;
-    let overlaps =
-        |own: &&str| docker_args::is_within(own, path) || docker_args::is_within(path, own);
-    match [pod::NODE_FOLDER, pod::SHARED_MOUNT]
-        .into_iter()
-        .find(overlaps)
-    {
-        Some(own) => Err(format!(
-            "a volume cannot be at {path}, since Runyard has {own}"
-        )),
-        None => Ok(()),
-    }
-}
-
-/// Kubernetes itself checks the resources that Runyard does not count.
-fn check_amount(resource: &str, written: &str) -> std::result::Result<(), String> {
-    let (is_valid, example) = match resource {
-        "cpu" => (resources::parse_cpus(written).is_some(), "`2` or `500m`"),
-        "memory" => (
-            text::parse_bytes(written).is_some_and(|bytes| bytes >= crate::check::MIN_MEMORY),
-            "`4Gi`",
-        ),
-        GPU => (written.parse::<u32>().is_ok(), "`1`"),
-        _ => (true, ""),
-    };
-    if !is_valid {
-        return Err(format!(
-            "`{written}` is no amount of {resource}: write it as {example}"
-        ));
-    }
-    Ok(())
-}
-
-pub(crate) fn check(spec: &KubernetesSpec) -> std::result::Result<(), String> {
-    names::kubernetes_object(&spec.namespace)?;
-    spec.volumes.iter().try_for_each(check_volume)?;
-    for instance_type in spec.instance_types.values() {
-        for (resource, written) in instance_type.requests.iter().chain(&instance_type.limits) {
-            check_amount(resource, written)?;
-        }
-    }
-    if spec.gang_timeout_seconds == 0 {
-        return Err("`gang_timeout` is in seconds, and at least 1".into());
-    }
-    Ok(())
-}
 
 /// A job's instance type, with the job's own figures over it, and amounts as Kubernetes reads them.
 /// `size` is what the type's name means as a VM size, if anything.
@@ -184,7 +18,7 @@ pub fn instance_type_for(
     spec: &KubernetesSpec,
     job: &JobResources,
     size: Option<Capacity>,
-) -> std::result::Result<InstanceType, String> {
+) -> Result<InstanceType, String> {
     let name = if job.instance_type.is_empty() {
         DEFAULT_INSTANCE_TYPE
     } else {
@@ -212,7 +46,7 @@ fn find_instance_type(
     spec: &KubernetesSpec,
     name: &str,
     size: Option<Capacity>,
-) -> std::result::Result<InstanceType, String> {
+) -> Result<InstanceType, String> {
     let defined = spec
         .instance_types
         .iter()
@@ -267,11 +101,20 @@ pub fn share_of(instance_type: &InstanceType) -> Capacity {
     Capacity { cpus, ..limits }
 }
 
+/// `2`, `0.5`, or `500m` as in Kubernetes.
+pub(crate) fn parse_cpus(text: &str) -> Option<f64> {
+    let (number, scale) = text
+        .strip_suffix('m')
+        .map_or((text, 1.0), |millis| (millis, 1000.0));
+    let cpus = number.parse::<f64>().ok()? / scale;
+    (cpus.is_finite() && cpus >= check::MIN_CPUS).then_some(cpus)
+}
+
 /// An absent resource counts as 0.
 fn capacity_of(side: &BTreeMap<String, String>) -> Capacity {
     let amount = |resource| side.get(resource).map(String::as_str);
     Capacity {
-        cpus: amount("cpu").and_then(resources::parse_cpus).unwrap_or(0.0),
+        cpus: amount("cpu").and_then(parse_cpus).unwrap_or(0.0),
         memory: amount("memory").and_then(text::parse_bytes).unwrap_or(0),
         gpus: amount(GPU)
             .and_then(|count| count.parse().ok())
@@ -297,7 +140,7 @@ fn amounts(Capacity { cpus, memory, gpus }: Capacity) -> BTreeMap<String, String
 mod tests {
     use super::*;
 
-    fn shown(job: JobResources) -> std::result::Result<String, String> {
+    fn shown(job: JobResources) -> Result<String, String> {
         let pairs = |pairs: &[(&str, &str)]| {
             pairs
                 .iter()

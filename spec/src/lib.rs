@@ -1,45 +1,36 @@
 //! Azure ML's YAML files to validated `runyard.v1` messages. Nothing here uses the network.
+//!
+//! A file passes through three layers, each of which imports only from those before it:
+//!
+//! 1. `yaml` parses text into a tree that remembers its lines.
+//! 2. `grammar` checks the tree against the tables of keys in `grammar/keys/`.
+//! 3. `read` turns the checked tree into a message.
+//!
+//! So a new YAML key goes into its table in `grammar/keys/`, and into its reader in `read/`.
+//!
+//! The public modules work on messages and plain text, and the scheduler uses them too: [`check`] validates a message,
+//! and [`command`] turns a job into the script that an agent runs.
 
 pub mod check;
 pub mod command;
-mod component;
-mod composite;
-mod compute;
-mod conda;
-mod curated;
-mod data;
-mod datastore;
-pub mod deployment;
 mod diagnostic;
 pub mod docker_args;
-mod endpoint;
-mod environment;
-mod fields;
 mod grammar;
-mod hosts;
-mod inputs_outputs;
-mod instance;
-mod job;
 mod kind;
 pub mod kubernetes;
 pub mod macros;
 pub mod names;
-mod reader;
-mod reference;
-mod requirements;
-mod resources;
-mod restrictions;
-mod template;
-
-mod schedule;
-mod scheduling;
-mod services;
+mod read;
 pub mod sizes;
-mod slips;
 pub mod spark;
+mod template;
 pub mod uri;
-mod workspace;
 mod yaml;
+
+pub mod deployment {
+    /// The name of the input that gives a replica or a worker its model.
+    pub const MODEL: &str = "model";
+}
 
 use std::path::{Path, PathBuf};
 
@@ -48,13 +39,12 @@ use runyard_proto::{
     Instance, JobSpec, Schedule, Workspace, asset, deployment::Kind as DeploymentKind,
 };
 
-pub use self::restrictions::{RESTRICTING_KEYS, Restriction};
-use crate::{composite::Registered, diagnostic::Result, reader::Reader, yaml::Node};
+use crate::{diagnostic::Result, grammar::Registered, yaml::Node};
 pub use crate::{
-    curated::for_notebooks as notebook_environment,
     diagnostic::{Diagnostic, nearest, suggest},
-    grammar::key_reference,
+    grammar::{Paths, RESTRICTING_KEYS, Restriction, key_reference},
     kind::{Kind, looks_like_azure_ml},
+    read::curated::for_notebooks as notebook_environment,
 };
 
 /// A parsed file that may still be edited, and has not been validated.
@@ -113,14 +103,6 @@ pub enum Definition {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Paths {
-    MustExist,
-    Unchecked,
-    /// For a file from another machine, which must learn nothing of this one's disk.
-    Refused,
-}
-
 impl Draft {
     /// `-` is standard input, whose paths are relative to the current folder.
     pub fn from_file(path: &Path) -> Result<Self> {
@@ -136,7 +118,7 @@ impl Draft {
     }
 
     pub fn to_json(&self) -> serde_json::Value {
-        component::json(&self.0)
+        self.0.to_json()
     }
 
     /// To be filled in from flags. Its paths are relative to the current folder.
@@ -181,43 +163,33 @@ impl Draft {
     /// Reads the draft as a conda file that came from another machine.
     pub fn as_conda_file(&self) -> Result<CondaSpec> {
         self.0.entries()?;
-        conda::read(&mut Reader::new(Paths::Refused), &self.0)
+        read::conda::read(&mut read::new_context(Paths::Refused), &self.0)
     }
 
     fn read(&self, kind: Kind, paths: Paths, registered: Registered) -> Result<Document> {
-        let mut reader = Reader::new(paths);
-        reader.registered = registered;
-        let root = &self.0;
-        slips::check_repeated_keys(&mut reader, root)?;
-        let definition = match kind {
-            Kind::Job => job::read_any(&mut reader, root)?,
-            Kind::Compute => compute::read(&mut reader, root)?,
-            Kind::Environment => {
-                Definition::Asset(Box::new(environment::read_asset(&mut reader, root)?))
-            }
-            Kind::Data => Definition::Asset(Box::new(data::read_data(&mut reader, root)?)),
-            Kind::Model => Definition::Asset(Box::new(data::read_model(&mut reader, root)?)),
-            Kind::Component => Definition::Asset(Box::new(component::read(&mut reader, root)?)),
-            Kind::Datastore => datastore::read(&mut reader, root)?,
-            Kind::Workspace => Definition::Workspace(workspace::read(&mut reader, root)?),
-            other => grammar::read(&mut reader, root, other)?,
-        };
-        let mut registered = std::mem::take(&mut reader.registered);
-        let wanted = registered.wanted.take();
-        let incomplete = wanted.map(|(component, span)| {
-            Incomplete {
+        let mut context = read::new_context(paths);
+        context.registered = registered;
+        let definition = read::definition(&mut context, &self.0, kind)?;
+
+        let mut registered = std::mem::take(&mut context.registered);
+        let incomplete = registered.wanted.take().map(|(component, span)| {
+            Box::new(Incomplete {
                 component,
                 span,
-                draft: Self(root.clone()),
+                draft: self.clone(),
                 kind,
                 paths,
                 registered,
-            }
-            .into()
+            })
         });
+        let findings = context.finish();
         Ok(Document {
+            definition,
+            warnings: findings.warnings,
+            unsupported: findings.unsupported,
+            restrictions: findings.restrictions,
+            referenced_files: findings.referenced_files,
             incomplete,
-            ..reader.finish(definition)
         })
     }
 }

@@ -2,6 +2,7 @@
 
 mod graph;
 mod job;
+mod kubernetes;
 mod serving;
 
 use runyard_proto::{
@@ -12,6 +13,7 @@ use runyard_proto::{
 pub(crate) use self::{
     graph::graph,
     job::{distribution, layout, parallel, sweep},
+    kubernetes::{amount as kubernetes_amount, volume as kubernetes_volume},
 };
 pub use self::{
     job::job,
@@ -235,7 +237,7 @@ fn node_pool(compute: &ComputeSpec) -> Checked {
         "`kubernetes` goes with the type of that name",
     )?;
     match &compute.kubernetes {
-        Some(kubernetes) => {
+        Some(spec) => {
             let is_bare = compute.size.is_empty()
                 && compute.provider.is_empty()
                 && compute.min_instances == 0;
@@ -244,7 +246,7 @@ fn node_pool(compute: &ComputeSpec) -> Checked {
                 is_bare && !has_host_paths,
                 "a Kubernetes compute has no size, provider, min_instances, mounts or caches",
             )?;
-            crate::kubernetes::check(kubernetes)?;
+            kubernetes::spec(spec)?;
         }
         None => names::size(&compute.size)?,
     }

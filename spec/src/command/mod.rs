@@ -1,6 +1,7 @@
 //! A command job to the script and variables that an agent runs.
 
 mod expression;
+mod listeners;
 mod shell;
 
 use std::collections::BTreeMap;
@@ -86,7 +87,7 @@ pub fn render(job: &CommandJob) -> Result<Command, Error> {
         instance_count: job.layout().nodes,
         distribution: job.distributed(),
         no_progress_seconds: job.no_progress_seconds,
-        listeners: crate::services::listeners(job),
+        listeners: listeners::listeners(job),
         runs_image: job.keeper.as_ref().is_some_and(|owner| owner.runs_image),
         // A notebook's kernel or a server's worker is started again, and Spark repeats a lost executor's tasks.
         allow_oom_kills: job.allow_oom_kills || job.keeper.is_some() || job.layout().is_spark(),

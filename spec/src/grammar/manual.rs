@@ -3,12 +3,15 @@
 use std::collections::HashMap;
 
 use super::{
-    JOBS, asset, automl, command, component, compute, datastore, endpoint, pipeline, schedule,
+    RESTRICTING_KEYS,
+    keys::{
+        JOBS, asset, automl, command, component, compute, datastore, endpoint, pipeline, schedule,
+        workspace,
+    },
     shape::{
         Key, Object, READ_ONLY,
         Shape::{self, Is, Typed},
     },
-    workspace,
 };
 
 const INTRODUCTION: &str = "# YAML keys
@@ -176,7 +179,7 @@ fn table(object: &Object) -> String {
         let value = match (key, shape) {
             // Azure's loader takes anything there, and its service does not.
             ("tags" | "properties", Shape::Map(_)) => describe(&Shape::Map(&Shape::Text)),
-            (_, Shape::AzureOnly) if crate::RESTRICTING_KEYS.contains(&key) => {
+            (_, Shape::AzureOnly) if RESTRICTING_KEYS.contains(&key) => {
                 "[refused](azure-ml.md) if it asks for less access, and otherwise ignored".into()
             }
             _ => describe(shape),

@@ -1,11 +1,9 @@
 //! What a value may look like, and checking one against that.
 
+use super::{Context, Restriction, slips};
 use crate::{
-    Restriction,
     diagnostic::{Result, suggest},
     names,
-    reader::Reader,
-    slips,
     yaml::{Node, Value},
 };
 
@@ -20,7 +18,7 @@ pub(super) const READ_ONLY: &[&str] = &[
     "resourceGroup",
 ];
 
-pub(super) type Check = fn(&mut Reader, &Node) -> Result<()>;
+pub(super) type Check = fn(&mut Context, &Node) -> Result<()>;
 
 /// A name that ends in `*` is required.
 pub(crate) type Keys = &'static [(&'static str, Shape)];
@@ -137,9 +135,9 @@ impl Object {
     }
 
     /// Unknown keys are reported first: a missing key is usually a misspelt one.
-    pub(super) fn check(&self, reader: &mut Reader, node: &Node) -> Result<()> {
+    pub(crate) fn check(&self, context: &mut Context, node: &Node) -> Result<()> {
         let also_known: &[&str] = if self.may_have_type { &["type"] } else { &[] };
-        self.check_names(reader, node, also_known)?;
+        self.check_names(context, node, also_known)?;
         let is_required = |name: &&str| self.find(name).is_some_and(|key| key.is_required);
         let mut required = self.names().filter(is_required);
         if let Some(missing) = required.find(|name| node.get(name).is_none()) {
@@ -147,17 +145,17 @@ impl Object {
                 .error(format!("{} needs `{missing}`", self.title))
                 .with_hint(format!("add a line `{missing}: …`")));
         }
-        self.check_values(reader, node, |_| true)?;
-        self.then.map_or(Ok(()), |check| check(reader, node))
+        self.check_values(context, node, |_| true)?;
+        self.then.map_or(Ok(()), |check| check(context, node))
     }
 
     /// Leaves out what reading the mapping will find anyway: missing keys, and values with checks of their own.
-    pub(crate) fn check_before_reading(&self, reader: &mut Reader, node: &Node) -> Result<()> {
-        self.check_names(reader, node, &[])?;
-        self.check_values(reader, node, |shape| !matches!(shape, Shape::By(..)))
+    pub(crate) fn check_before_reading(&self, context: &mut Context, node: &Node) -> Result<()> {
+        self.check_names(context, node, &[])?;
+        self.check_values(context, node, |shape| !matches!(shape, Shape::By(..)))
     }
 
-    fn check_names(&self, reader: &mut Reader, node: &Node, also_known: &[&str]) -> Result<()> {
+    fn check_names(&self, context: &mut Context, node: &Node, also_known: &[&str]) -> Result<()> {
         let is_known =
             |key| self.find(key).is_some() || also_known.contains(&key) || READ_ONLY.contains(&key);
         for entry in node
@@ -172,14 +170,14 @@ impl Object {
             if !self.is_lenient {
                 return Err(error);
             }
-            slips::note_unknown_key(reader, node, entry, self.names(), error);
+            slips::note_unknown_key(context, node, entry, self.names(), error);
         }
         Ok(())
     }
 
     fn check_values(
         &self,
-        reader: &mut Reader,
+        context: &mut Context,
         node: &Node,
         is_checked: fn(&Shape) -> bool,
     ) -> Result<()> {
@@ -193,20 +191,20 @@ impl Object {
             };
             let mut restricts = false;
             if let Some(restriction) = Restriction::of(entry) {
-                reader.restrictions.push(restriction);
+                context.restrictions.push(restriction);
                 restricts = true;
             }
             match shape {
                 Shape::AzureOnly if restricts => {}
-                Shape::AzureOnly => reader.azure_only(entry),
+                Shape::AzureOnly => context.azure_only(entry),
                 Shape::Unsupported => {
-                    reader.unsupported(
+                    context.unsupported(
                         &entry.span,
                         &format!("`{}`", entry.key),
                         "remove the key to run the rest",
                     );
                 }
-                _ if is_checked(shape) => shape.check(reader, &entry.node)?,
+                _ if is_checked(shape) => shape.check(context, &entry.node)?,
                 _ => {}
             }
         }
@@ -215,9 +213,9 @@ impl Object {
 }
 
 impl Shape {
-    pub(crate) fn check(&self, reader: &mut Reader, node: &Node) -> Result<()> {
+    pub(crate) fn check(&self, context: &mut Context, node: &Node) -> Result<()> {
         // A binding's value is known only when the pipeline runs.
-        if reader.is_binding(node) {
+        if context.is_binding(node) {
             return Ok(());
         }
         match self {
@@ -239,24 +237,24 @@ impl Shape {
                 choose(node, choices.iter().copied())?;
             }
             Self::Name(rule) => {
-                reader.name_for_submit(node, node.text()?.trim(), *rule);
+                context.name_for_submit(node, node.text()?.trim(), *rule);
             }
             Self::List(shape) => {
                 for item in node.items()? {
-                    shape.check(reader, item)?;
+                    shape.check(context, item)?;
                 }
             }
             Self::Map(shape) => {
                 for entry in node.entries()?.iter().filter(|entry| !entry.node.is_null()) {
-                    shape.check(reader, &entry.node)?;
+                    shape.check(context, &entry.node)?;
                 }
             }
-            Self::Is(object) => object.check(reader, node)?,
+            Self::Is(object) => object.check(context, node)?,
             Self::Typed(types) => {
-                check_tagged(reader, node, "type", None, types)?;
+                check_tagged(context, node, "type", None, types)?;
             }
-            Self::Either(shapes) => check_either(reader, node, shapes)?,
-            Self::By(_, check) => check(reader, node)?,
+            Self::Either(shapes) => check_either(context, node, shapes)?,
+            Self::By(_, check) => check(context, node)?,
         }
         Ok(())
     }
@@ -280,14 +278,14 @@ fn check_between(node: &Node, min: i64, max: i64) -> Result<()> {
 }
 
 /// If no shape accepts the value, the error is that of the first shape of its form.
-fn check_either(reader: &mut Reader, node: &Node, shapes: &[Shape]) -> Result<()> {
+fn check_either(context: &mut Context, node: &Node, shapes: &[Shape]) -> Result<()> {
     let mut fitting = shapes.iter().filter(|shape| shape.has_form_of(node));
     let first = fitting.next().unwrap_or(&shapes[0]);
-    let Err(error) = first.check(reader, node) else {
+    let Err(error) = first.check(context, node) else {
         return Ok(());
     };
     for shape in fitting {
-        if shape.check(reader, node).is_ok() {
+        if shape.check(context, node).is_ok() {
             return Ok(());
         }
     }
@@ -314,8 +312,8 @@ pub(crate) fn choose(
 }
 
 /// Checks the mapping as the object that its key `tag` names, and returns that name.
-pub(super) fn check_tagged(
-    reader: &mut Reader,
+pub(crate) fn check_tagged(
+    context: &mut Context,
     node: &Node,
     tag: &str,
     default: Option<&'static str>,
@@ -333,7 +331,7 @@ pub(super) fn check_tagged(
         }
     };
     if let Some((_, object)) = objects.iter().find(|(name, _)| *name == chosen) {
-        object.check(reader, node)?;
+        object.check(context, node)?;
     }
     Ok(chosen)
 }

@@ -1,6 +1,5 @@
 //! Spark jobs. Each is a command job, whose command is the launcher `python/programs/spark.py`.
 
-mod file;
 mod runtime;
 mod shape;
 
@@ -9,7 +8,6 @@ use std::{borrow::Cow, collections::BTreeSet};
 use runyard_proto::{CommandJob, Framework, Input, Spark};
 use serde_json::json;
 
-pub(crate) use self::file::{read, read_job};
 pub use self::{runtime::add_runtime, shape::Shape};
 
 /// The launcher knows it by this name too.
@@ -18,18 +16,18 @@ pub const UI_SERVICE: &str = "spark_ui";
 /// `set -f` keeps the shell from expanding globs in `args`, since Spark expands them itself.
 const LAUNCHER: &str =
     r#"set -f; exec "$(command -v python || echo python3)" "$RUNYARD_PROGRAMS/spark.py""#;
-const CONF_VARIABLE: &str = "RUNYARD_SPARK_CONF_";
+pub(crate) const CONF_VARIABLE: &str = "RUNYARD_SPARK_CONF_";
 
 /// What is wrong, and the key of the file under which it stands.
-struct Fault {
-    key: &'static str,
+pub(crate) struct Fault {
+    pub key: &'static str,
     /// The keys at fault in the mapping under `key`. The first that the file has is blamed.
-    inner_keys: Vec<String>,
-    why: String,
+    pub inner_keys: Vec<String>,
+    pub why: String,
 }
 
 impl Fault {
-    fn at(key: &'static str, why: String) -> Self {
+    pub fn at(key: &'static str, why: String) -> Self {
         Self::within(key, &[], why)
     }
 
@@ -60,7 +58,7 @@ pub(crate) fn check(job: &CommandJob) -> Result<(), String> {
     }
 }
 
-fn check_application(spark: &Spark) -> Result<(), Fault> {
+pub(crate) fn check_application(spark: &Spark) -> Result<(), Fault> {
     if spark.entry_file.is_empty() == spark.entry_class.is_empty() {
         let why = "`entry` needs either `file` or `class_name`".into();
         return Err(Fault::within("entry", &["class_name", "file"], why));
@@ -96,7 +94,7 @@ fn check_paths(key: &str, paths: &[String]) -> Result<(), String> {
     }
 }
 
-fn listed_files(spark: &Spark) -> [(&'static str, &Vec<String>); 4] {
+pub(crate) fn listed_files(spark: &Spark) -> [(&'static str, &Vec<String>); 4] {
     [
         ("py_files", &spark.py_files),
         ("jars", &spark.jars),

@@ -2,7 +2,10 @@
 
 use runyard_proto::{CondaSpec, JobEnvironment};
 
-use crate::{Paths, curated, reader::Reader};
+use crate::{
+    Paths,
+    read::{curated, new_context},
+};
 
 /// Each has a curated recipe.
 const VERSIONS: [&str; 3] = ["3.4", "3.5", "4.0"];
@@ -32,7 +35,7 @@ pub(super) fn recipe_for(runtime_version: &str) -> Result<String, String> {
 /// A conda file gets what it lacks of the recipe. The node itself, an image alone and a Dockerfile bring their own Spark.
 pub fn add_runtime(environment: &mut JobEnvironment, runtime_version: &str) -> Result<(), String> {
     let name = recipe_for(runtime_version)?;
-    let recipe = curated::built_in(&mut Reader::new(Paths::Refused), &name)
+    let recipe = curated::built_in(&mut new_context(Paths::Refused), &name)
         .map_err(|error| error.summary())?;
     match &mut environment.spec {
         None if environment.host => {}

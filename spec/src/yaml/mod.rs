@@ -3,6 +3,7 @@
 mod compose;
 mod edit;
 mod indent;
+mod json;
 mod parse;
 mod scalar;
 mod source;

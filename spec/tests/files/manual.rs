@@ -11,7 +11,8 @@ fn the_reference_is_the_grammar() {
 #[test]
 fn no_table_is_left_out_of_the_reference() {
     let reference = key_reference().to_lowercase();
-    let files = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src/grammar")).unwrap();
+    let files =
+        fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("src/grammar/keys")).unwrap();
     let sources: String = files
         .map(|file| fs::read_to_string(file.unwrap().path()).unwrap())
         .collect();
