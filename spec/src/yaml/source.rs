@@ -20,9 +20,9 @@ pub(crate) fn read_source(path: &Path) -> Result<Span> {
     read_text(&path.display().to_string(), folder, File::open(path))
 }
 
-/// With `\n` for every line end.
+/// The text is UTF-8, unless a byte order mark says that it is UTF-16. Every line end becomes `\n`.
 pub(crate) fn read_text(name: &str, folder: &Path, from: io::Result<impl Read>) -> Result<Span> {
-    let span = |text| {
+    let file_with = |text| {
         Span::whole(Source {
             name: name.into(),
             text,
@@ -30,31 +30,33 @@ pub(crate) fn read_text(name: &str, folder: &Path, from: io::Result<impl Read>) 
             is_flag: false,
         })
     };
+    let bytes = read_bytes(&file_with(String::new()), from)?;
+    let (decoded, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let file = file_with(decoded.replace("\r\n", "\n").replace('\r', "\n"));
+
+    // The parser would take a NUL for the end of the file. UTF-16 with no byte order mark is full of them.
+    let is_damaged = |line: &str| {
+        line.contains('\0') || (is_malformed && line.contains(char::REPLACEMENT_CHARACTER))
+    };
+    if let Some(index) = file.source.text.lines().position(is_damaged) {
+        let message = format!("this line is not {} text", encoding.name());
+        let error = file.at_line(index + 1).error(message);
+        return Err(error.with_hint("save the file as UTF-8"));
+    }
+    Ok(file)
+}
+
+/// `file` is blamed for errors.
+fn read_bytes(file: &Span, from: io::Result<impl Read>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if let Err(error) = from.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-    {
-        return Err(span(String::new())
-            .error(format!("cannot read it: {error}"))
-            .with_hint("give the path of a YAML file"));
+    let result = from.and_then(|from| from.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    if let Err(why) = result {
+        let error = file.error(format!("cannot read it: {why}"));
+        return Err(error.with_hint("give the path of a YAML file"));
     }
     if bytes.len() as u64 > MAX_FILE_BYTES {
-        let error =
-            span(String::new()).error(format!("it is larger than {}", text::bytes(MAX_FILE_BYTES)));
+        let error = file.error(format!("it is larger than {}", text::bytes(MAX_FILE_BYTES)));
         return Err(error.with_hint("pass large values to the job as data"));
     }
-    let (decoded, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let span = span(decoded.replace("\r\n", "\n").replace('\r', "\n"));
-    // The parser would take a NUL for the end of the file.
-    let is_damaged = |line: &str| {
-        line.contains('\0') || (malformed && line.contains(char::REPLACEMENT_CHARACTER))
-    };
-    match span.source.text.lines().position(is_damaged) {
-        Some(index) => {
-            let error = span
-                .at_line(index + 1)
-                .error(format!("this line is not {} text", encoding.name()));
-            Err(error.with_hint("save the file as UTF-8"))
-        }
-        None => Ok(span),
-    }
+    Ok(bytes)
 }

@@ -157,17 +157,24 @@ fn bounds_that_look_like_no_logarithms_are_refused() {
 
 #[test]
 fn text_in_another_encoding_is_not_guessed_at() {
-    let error = load_with(
-        &[("job.yml", b"environment: host\ncommand: echo caf\xe9")],
-        &[],
-    )
-    .err()
-    .unwrap();
-    assert!(
-        error
-            .summary()
-            .ends_with("job.yml:2: this line is not UTF-8 text (save the file as UTF-8)")
-    );
+    let utf16 =
+        |text: &str| -> Vec<u8> { text.encode_utf16().flat_map(u16::to_le_bytes).collect() };
+    let latin1 = b"environment: host\ncommand: echo caf\xe9".to_vec();
+    let unmarked = utf16("environment: host\ncommand: echo");
+    let mut truncated = utf16("\u{feff}environment: host\ncommand: echo");
+    truncated.pop();
+
+    for (bytes, line, encoding) in [
+        (latin1, 2, "UTF-8"),
+        (unmarked, 1, "UTF-8"),
+        (truncated, 2, "UTF-16LE"),
+    ] {
+        let error = load_with(&[("job.yml", &bytes)], &[]).err().unwrap();
+        let summary = error.summary();
+        let expected =
+            format!("job.yml:{line}: this line is not {encoding} text (save the file as UTF-8)");
+        assert!(summary.ends_with(&expected), "{summary}");
+    }
 }
 
 #[test]
