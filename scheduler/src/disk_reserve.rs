@@ -1,4 +1,5 @@
-//! Disk space held back beside a SQLite store, so that runs can be cancelled and deleted when the disk is full.
+//! Disk space held back beside a SQLite store, so that runs can be cancelled and deleted when the
+//! disk is full.
 
 use std::{
     fs,
@@ -15,7 +16,7 @@ use crate::error::disk_full;
 const MAX_RESERVE_BYTES: u64 = 32 << 20;
 const MAX_MARGIN: u64 = 256 << 20;
 /// An agent's write of up to this much may use half of the reserve, so that runs can end.
-const SMALL_WRITE: usize = 64 << 10;
+const SMALL_WRITE_BYTES: usize = 64 << 10;
 
 pub(crate) struct DiskReserve {
     home: PathBuf,
@@ -23,17 +24,18 @@ pub(crate) struct DiskReserve {
     is_held: Mutex<bool>,
 }
 
-/// As much as is wanted, if that cannot be told.
+/// `u64::MAX` if the file system does not say.
 fn free_bytes(folder: &Path) -> u64 {
     statvfs(folder).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
-/// A large write must leave some room, so that one job's files and logs cannot stop everyone else's work.
+/// A large write must leave some room, so that one job's files and logs cannot stop everyone else's
+/// work.
 pub(crate) fn has_room_to_spare(folder: &Path, bytes: u64) -> bool {
     let Ok(disk) = statvfs(folder) else {
         return true;
     };
-    let margin = if bytes > SMALL_WRITE as u64 {
+    let margin = if bytes > SMALL_WRITE_BYTES as u64 {
         MAX_MARGIN.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 8)
     } else {
         0
@@ -58,24 +60,27 @@ impl DiskReserve {
         reserve
     }
 
-    /// Gives the space up if the disk is full, and takes it back once there is room. Returns whether there is.
+    /// Gives the space up if the disk is full, and takes it back once there is room. Returns
+    /// whether there is.
     pub fn tend(&self) -> bool {
         if self.size == 0 {
             return true;
         }
-        let (mut is_held, path, free) = (
-            lock(&self.is_held),
-            self.home.join("reserve"),
-            free_bytes(&self.home),
-        );
+        let mut is_held = lock(&self.is_held);
+        let path = self.home.join("reserve");
+        let free = free_bytes(&self.home);
         if *is_held && free < self.size / 4 {
-            tracing::error!(home = %self.home.display(), "the disk is full, so new runs and results must wait");
+            tracing::error!(
+                home = %self.home.display(),
+                "the disk is full, so new runs and results must wait"
+            );
             let _ = fs::remove_file(path);
             *is_held = false;
         } else if !*is_held && free >= self.size * 2 {
             // A file system that cannot set space aside goes without.
-            let _ = fs::File::create(path)
-                .map(|file| fallocate(file, FallocateFlags::empty(), 0, self.size));
+            if let Ok(file) = fs::File::create(path) {
+                let _ = fallocate(file, FallocateFlags::empty(), 0, self.size);
+            }
             *is_held = true;
         }
         *is_held
@@ -92,15 +97,17 @@ impl DiskReserve {
 
     /// For the results of work that is under way.
     pub fn require_room_for(&self, bytes: usize) -> Result<(), Status> {
-        if self.size > 0 && bytes > SMALL_WRITE && !has_room_to_spare(&self.home, bytes as u64) {
+        if self.size > 0
+            && bytes > SMALL_WRITE_BYTES
+            && !has_room_to_spare(&self.home, bytes as u64)
+        {
             return Err(disk_full());
         }
-        self.require_room().or_else(|full| {
-            if bytes <= SMALL_WRITE && free_bytes(&self.home) > self.size / 2 {
-                Ok(())
-            } else {
-                Err(full)
-            }
-        })
+        let has_room = self.tend();
+        if has_room || (bytes <= SMALL_WRITE_BYTES && free_bytes(&self.home) > self.size / 2) {
+            Ok(())
+        } else {
+            Err(disk_full())
+        }
     }
 }

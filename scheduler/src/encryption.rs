@@ -1,4 +1,5 @@
-//! Encrypting what the store must not hold in the clear. The key is a file in the home, and so in no dump of the store.
+//! Encrypting what the store must not hold in the clear. The key is a file in the home, and so in
+//! no dump of the store.
 
 use std::{fs, io::Write, path::Path};
 
@@ -22,9 +23,10 @@ struct Key {
 impl Key {
     /// Read for each use, so that a key which is copied in needs no restart.
     fn read(home: &Path) -> Option<Self> {
-        let text = fs::read_to_string(home.join(KEY_FILE))
-            .ok()
-            .filter(|text| text.trim().len() >= 32)?;
+        let text = fs::read_to_string(home.join(KEY_FILE)).ok()?;
+        if text.trim().len() < 32 {
+            return None;
+        }
         let derive = |purpose| blake3::derive_key(purpose, text.trim().as_bytes());
         let cipher =
             LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &derive("runyard secrets")).ok()?);
@@ -57,13 +59,26 @@ impl Key {
         sealed.ok().context("it is too long to encrypt")?;
         Ok([&self.id[..], &nonce, &bytes].concat())
     }
+
+    /// `sealed` must start with this key's id. `None` if it is damaged.
+    fn open(&self, associated_data: &str, sealed: &[u8]) -> Option<Vec<u8>> {
+        let (nonce, bytes) = sealed[ID_BYTES..].split_first_chunk()?;
+        let nonce = Nonce::assume_unique_for_key(*nonce);
+        let mut bytes = bytes.to_vec();
+        let value = self
+            .cipher
+            .open_in_place(nonce, Aad::from(associated_data), &mut bytes)
+            .ok()?;
+        Some(value.to_vec())
+    }
 }
 
 fn missing_key() -> String {
     format!(
-        "the scheduler's home lacks the {KEY_FILE} that its secrets were encrypted with. Copy that file from the other \
-         scheduler or from a backup. If it is lost, delete every secret, webhook and online endpoint, write 64 random \
-         characters to that file, and give every credential again"
+        "the scheduler's home lacks the {KEY_FILE} that its secrets were encrypted with. \
+         Copy that file from the other scheduler or from a backup. \
+         If it is lost, delete every secret, webhook and online endpoint, \
+         write 64 random characters to that file, and give every credential again"
     )
 }
 
@@ -87,15 +102,17 @@ async fn sealing_key(home: &Path, store: &Store) -> anyhow::Result<Key> {
         store.setting(IN_USE_SETTING).await?.is_none(),
         missing_key()
     );
-    let created = create_key(home)
-        .err()
-        .map(|error| error.to_string())
-        .unwrap_or_default();
+    // If another call has just created the key, this fails and the read below succeeds.
+    let failure = match create_key(home) {
+        Ok(()) => String::new(),
+        Err(error) => error.to_string(),
+    };
     Key::read(home)
-        .with_context(|| format!("cannot make {KEY_FILE} in the scheduler's home: {created}"))
+        .with_context(|| format!("cannot make {KEY_FILE} in the scheduler's home: {failure}"))
 }
 
-/// `place` says what it is, so that a sealed value which is moved to another row does not open.
+/// `associated_data` says what the value is, so that a sealed value which is moved to another row
+/// does not open.
 pub(crate) async fn seal(
     shared: &Shared,
     associated_data: &str,
@@ -106,7 +123,8 @@ pub(crate) async fn seal(
         .seal(rand::random(), associated_data, value)
 }
 
-/// For credentials that lie within other records. Equal ones come out equal, so that such records can be compared.
+/// Seals credentials that lie within other records. Equal values give equal output, so that the
+/// records can be compared.
 pub(crate) struct Sealer(Key);
 
 impl Sealer {
@@ -121,34 +139,18 @@ impl Sealer {
             &self.0.for_nonces,
             &[associated_data.as_bytes(), b"\0", value].concat(),
         );
-        self.0.seal(
-            *digest
-                .as_bytes()
-                .first_chunk()
-                .expect("a digest is longer than a nonce"),
-            associated_data,
-            value,
-        )
+        let nonce = digest
+            .as_bytes()
+            .first_chunk()
+            .expect("a digest is longer than a nonce");
+        self.0.seal(*nonce, associated_data, value)
     }
 }
 
 pub(crate) fn open(home: &Path, associated_data: &str, sealed: &[u8]) -> anyhow::Result<Vec<u8>> {
     let key = Key::for_sealed(home, sealed)?;
-    let open = || {
-        let (nonce, bytes) = sealed[ID_BYTES..].split_first_chunk()?;
-        let mut bytes = bytes.to_vec();
-        Some(
-            key.cipher
-                .open_in_place(
-                    Nonce::assume_unique_for_key(*nonce),
-                    Aad::from(associated_data),
-                    &mut bytes,
-                )
-                .ok()?
-                .to_vec(),
-        )
-    };
-    open().with_context(|| format!("the stored {associated_data} is damaged; set it again"))
+    key.open(associated_data, sealed)
+        .with_context(|| format!("the stored {associated_data} is damaged; set it again"))
 }
 
 /// Tells whether a secret has changed. Without the key, it is no help in guessing the secret.
@@ -160,10 +162,8 @@ pub(crate) fn digest(home: &Path, value: &[u8]) -> anyhow::Result<String> {
 
 /// A standby needs the key before it takes over.
 pub(crate) async fn warn_of_missing_key(home: &Path, store: &Store) -> anyhow::Result<()> {
-    if let Some(Err(error)) = store
-        .something_sealed()
-        .await?
-        .map(|sealed| Key::for_sealed(home, &sealed))
+    if let Some(sealed) = store.something_sealed().await?
+        && let Err(error) = Key::for_sealed(home, &sealed)
     {
         tracing::error!("{error}");
     } else if Key::read(home).is_none() && store.setting(IN_USE_SETTING).await?.is_some() {

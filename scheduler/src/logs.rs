@@ -1,4 +1,5 @@
-//! Logs: immutable stored segments, and after them a tail in memory, from which followers are served at once.
+//! Logs: immutable stored segments, and after them a tail in memory, from which followers are
+//! served at once.
 
 use std::{
     collections::BTreeMap,
@@ -72,10 +73,9 @@ impl Logs {
         if tail.pending.len() >= SEGMENT_BYTES {
             self.flush(key, &mut tail).await?;
         }
-        let overlap = tail.received().checked_sub(offset);
-        if let Some(new) = overlap
-            .and_then(|overlap| data.get(overlap as usize..))
-            .filter(|new| !new.is_empty())
+        if let Some(overlap) = tail.received().checked_sub(offset)
+            && let Some(new) = data.get(overlap as usize..)
+            && !new.is_empty()
         {
             tail.pending.extend_from_slice(new);
             self.grown.wake(&key.run);
@@ -101,16 +101,12 @@ impl Logs {
                 (SegmentData::Blob(hash), Some(pin))
             }
         };
-        self.store
-            .add_log_segment(
-                key,
-                Segment {
-                    start: tail.stored,
-                    end: tail.received(),
-                    data,
-                },
-            )
-            .await?;
+        let segment = Segment {
+            start: tail.stored,
+            end: tail.received(),
+            data,
+        };
+        self.store.add_log_segment(key, segment).await?;
         *tail = Tail {
             stored: tail.received(),
             pending: Vec::new(),
@@ -141,7 +137,7 @@ impl Logs {
         Ok(())
     }
 
-    /// Of a run that is deleted.
+    /// Drops the in-memory logs of a deleted run.
     pub fn discard(&self, run: RunId) {
         lock(&self.open).retain(|key, _| key.run != run);
     }
@@ -170,22 +166,18 @@ impl Logs {
                 return Ok(Bytes::copy_from_slice(&rest[..rest.len().min(CHUNK_BYTES)]));
             }
         }
+
+        let limit = CHUNK_BYTES / MAX_ROW_BYTES;
         let mut data = Vec::new();
-        for segment in self
-            .store
-            .log_segments_after(key, offset, CHUNK_BYTES / MAX_ROW_BYTES)
-            .await?
-        {
+        for segment in self.store.log_segments_after(key, offset, limit).await? {
             let skip = (offset + data.len() as u64).saturating_sub(segment.start);
             match segment.data {
                 SegmentData::Row(bytes) => {
                     data.extend_from_slice(bytes.get(skip as usize..).unwrap_or_default())
                 }
                 SegmentData::Blob(hash) if data.is_empty() => {
-                    return Ok(self
-                        .blobs
-                        .read(&hash, skip..skip + CHUNK_BYTES as u64)
-                        .await?);
+                    let range = skip..skip + CHUNK_BYTES as u64;
+                    return Ok(self.blobs.read(&hash, range).await?);
                 }
                 SegmentData::Blob(_) => break,
             }
@@ -209,7 +201,8 @@ impl Logs {
         Ok(all)
     }
 
-    /// Where the last `lines` lines before `end` begin. It reads backwards, so a long log costs no more.
+    /// Where the last `lines` lines before `end` begin. It reads backwards, so a long log costs no
+    /// more.
     pub async fn start_of_last_lines(
         &self,
         key: LogKey,
@@ -220,16 +213,15 @@ impl Logs {
             return Ok(end);
         }
         // A newline at the very end starts no line.
-        let (mut window_end, mut wanted) = (end.saturating_sub(1), lines);
+        let mut window_end = end.saturating_sub(1);
+        let mut wanted = lines;
         while window_end > 0 {
             let start = window_end.saturating_sub(CHUNK_BYTES as u64 / 4);
             let window = self.read_all(key, start..window_end).await?;
-            for (index, _) in window
-                .iter()
-                .enumerate()
-                .rev()
-                .filter(|(_, byte)| **byte == b'\n')
-            {
+            for (index, byte) in window.iter().enumerate().rev() {
+                if *byte != b'\n' {
+                    continue;
+                }
                 wanted -= 1;
                 if wanted == 0 {
                     return Ok(start + index as u64 + 1);

@@ -25,7 +25,8 @@ const SAVED_CONFIG: &str = "saved-config.toml";
 const HOME_FILES: [&str; 3] = ["token", "listen", crate::encryption::KEY_FILE];
 const TRIES: usize = 5;
 
-/// The installation as it is at one moment. An earlier backup in `folder` stays whole until this one is.
+/// Backs up the installation as it is at one moment. An earlier backup in `folder` stays whole
+/// until the new one is.
 pub async fn back_up(
     home: &Path,
     config: &Config,
@@ -33,24 +34,29 @@ pub async fn back_up(
     on_progress: OnProgress,
 ) -> anyhow::Result<Copied> {
     let source = Store::open_as_it_is(&config.store_location(home)?).await?;
-    let (installation, blob_location) =
-        (installation_of(&source).await?, config.blob_location(home)?);
+    let installation = installation_of(&source).await?;
+    let blob_location = config.blob_location(home)?;
     let from = blob_location.open(home)?;
     owner::claim(&*from, &blob_location, &source, &installation).await?;
-    let _turn = claim_folder(folder, &installation)?;
-    // It holds off collection. Where the file system has no such locks, the tries below must do.
-    let _pause = fs::File::open(home).inspect(|home| drop(home.lock_shared()));
-    let (to, unfinished) = (
-        BlobLocation::in_home(folder).open(folder)?,
-        folder.join("unfinished"),
-    );
+
+    let _folder_lock = claim_folder(folder, &installation)?;
+    // This lock holds off garbage collection. Where the file system has no such locks, the tries
+    // below must do.
+    let home_lock = fs::File::open(home);
+    if let Ok(file) = &home_lock {
+        let _ = file.lock_shared();
+    }
+
+    let to = BlobLocation::in_home(folder).open(folder)?;
+    let unfinished = folder.join("unfinished");
     let mark = to
         .marker()
         .await?
         .unwrap_or_else(|| owner::new_mark(&installation));
     to.set_marker(&mark).await?;
 
-    let (mut blobs, mut bytes) = (0, 0);
+    let mut blobs = 0;
+    let mut bytes = 0;
     for _ in 0..TRIES {
         remove_tree(&unfinished)?;
         fs::create_dir(&unfinished)?;
@@ -62,30 +68,15 @@ pub async fn back_up(
         let copied = copy_blobs(&copy, &*from, &*to, &on_progress)
             .await
             .context("cannot copy the blobs")?;
-        (blobs, bytes) = (blobs + copied.blobs, bytes + copied.bytes);
+        blobs += copied.blobs;
+        bytes += copied.bytes;
         let was_collected_meanwhile =
             source.find_blobs(&copied.lost).await?.len() < copied.lost.len();
         copy.close_to_one_file().await?;
         if was_collected_meanwhile {
             continue;
         }
-        for (name, saved) in HOME_FILES
-            .map(|name| (name, name))
-            .into_iter()
-            .chain([("config.toml", SAVED_CONFIG)])
-        {
-            copy_if_there(&home.join(name), &folder.join(saved))?;
-        }
-        let [from, to_folder, earlier] =
-            [home, &unfinished, folder].map(|place| place.join(homes::FOLDER));
-        let copied_homes = homes::copy(&from, &to_folder, Some(&earlier));
-        put_in_place(&unfinished, folder, copied_homes.is_ok())?;
-        let finished = Store::open_as_it_is(&StoreLocation::in_home(folder)).await?;
-        drop_unindexed(&finished, &*to).await?;
-        finished.close().await;
-        copied_homes.context(
-            "all is backed up but the instances' homes, which are as in the last backup",
-        )?;
+        finish_backup(home, folder, &unfinished, &*to).await?;
         return Ok(Copied {
             blobs,
             bytes,
@@ -93,11 +84,38 @@ pub async fn back_up(
         });
     }
     anyhow::bail!(
-        "blobs were deleted during each of {TRIES} tries; try again when fewer runs are being deleted"
+        "blobs were deleted during each of {TRIES} tries; \
+         try again when fewer runs are being deleted"
     )
 }
 
-/// Into the places that `config` names, whose store must be empty.
+/// Adds the home's own files, and replaces the earlier backup with the one in `unfinished`.
+async fn finish_backup(
+    home: &Path,
+    folder: &Path,
+    unfinished: &Path,
+    blobs: &dyn Backend,
+) -> anyhow::Result<()> {
+    for name in HOME_FILES {
+        copy_if_there(&home.join(name), &folder.join(name))?;
+    }
+    copy_if_there(&home.join("config.toml"), &folder.join(SAVED_CONFIG))?;
+    let earlier_homes = folder.join(homes::FOLDER);
+    let copied_homes = homes::copy(
+        &home.join(homes::FOLDER),
+        &unfinished.join(homes::FOLDER),
+        Some(&earlier_homes),
+    );
+    put_in_place(unfinished, folder, copied_homes.is_ok())?;
+
+    let finished = Store::open_as_it_is(&StoreLocation::in_home(folder)).await?;
+    drop_unindexed(&finished, blobs).await?;
+    finished.close().await;
+    copied_homes
+        .context("all is backed up but the instances' homes, which are as in the last backup")
+}
+
+/// Restores into the locations that `config` names, whose store must be empty.
 pub async fn restore(
     home: &Path,
     config: &Config,
@@ -121,70 +139,76 @@ pub async fn restore(
         .take_lease_at_once()
         .await?;
 
-    let (installation, blob_location) =
-        (installation_of(&source).await?, config.blob_location(home)?);
-    let (from, to) = (BlobLocation::read_only(folder), blob_location.open(home)?);
-    let is_in_use = owner::mark_at(&*to, &blob_location, &installation)
-        .await?
-        .is_some()
-        && config.blobs.is_some();
+    let installation = installation_of(&source).await?;
+    let blob_location = config.blob_location(home)?;
+    let from = BlobLocation::read_only(folder);
+    let to = blob_location.open(home)?;
+    let existing_mark = owner::mark_at(&*to, &blob_location, &installation).await?;
+    let is_in_use = existing_mark.is_some() && config.blobs.is_some();
     ensure!(
         may_reuse_blobs || !is_in_use,
-        "{blob_location} holds the blobs of the installation that was backed up, and the restored one would delete \
-         those that are newer. Set another `blobs`, or give `--reuse-blobs` if the original is gone for good"
+        "{blob_location} holds the blobs of the installation that was backed up, \
+         and the restored one would delete those that are newer. \
+         Set another `blobs`, or give `--reuse-blobs` if the original is gone for good"
     );
     let mut copied = copy_blobs(&source, &*from, &*to, &on_progress)
         .await
         .context("cannot copy the blobs")?;
     let mark = owner::new_mark(&installation);
     to.set_marker(&mark).await?;
+
     for name in HOME_FILES {
         copy_if_there(&folder.join(name), &home.join(name))?;
     }
     homes::copy(&folder.join(homes::FOLDER), &home.join(homes::FOLDER), None)?;
-    let counters =
-        serde_json::to_string(&source.load_snapshot().await?.counters.skipping_to(now()))?;
+
+    let counters = source.load_snapshot().await?.counters.skipping_to(now());
+    let settings = [
+        (owner::SETTING, mark),
+        ("counters", serde_json::to_string(&counters)?),
+        (origin::RESTORED_SETTING, "true".into()),
+    ];
     source
-        .copy_to(
-            &target,
-            &[
-                (owner::SETTING, mark),
-                ("counters", counters),
-                (origin::RESTORED_SETTING, "true".into()),
-            ],
-        )
+        .copy_to(&target, &settings)
         .await
         .context("cannot copy the store")?;
     target.close().await;
     source.close().await;
-    copied.notes.push(
-        "It is inert: it can be read, and acts on nothing. Its users, tokens and schedules are as they were at the \
-         backup. Once those are right, and the original is gone for good, use `runyard server resume`."
-            .into(),
-    );
-    if folder.join(SAVED_CONFIG).exists() {
-        let path = folder.join(SAVED_CONFIG);
-        copied.notes.push(format!(
-            "The old settings are in {}; copy what you still want to config.toml.",
-            path.display()
-        ));
-    }
+    add_restore_notes(&mut copied.notes, folder);
     Ok(copied)
 }
 
-/// The folder is this process's for as long as the file stays open.
+fn add_restore_notes(notes: &mut Vec<String>, folder: &Path) {
+    notes.push(
+        "It is inert: it can be read, and acts on nothing. \
+         Its users, tokens and schedules are as they were at the backup. \
+         Once those are right, and the original is gone for good, use `runyard server resume`."
+            .into(),
+    );
+    let saved_config = folder.join(SAVED_CONFIG);
+    if saved_config.exists() {
+        notes.push(format!(
+            "The old settings are in {}; copy what you still want to config.toml.",
+            saved_config.display()
+        ));
+    }
+}
+
+/// Locks the folder for as long as the returned file stays open.
 fn claim_folder(folder: &Path, installation: &str) -> anyhow::Result<fs::File> {
-    let (shown, marker) = (folder.display(), folder.join(MARKER));
+    let shown = folder.display();
+    let marker = folder.join(MARKER);
     fs::DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(folder)
         .with_context(|| format!("cannot create {shown}"))?;
-    if fs::read_dir(folder)?
+    let is_empty = fs::read_dir(folder)?
         .flatten()
-        .all(|entry| entry.file_name() == "lost+found")
-    {
-        // It holds the token, and the keys of the installation. Not every file system has modes.
+        .all(|entry| entry.file_name() == "lost+found");
+    if is_empty {
+        // The folder holds the token and the keys of the installation. Not every file system has
+        // modes.
         let _ = fs::set_permissions(folder, fs::Permissions::from_mode(0o700));
         fs::write(&marker, installation).with_context(|| format!("cannot write in {shown}"))?;
     }
@@ -202,12 +226,13 @@ fn claim_folder(folder: &Path, installation: &str) -> anyhow::Result<fs::File> {
 
 fn put_in_place(unfinished: &Path, folder: &Path, with_homes: bool) -> anyhow::Result<()> {
     rustix::fs::syncfs(fs::File::open(unfinished)?)?;
-    // They would be taken for the new file's.
+    // SQLite would take the old side files for the new database's.
     for side_file in ["runyard.db-wal", "runyard.db-shm"] {
         let _ = fs::remove_file(folder.join(side_file));
     }
     fs::rename(unfinished.join("runyard.db"), folder.join("runyard.db"))?;
-    let (new_homes, homes) = (unfinished.join(homes::FOLDER), folder.join(homes::FOLDER));
+    let new_homes = unfinished.join(homes::FOLDER);
+    let homes = folder.join(homes::FOLDER);
     if with_homes && homes.exists() {
         fs::rename(&homes, unfinished.join("earlier"))?;
     }
@@ -226,7 +251,7 @@ fn copy_if_there(from: &Path, to: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// What only an earlier backup needed.
+/// Deletes the blobs that only an earlier backup needed.
 async fn drop_unindexed(index: &Store, backend: &dyn Backend) -> anyhow::Result<()> {
     let mut pages = backend.list().map_ok(|(hash, _)| hash).try_chunks(1000);
     while let Some(mut hashes) = pages.try_next().await.map_err(|error| error.1)? {

@@ -11,37 +11,31 @@ use walkdir::WalkDir;
 
 pub(super) const FOLDER: &str = "instances";
 
-/// With links, modes, times and owners. A file that is unchanged since the `earlier` copy is linked from there.
+/// Copies with links, modes, times and owners. A file that is unchanged since the `earlier` copy is
+/// hard-linked from there.
 pub(super) fn copy(from: &Path, to: &Path, earlier: Option<&Path>) -> anyhow::Result<()> {
     let mut folders = Vec::new();
     for entry in WalkDir::new(from) {
-        // The instance may be running.
-        let (entry, found) =
-            match entry.and_then(|entry| entry.metadata().map(|found| (entry, found))) {
-                Err(error)
-                    if error
-                        .io_error()
-                        .is_some_and(|error| error.kind() == io::ErrorKind::NotFound) =>
-                {
-                    continue;
-                }
-                entry => entry.context(
-                    "cannot read an instance's home; stop the instance, or run this as root",
-                )?,
-            };
+        let entry = entry.and_then(|entry| entry.metadata().map(|metadata| (entry, metadata)));
+        let (entry, metadata) = match entry {
+            // The instance may be running, and deleting files.
+            Err(error) if is_not_found(&error) => continue,
+            entry => entry.context(
+                "cannot read an instance's home; stop the instance, or run this as root",
+            )?,
+        };
         let path = entry.path().strip_prefix(from)?;
-        let (source, target) = (entry.path(), to.join(path));
-        let copied = if source.is_dir() && (found.is_dir() || entry.depth() == 0) {
+        let source = entry.path();
+        let target = to.join(path);
+
+        let copied = if source.is_dir() && (metadata.is_dir() || entry.depth() == 0) {
             folders.push((target.clone(), fs::metadata(source)?.permissions()));
             fs::create_dir_all(&target)
-        } else if found.is_symlink() {
+        } else if metadata.is_symlink() {
             fs::read_link(source).and_then(|leads_to| symlink(leads_to, &target))
-        } else if found.is_file() {
-            copy_file(
-                (source, &found),
-                &target,
-                earlier.map(|earlier| earlier.join(path)).as_deref(),
-            )
+        } else if metadata.is_file() {
+            let earlier = earlier.map(|earlier| earlier.join(path));
+            copy_file(source, &metadata, &target, earlier.as_deref())
         } else {
             continue;
         };
@@ -51,31 +45,36 @@ pub(super) fn copy(from: &Path, to: &Path, earlier: Option<&Path>) -> anyhow::Re
                 format!("cannot copy {} to {}", source.display(), target.display())
             })?,
         }
-        // Only root may.
-        let _ = lchown(&target, Some(found.uid()), Some(found.gid()));
+        // Only root may change the owner.
+        let _ = lchown(&target, Some(metadata.uid()), Some(metadata.gid()));
     }
-    // Last, since some may be closed to writing.
-    Ok(folders
-        .into_iter()
-        .rev()
-        .try_for_each(|(folder, mode)| fs::set_permissions(folder, mode))?)
+
+    // Modes come last, since some folders may be read-only.
+    for (folder, mode) in folders.into_iter().rev() {
+        fs::set_permissions(folder, mode)?;
+    }
+    Ok(())
+}
+
+fn is_not_found(error: &walkdir::Error) -> bool {
+    error
+        .io_error()
+        .is_some_and(|error| error.kind() == io::ErrorKind::NotFound)
 }
 
 fn copy_file(
-    (source, found): (&Path, &fs::Metadata),
+    source: &Path,
+    metadata: &fs::Metadata,
     target: &Path,
     earlier: Option<&Path>,
 ) -> io::Result<()> {
     let state = |file: &fs::Metadata| (file.mode(), file.len(), file.modified().ok());
-    let is_unchanged = |earlier: &&Path| {
-        fs::symlink_metadata(earlier).is_ok_and(|file| state(&file) == state(found))
-    };
-    if earlier
-        .filter(is_unchanged)
-        .is_some_and(|earlier| fs::hard_link(earlier, target).is_ok())
+    if let Some(earlier) = earlier
+        && fs::symlink_metadata(earlier).is_ok_and(|file| state(&file) == state(metadata))
+        && fs::hard_link(earlier, target).is_ok()
     {
         return Ok(());
     }
     fs::copy(source, target)?;
-    fs::File::open(target)?.set_modified(found.modified()?)
+    fs::File::open(target)?.set_modified(metadata.modified()?)
 }

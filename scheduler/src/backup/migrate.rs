@@ -1,4 +1,5 @@
-//! Moving a home's store to PostgreSQL, its blobs to another place, or both. The old copies are left.
+//! Moving a home's store to PostgreSQL, its blobs to another place, or both. The old copies are
+//! left.
 
 use std::{fs, io::Write, path::Path};
 
@@ -13,11 +14,12 @@ use crate::{
     store::{Lease, Store, StoreLocation},
 };
 
-/// In the new store: the old one's epoch when it was copied, by which an interrupted move is known to be current.
+/// A setting in the new store: the old store's epoch at the copy. It shows whether an interrupted
+/// move is still current.
 const COPIED_AT: &str = "copied_at_epoch";
 
-/// `store` and `blobs` are URLs, and are written to config.toml. What is not given is taken from there.
-/// The caller keeps the home's scheduler from starting meanwhile.
+/// `store` and `blobs` are URLs, and are written to config.toml. What is not given is taken from
+/// there. The caller keeps the home's scheduler from starting meanwhile.
 pub async fn migrate(
     home: &Path,
     config: &Config,
@@ -25,12 +27,7 @@ pub async fn migrate(
     blobs: Option<&str>,
     on_progress: OnProgress,
 ) -> anyhow::Result<Copied> {
-    let in_home = StoreLocation::in_home(home);
-    let old_store = if Store::exists(&in_home).await? {
-        in_home
-    } else {
-        config.store_location(home)?
-    };
+    let old_store = find_store(home, config).await?;
     let new_store = store.map_or_else(|| config.store_location(home), StoreLocation::parse)?;
     let new_blobs = blobs.map_or_else(|| config.blob_location(home), BlobLocation::parse)?;
     ensure!(
@@ -40,8 +37,9 @@ pub async fn migrate(
     let source = Store::open(&old_store).await?;
     let old_blobs = find_blobs(home, config, &source).await?;
     ensure!(
-        (&old_store, &old_blobs) != (&new_store, &new_blobs),
-        "the store is at {old_store} and the blobs at {old_blobs} already; give `--store URL`, `--blobs URL` or both"
+        old_store != new_store || old_blobs != new_blobs,
+        "the store is at {old_store} and the blobs at {old_blobs} already; \
+         give `--store URL`, `--blobs URL` or both"
     );
     let new_config = with_keys(home, [("store", store), ("blobs", blobs)])?;
     let moves_store = new_store != old_store;
@@ -55,7 +53,8 @@ pub async fn migrate(
         runs: source.totals().await?.0,
         ..Copied::default()
     };
-    if !(moves_store && is_copied(&source, &lease, &new_store).await?) {
+    let is_done = moves_store && is_copied(&source, &lease, &new_store).await?;
+    if !is_done {
         let target = if moves_store {
             Some(open_empty(&new_store).await?)
         } else {
@@ -66,26 +65,16 @@ pub async fn migrate(
             copied = move_blobs(
                 home,
                 &source,
-                [&old_blobs, &new_blobs],
+                &old_blobs,
+                &new_blobs,
                 &mut mark,
                 &on_progress,
             )
             .await?;
         }
-        if let Some(target) = target {
-            let settings = [(owner::SETTING, mark), (COPIED_AT, lease.epoch.to_string())];
-            source
-                .copy_to(&target, &settings)
-                .await
-                .context("cannot copy the store")?;
-        } else {
-            let alone = source.take_lease(&lease, "").await?;
-            let alone = alone.context(
-                "a scheduler has used the store meanwhile; stop every one, and run this again",
-            )?;
-            alone.replace_setting(owner::SETTING, &mark).await?;
-        }
+        commit_move(&source, target, &lease, mark).await?;
     }
+
     if let Some(new_config) = new_config {
         new_config.persist(home.join("config.toml"))?;
     }
@@ -102,6 +91,38 @@ pub async fn migrate(
         _ => source.close().await,
     }
     Ok(copied)
+}
+
+/// Copies the store to `target` with the blobs' `mark`. With no target, sets the mark in the old
+/// store.
+async fn commit_move(
+    source: &Store,
+    target: Option<Store>,
+    lease: &Lease,
+    mark: String,
+) -> anyhow::Result<()> {
+    if let Some(target) = target {
+        let settings = [(owner::SETTING, mark), (COPIED_AT, lease.epoch.to_string())];
+        source
+            .copy_to(&target, &settings)
+            .await
+            .context("cannot copy the store")
+    } else {
+        let leased = source.take_lease(lease, "").await?.context(
+            "a scheduler has used the store meanwhile; stop every one, and run this again",
+        )?;
+        leased.replace_setting(owner::SETTING, &mark).await
+    }
+}
+
+/// The home's own store comes first, since config.toml may already name the new location.
+async fn find_store(home: &Path, config: &Config) -> anyhow::Result<StoreLocation> {
+    let in_home = StoreLocation::in_home(home);
+    if Store::exists(&in_home).await? {
+        Ok(in_home)
+    } else {
+        config.store_location(home)
+    }
 }
 
 async fn idle_lease(store: &Store, location: &StoreLocation) -> anyhow::Result<Lease> {
@@ -127,20 +148,23 @@ async fn is_copied(
     Ok(is_current && installation_of(&target).await? == installation_of(source).await?)
 }
 
-/// `mark` becomes the new place's.
+/// Sets `mark` to the new location's mark.
 async fn move_blobs(
     home: &Path,
     index: &Store,
-    [old, new]: [&BlobLocation; 2],
+    old: &BlobLocation,
+    new: &BlobLocation,
     mark: &mut String,
     on_progress: &OnProgress,
 ) -> anyhow::Result<Copied> {
-    let (installation, to) = (installation_of(index).await?, new.open(home)?);
+    let installation = installation_of(index).await?;
+    let to = new.open(home)?;
     let found = owner::mark_at(&*to, new, &installation).await?;
     let mut copied = copy_blobs(index, &*old.open(home)?, &*to, on_progress)
         .await
         .context("cannot copy the blobs")?;
-    // With the same mark it is a copy that someone has made, or the same place by another URL.
+    // A location with the same mark is a copy that someone has made, or the same place by another
+    // URL.
     if found.as_ref() != Some(mark) {
         *mark = owner::new_mark(&installation);
         to.set_marker(mark)
@@ -155,10 +179,8 @@ async fn move_blobs(
 
 /// config.toml may already name the new place.
 async fn find_blobs(home: &Path, config: &Config, store: &Store) -> anyhow::Result<BlobLocation> {
-    let (mark, configured) = (
-        store.setting(owner::SETTING).await?,
-        config.blob_location(home)?,
-    );
+    let mark = store.setting(owner::SETTING).await?;
+    let configured = config.blob_location(home)?;
     if BlobLocation::read_only(home).marker().await? == mark {
         return Ok(BlobLocation::in_home(home));
     }
@@ -174,7 +196,8 @@ async fn find_blobs(home: &Path, config: &Config, store: &Store) -> anyhow::Resu
     Ok(configured)
 }
 
-/// config.toml with these keys set and the rest as it is, ready to take its place. `None` if there is no change.
+/// config.toml with these keys set and the rest as it is, ready to take its place. `None` if there
+/// is no change.
 fn with_keys(
     home: &Path,
     keys: [(&str, Option<&str>); 2],

@@ -28,12 +28,12 @@ const KEEP_EVERY_BYTES: u64 = 256 << 20;
 #[derive(Default)]
 pub struct Copied {
     pub runs: u64,
-    /// Those that the target did not have yet.
+    /// The blobs that the target did not have yet.
     pub blobs: u64,
     pub bytes: u64,
     /// The hashes of blobs that the source has lost, or holds damaged.
     pub lost: Vec<String>,
-    /// For the person who asked for it.
+    /// Messages for the user.
     pub notes: Vec<String>,
 }
 
@@ -56,7 +56,8 @@ async fn open_empty(location: &StoreLocation) -> anyhow::Result<Store> {
     store.take_lease_at_once().await
 }
 
-/// Every blob in `index` that the target lacks, each checked against its hash. After a break, it goes on.
+/// Copies every blob in `index` that the target lacks, and checks each against its hash. It resumes
+/// after an interruption.
 async fn copy_blobs(
     index: &Store,
     from: &dyn Backend,
@@ -64,38 +65,30 @@ async fn copy_blobs(
     on_progress: &OnProgress,
 ) -> anyhow::Result<Copied> {
     let (runs, total) = index.totals().await?;
-    let (mut copied, mut done, mut last) = (
-        Copied {
-            runs,
-            ..Copied::default()
-        },
-        0,
-        String::new(),
-    );
-    while let page = index.blobs_after(&last).await?
-        && let Some(end) = page.last()
-    {
+    let mut copied = Copied {
+        runs,
+        ..Copied::default()
+    };
+    let mut done = 0;
+    let mut last = String::new();
+    loop {
+        let page = index.blobs_after(&last).await?;
+        let Some(end) = page.last() else { break };
         last = end.hash.clone();
-        let fetch = async |blob: IndexedBlob| match to.has(&blob.hash).await? {
-            true => anyhow::Ok((blob, None)),
-            false => stage(&blob, from, to)
-                .await
-                .map(|staged| (blob, Some(staged))),
-        };
-        let (mut fetched, mut batch) = (
-            stream::iter(page)
-                .map(fetch)
-                .buffer_unordered(BLOBS_AT_ONCE),
-            Vec::<Staged>::new(),
-        );
-        while let Some((blob, staged)) = fetched.try_next().await? {
-            match staged {
-                Some(Some(staged)) => {
-                    (copied.blobs, copied.bytes) = (copied.blobs + 1, copied.bytes + blob.size);
+
+        let mut fetches = stream::iter(page)
+            .map(|blob| fetch(blob, from, to))
+            .buffer_unordered(BLOBS_AT_ONCE);
+        let mut batch = Vec::<Staged>::new();
+        while let Some((blob, fetched)) = fetches.try_next().await? {
+            match fetched {
+                Fetched::Staged(staged) => {
+                    copied.blobs += 1;
+                    copied.bytes += blob.size;
                     batch.push(staged);
                 }
-                Some(None) => copied.lost.push(blob.hash),
-                None => {}
+                Fetched::Lost => copied.lost.push(blob.hash),
+                Fetched::AlreadyThere => {}
             }
             if batch.iter().map(|blob| blob.size).sum::<u64>() >= KEEP_EVERY_BYTES {
                 to.keep(std::mem::take(&mut batch)).await?;
@@ -108,7 +101,27 @@ async fn copy_blobs(
     Ok(copied)
 }
 
-/// `None` if the source does not have it whole.
+enum Fetched {
+    AlreadyThere,
+    Staged(Staged),
+    Lost,
+}
+
+async fn fetch(
+    blob: IndexedBlob,
+    from: &dyn Backend,
+    to: &dyn Backend,
+) -> anyhow::Result<(IndexedBlob, Fetched)> {
+    if to.has(&blob.hash).await? {
+        return Ok((blob, Fetched::AlreadyThere));
+    }
+    match stage(&blob, from, to).await? {
+        Some(staged) => Ok((blob, Fetched::Staged(staged))),
+        None => Ok((blob, Fetched::Lost)),
+    }
+}
+
+/// `None` if the source's blob is missing or damaged.
 async fn stage(
     blob: &IndexedBlob,
     from: &dyn Backend,
@@ -118,13 +131,9 @@ async fn stage(
     let mut incoming = IncomingBlob::begin(to.staging(), &blob.hash, blob.size, blob.size)
         .with_context(cannot_write)?;
     while incoming.length() < blob.size {
-        let piece = match from
-            .read(
-                &blob.hash,
-                incoming.length()..blob.size.min(incoming.length() + PIECE_BYTES),
-            )
-            .await
-        {
+        let start = incoming.length();
+        let end = blob.size.min(start + PIECE_BYTES);
+        let piece = match from.read(&blob.hash, start..end).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => break,
             read => read?,
         };

@@ -1,7 +1,7 @@
 //! Who may read a blob. Content is stored once, and each workspace that has it has a grant.
 //!
-//! An upload is granted to its uploader, and to a workspace once the uploader names it there. To everyone else the blob
-//! does not exist, so a hash gives nothing and tells nothing.
+//! An upload is granted to its uploader, and to a workspace once the uploader names it there. To
+//! everyone else the blob does not exist, so a hash gives nothing and tells nothing.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -36,12 +36,13 @@ impl Access {
     }
 }
 
-/// By grantee and manifest: until when it has a grant of the manifest and of each of its files.
+/// By grantee and manifest: until when the grantee has grants of the manifest and of each of its
+/// files.
 #[derive(Default)]
 pub(super) struct GrantedFolders(Mutex<HashMap<(String, String), i64>>);
 
 impl Blobs {
-    /// Whenever grants are removed before they expire.
+    /// Must be called whenever grants are removed before they expire.
     pub fn forget_granted_folders(&self) {
         lock(&self.granted_folders.0).clear();
     }
@@ -58,7 +59,8 @@ impl Blobs {
         Ok(own.map(|grant| grant.hash).collect())
     }
 
-    /// Grants those that the caller may read, for long enough to refer to them. Returns the others.
+    /// Grants the blobs that the caller may read, for long enough to refer to them. Returns the
+    /// hashes of the rest.
     pub async fn grant(
         &self,
         access: &Access,
@@ -87,7 +89,7 @@ impl Blobs {
         Ok(unreadable)
     }
 
-    /// From memory. If not, it may be granted all the same.
+    /// Answers from memory alone, so a folder may be granted even if this returns false.
     pub fn is_folder_granted(&self, grantee: &str, manifest: &str) -> bool {
         let until = lock(&self.granted_folders.0)
             .get(&(grantee.into(), manifest.into()))

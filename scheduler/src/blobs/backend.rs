@@ -17,7 +17,8 @@ use url::Url;
 
 use super::{bucket::Bucket, folder::Folder};
 
-/// Beside the blobs. It says whose they are, since collecting another installation's would destroy them.
+/// A file beside the blobs that names their installation, since collecting another installation's
+/// blobs would destroy them.
 pub(super) const MARKER: &str = "runyard-owner";
 
 #[async_trait]
@@ -35,7 +36,7 @@ pub(crate) trait Backend: Send + Sync {
 
     async fn has(&self, hash: &str) -> io::Result<bool>;
 
-    /// One that is missing counts as deleted.
+    /// A missing blob counts as deleted.
     async fn delete(&self, hashes: Vec<String>) -> io::Result<()>;
 
     /// Each blob's hash, and when it was written. Files that are not named as blobs are left out.
@@ -68,16 +69,18 @@ impl Staged {
 
     /// `None` if the content does not match its hash.
     pub fn new(blob: IncomingBlob) -> io::Result<Option<Self>> {
-        let (hash, size) = (blob.hash().to_owned(), blob.length());
+        let hash = blob.hash().to_owned();
+        let size = blob.length();
         let Some((file, mut path)) = blob.finish()?.map(tempfile::NamedTempFile::into_parts) else {
             return Ok(None);
         };
-        path.disable_cleanup(size >= RESUMABLE_BYTES);
+        let is_resumable = size >= RESUMABLE_BYTES;
+        path.disable_cleanup(is_resumable);
         Ok(Some(Self {
             hash,
             size,
             path,
-            lock: (size >= RESUMABLE_BYTES).then_some(file),
+            lock: is_resumable.then_some(file),
         }))
     }
 }
@@ -102,7 +105,8 @@ impl BlobLocation {
                 Ok(Self::Folder(path))
             }
             _ => bail!(
-                "blobs must be at a URL such as s3://bucket/prefix, az://container, gs://bucket or file:///folder"
+                "blobs must be at a URL such as s3://bucket/prefix, az://container, \
+                 gs://bucket or file:///folder"
             ),
         }
     }
@@ -137,13 +141,13 @@ impl fmt::Display for BlobLocation {
 
 /// Relative to the backend's root.
 pub(super) fn path_of(hash: &str) -> io::Result<String> {
-    match runyard_proto::blob::is_hash(hash) {
-        true => Ok(format!("{}/{hash}", &hash[..2])),
-        false => Err(io::Error::new(
+    if !runyard_proto::blob::is_hash(hash) {
+        return Err(io::Error::new(
             io::ErrorKind::NotFound,
             "that is not a hash",
-        )),
+        ));
     }
+    Ok(format!("{}/{hash}", &hash[..2]))
 }
 
 /// `None` for what is not a blob.

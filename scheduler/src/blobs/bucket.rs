@@ -55,7 +55,7 @@ impl Bucket {
                 let mut builder = <$builder>::from_env()
                     .with_url(&url[..url::Position::AfterPath])
                     .with_retry(retry);
-                // For a whole part, beside the others that share the line.
+                // Long enough for a whole part, while other uploads share the bandwidth.
                 builder = builder.with_config("timeout".parse()?, "2m");
                 for (key, value) in url.query_pairs() {
                     let unknown = |_| {
@@ -72,7 +72,7 @@ impl Bucket {
         let store: Arc<dyn ObjectStore> = match url.scheme() {
             "az" => Arc::new(configured!(MicrosoftAzureBuilder).build()?),
             "gs" => Arc::new(configured!(GoogleCloudStorageBuilder).build()?),
-            _ => Arc::new(as_aws_tools_would(configured!(AmazonS3Builder))?.build()?),
+            _ => Arc::new(apply_aws_conventions(configured!(AmazonS3Builder))?.build()?),
         };
         Ok(Self {
             store,
@@ -90,14 +90,11 @@ impl Bucket {
 
     async fn upload(&self, blob: Staged) -> io::Result<()> {
         if blob.size <= PART_BYTES {
-            self.put(&blob.hash, tokio::fs::read(&blob.path).await?.into())
-                .await?;
+            let data = tokio::fs::read(&blob.path).await?;
+            self.put(&blob.hash, data.into()).await?;
         } else {
-            let upload = self
-                .store
-                .put_multipart(&self.key(&path_of(&blob.hash)?))
-                .await
-                .map_err(failed)?;
+            let key = self.key(&path_of(&blob.hash)?);
+            let upload = self.store.put_multipart(&key).await.map_err(to_io_error)?;
             let part_bytes = PART_BYTES.max(blob.size.div_ceil(MAX_PARTS));
             let mut parts = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
             if let Err(error) = send_parts(&blob.path, &mut parts).await {
@@ -105,14 +102,15 @@ impl Bucket {
                 let _ = parts.abort().await;
                 return Err(error);
             }
-            parts.finish().await.map_err(failed)?;
+            parts.finish().await.map_err(to_io_error)?;
         }
         blob.path.close()
     }
 }
 
-/// They take an `http` endpoint at its word, and can be told to leave the instance's metadata alone.
-fn as_aws_tools_would(builder: AmazonS3Builder) -> anyhow::Result<AmazonS3Builder> {
+/// Like AWS's own tools, allows an `http` endpoint, and can be told not to use the instance's
+/// metadata.
+fn apply_aws_conventions(builder: AmazonS3Builder) -> anyhow::Result<AmazonS3Builder> {
     use AmazonS3ConfigKey::*;
     let value = |key| builder.get_config_value(&key);
     let sources = [
@@ -121,8 +119,8 @@ fn as_aws_tools_would(builder: AmazonS3Builder) -> anyhow::Result<AmazonS3Builde
         ContainerCredentialsRelativeUri,
         ContainerCredentialsFullUri,
     ];
-    let may_ask_instance =
-        !std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|it| it.eq_ignore_ascii_case("true"));
+    let may_ask_instance = !std::env::var("AWS_EC2_METADATA_DISABLED")
+        .is_ok_and(|value| value.eq_ignore_ascii_case("true"));
     let endpoint = value(S3Endpoint).or(value(Endpoint));
     let is_aws = endpoint
         .as_ref()
@@ -140,33 +138,39 @@ fn as_aws_tools_would(builder: AmazonS3Builder) -> anyhow::Result<AmazonS3Builde
 }
 
 async fn send_parts(path: &Path, parts: &mut WriteMultipart) -> io::Result<()> {
-    let (mut file, mut buffer) = (tokio::fs::File::open(path).await?, vec![0; 1 << 20]);
-    while let length @ 1.. = file.read(&mut buffer).await? {
+    let mut file = tokio::fs::File::open(path).await?;
+    let mut buffer = vec![0; 1 << 20];
+    loop {
+        let length = file.read(&mut buffer).await?;
+        if length == 0 {
+            return Ok(());
+        }
         parts
             .wait_for_capacity(PARTS_AT_ONCE)
             .await
-            .map_err(failed)?;
+            .map_err(to_io_error)?;
         parts.write(&buffer[..length]);
     }
-    Ok(())
 }
 
-/// Its text quotes the request's URL, in which a signature may stand.
-fn failed(error: object_store::Error) -> io::Error {
+/// Removes secrets, since the error's text quotes the request's URL, which may hold a signature.
+fn to_io_error(error: object_store::Error) -> io::Error {
     let is_not_found = matches!(error, object_store::Error::NotFound { .. });
-    let (said, error) = (error.to_string(), anyhow::Error::from(error));
-    let element = |name| Some(said.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
-    let cause = Some(error.root_cause().to_string()).filter(|cause| !said.contains(cause));
-    let shown = match element("Code").zip(element("Message")) {
-        // Google gives its reason apart.
-        Some((code, message)) => format!(
-            "{code}: {message} {}",
-            element("Details").unwrap_or_default()
-        )
-        .trim()
-        .into(),
-        None => cause.map_or(said.clone(), |cause| format!("{said}: {cause}")),
+    let description = error.to_string();
+    let cause = anyhow::Error::from(error).root_cause().to_string();
+    let element = |name| xml_element(&description, name);
+    let shown = if let Some(code) = element("Code")
+        && let Some(message) = element("Message")
+    {
+        // Google gives its reason in a separate element.
+        let details = element("Details").unwrap_or_default();
+        format!("{code}: {message} {details}").trim().into()
+    } else if description.contains(&cause) {
+        description.clone()
+    } else {
+        format!("{description}: {cause}")
     };
+
     // A missing bucket says nothing of any blob.
     let is_missing =
         is_not_found && !matches!(element("Code"), Some("NoSuchBucket" | "ContainerNotFound"));
@@ -175,10 +179,15 @@ fn failed(error: object_store::Error) -> io::Error {
     } else {
         io::ErrorKind::Other
     };
-    io::Error::new(
-        kind,
-        text::shorten(&text::without_secrets(&shown.replace('\n', " ")), 600),
-    )
+    let shown = text::without_secrets(&shown.replace('\n', " "));
+    io::Error::new(kind, text::shorten(&shown, 600))
+}
+
+/// The text of the first element with this name.
+fn xml_element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
+    let (_, rest) = xml.split_once(&format!("<{name}>"))?;
+    let (content, _) = rest.split_once('<')?;
+    Some(content)
 }
 
 #[async_trait]
@@ -200,28 +209,25 @@ impl Backend for Bucket {
     }
 
     async fn put(&self, hash: &str, data: Bytes) -> io::Result<()> {
+        let key = self.key(&path_of(hash)?);
         self.store
-            .put(&self.key(&path_of(hash)?), data.into())
+            .put(&key, data.into())
             .await
-            .map(drop)
-            .map_err(failed)
+            .map_err(to_io_error)?;
+        Ok(())
     }
 
     async fn read(&self, hash: &str, range: Range<u64>) -> io::Result<Bytes> {
         self.store
             .get_range(&self.key(&path_of(hash)?), range)
             .await
-            .map_err(failed)
+            .map_err(to_io_error)
     }
 
     async fn has(&self, hash: &str) -> io::Result<bool> {
-        Ok(if_found(
-            self.store
-                .head(&self.key(&path_of(hash)?))
-                .await
-                .map_err(failed),
-        )?
-        .is_some())
+        let key = self.key(&path_of(hash)?);
+        let head = self.store.head(&key).await.map_err(to_io_error);
+        Ok(if_found(head)?.is_some())
     }
 
     async fn delete(&self, hashes: Vec<String>) -> io::Result<()> {
@@ -231,7 +237,7 @@ impl Backend for Bucket {
             .collect::<io::Result<Vec<_>>>()?;
         let mut deleted = self.store.delete_stream(stream::iter(keys).map(Ok).boxed());
         while let Some(result) = deleted.next().await {
-            if_found(result.map_err(failed))?;
+            if_found(result.map_err(to_io_error))?;
         }
         Ok(())
     }
@@ -245,7 +251,7 @@ impl Backend for Bucket {
                 object.last_modified.timestamp_millis(),
             ))
         };
-        let objects = self.store.list(Some(&self.prefix)).map_err(failed);
+        let objects = self.store.list(Some(&self.prefix)).map_err(to_io_error);
         objects
             .try_filter_map(move |object| std::future::ready(Ok(describe(object))))
             .boxed()
@@ -253,15 +259,15 @@ impl Backend for Bucket {
 
     async fn marker(&self) -> io::Result<Option<String>> {
         let read = async { self.store.get(&self.key(MARKER)).await?.bytes().await };
-        Ok(if_found(read.await.map_err(failed))?
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+        let bytes = if_found(read.await.map_err(to_io_error))?;
+        Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     async fn set_marker(&self, text: &str) -> io::Result<()> {
         self.store
             .put(&self.key(MARKER), text.to_owned().into())
             .await
-            .map(drop)
-            .map_err(failed)
+            .map_err(to_io_error)?;
+        Ok(())
     }
 }

@@ -13,9 +13,10 @@ use runyard_proto::{blob, unix_millis};
 use super::{Blobs, pins::Sweep};
 use crate::store::{Grant, IndexedBlob};
 
-/// The migration adds it to a store that has been used before.
-const TO_DO_SETTING: &str = "blobs_lack_grants";
-/// Shorter than the lease. After a longer pause another leader may have stored the same content again.
+/// The migration adds this setting to a store that has been used before.
+const LACKS_GRANTS_SETTING: &str = "blobs_lack_grants";
+/// Shorter than the lease. After a longer pause another leader may have stored the same content
+/// again.
 const MAX_DELETE_DELAY: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -28,19 +29,18 @@ pub(crate) enum GcMode {
 #[derive(Default)]
 struct Referred {
     by_workspace: HashMap<String, HashSet<u64>>,
-    /// Of the manifests that are damaged or gone, the latest `kept_until`. Their files came no later, and are spared so
-    /// that the one blob from a backup mends all.
+    /// The latest `kept_until` of the manifests that are damaged or gone. Their files came no
+    /// later, and are spared so that restoring the manifest from a backup mends the whole folder.
     lost_until: i64,
 }
 
 impl Referred {
     fn add(&mut self, workspace: &str, hash: &str) {
-        match self.by_workspace.get_mut(workspace) {
-            Some(blobs) => drop(blobs.insert(blob::short(hash))),
-            None => drop(
-                self.by_workspace
-                    .insert(workspace.into(), [blob::short(hash)].into()),
-            ),
+        let short = blob::short(hash);
+        if let Some(blobs) = self.by_workspace.get_mut(workspace) {
+            blobs.insert(short);
+        } else {
+            self.by_workspace.insert(workspace.into(), [short].into());
         }
     }
 
@@ -59,29 +59,35 @@ impl Referred {
 }
 
 impl Blobs {
-    /// Returns how many blobs and bytes it freed. Only one may run at a time.
-    pub async fn collect(&self, thoroughness: GcMode) -> anyhow::Result<(u64, u64)> {
-        let (sweep, now) = (self.pins.begin_sweep(), unix_millis());
+    /// Returns how many blobs and bytes it freed. Only one collection may run at a time.
+    pub async fn collect(&self, mode: GcMode) -> anyhow::Result<(u64, u64)> {
+        let sweep = self.pins.begin_sweep();
+        let now = unix_millis();
         let referred = self.referred().await?;
         // 0 is for a blob that has lost a reference which the store knew of.
         let may_be_in_lost =
             |blob: &IndexedBlob| (1..=referred.lost_until).contains(&blob.kept_until);
-        let (mut count, mut bytes, mut last) = (0, 0, String::new());
-        while let mut page = self.store.blobs_after(&last).await?
-            && let Some(end) = page.last()
-        {
+
+        let mut count = 0;
+        let mut bytes = 0;
+        let mut last = String::new();
+        loop {
+            let mut page = self.store.blobs_after(&last).await?;
+            let Some(end) = page.last() else { break };
             let first = std::mem::replace(&mut last, end.hash.clone());
             page.retain(|blob| {
                 blob.kept_until < now && !may_be_in_lost(blob) && !referred.has(&blob.hash)
             });
-            let condemned = sweep.condemn(page.iter().map(|blob| blob.hash.clone()).collect());
-            count += condemned.len() as u64;
+            let garbage =
+                sweep.mark_for_deletion(page.iter().map(|blob| blob.hash.clone()).collect());
+            count += garbage.len() as u64;
             bytes += page
                 .iter()
-                .filter(|blob| condemned.binary_search(&blob.hash).is_ok())
+                .filter(|blob| garbage.binary_search(&blob.hash).is_ok())
                 .map(|blob| blob.size)
                 .sum::<u64>();
-            self.delete(condemned).await?;
+            self.delete(garbage).await?;
+
             // It is not known whose files a lost manifest has listed.
             if referred.lost_until == 0 {
                 let mut grants = self.store.expired_grants(&first, &last, now).await?;
@@ -89,7 +95,8 @@ impl Blobs {
                 self.remove_grants(&sweep, grants).await?;
             }
         }
-        if thoroughness == GcMode::Everything {
+
+        if mode == GcMode::Everything {
             count += self
                 .delete_unindexed(&sweep, &referred, now - self.grace_millis)
                 .await?;
@@ -99,7 +106,8 @@ impl Blobs {
     }
 
     async fn remove_grants(&self, sweep: &Sweep<'_>, mut grants: Vec<Grant>) -> anyhow::Result<()> {
-        let unpinned = sweep.condemn(grants.iter().map(|grant| grant.hash.clone()).collect());
+        let unpinned =
+            sweep.mark_for_deletion(grants.iter().map(|grant| grant.hash.clone()).collect());
         let unpinned: HashSet<_> = unpinned.into_iter().collect();
         grants.retain(|grant| unpinned.contains(&grant.hash));
         if grants.is_empty() {
@@ -109,16 +117,17 @@ impl Blobs {
         }
     }
 
-    /// Store format 7 had no grants. It goes on where it was cut off.
+    /// Adds the grants that store format 7 lacked. If it is interrupted, the next call finishes the
+    /// work.
     pub async fn grant_what_is_referred_to(&self) -> anyhow::Result<()> {
-        if self.store.setting(TO_DO_SETTING).await?.is_none() {
+        if self.store.setting(LACKS_GRANTS_SETTING).await?.is_none() {
             return Ok(());
         }
         let referred = self.referred().await?;
         let mut last = String::new();
-        while let page = self.store.blobs_after(&last).await?
-            && let Some(end) = page.last()
-        {
+        loop {
+            let page = self.store.blobs_after(&last).await?;
+            let Some(end) = page.last() else { break };
             last = end.hash.clone();
             for (workspace, blobs) in &referred.by_workspace {
                 let own = page
@@ -128,7 +137,7 @@ impl Blobs {
                 self.store.grant_blobs(workspace, &hashes, 0).await?;
             }
         }
-        self.store.remove_setting(TO_DO_SETTING).await
+        self.store.remove_setting(LACKS_GRANTS_SETTING).await
     }
 
     async fn referred(&self) -> anyhow::Result<Referred> {
@@ -137,7 +146,7 @@ impl Blobs {
             .store
             .visit_references(|workspace, hash| referred.add(workspace, hash))
             .await?;
-        self.whole.reconcile(&mut users, unix_millis());
+        self.manifest_cache.reconcile(&mut users, unix_millis());
         let manifests: Vec<_> = users.keys().cloned().collect();
         for manifests in manifests.chunks(1000) {
             let found = self.store.find_blobs(manifests).await?.into_values();
@@ -160,9 +169,9 @@ impl Blobs {
                 };
                 for workspace in &users[&blob.hash] {
                     referred.add(workspace, &blob.hash);
-                    files
-                        .iter()
-                        .for_each(|file| referred.add(workspace, &file.hash));
+                    for file in &files {
+                        referred.add(workspace, &file.hash);
+                    }
                 }
             }
         }
@@ -178,7 +187,7 @@ impl Blobs {
                 io::ErrorKind::NotFound | io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof
             )
         );
-        // Without the marker, the whole place is away.
+        // Without the marker, the whole backend is unavailable.
         Ok(is_lasting && self.backend.marker().await?.is_some())
     }
 
@@ -202,27 +211,27 @@ impl Blobs {
         referred: &Referred,
         before: i64,
     ) -> anyhow::Result<u64> {
-        let (mut pages, mut count) = (self.backend.list().try_chunks(1000), 0);
+        let mut pages = self.backend.list().try_chunks(1000);
+        let mut count = 0;
         while let Some(mut page) = pages.try_next().await.map_err(|error| error.1)? {
             page.retain(|(hash, written_at)| *written_at < before && !referred.has(hash));
             let mut hashes: Vec<_> = page.into_iter().map(|(hash, _)| hash).collect();
             let indexed = self.store.find_blobs(&hashes).await?;
             hashes.retain(|hash| !indexed.contains_key(hash));
-            let condemned = sweep.condemn(hashes);
-            count += condemned.len() as u64;
-            self.delete(condemned).await?;
+            let garbage = sweep.mark_for_deletion(hashes);
+            count += garbage.len() as u64;
+            self.delete(garbage).await?;
         }
         Ok(count)
     }
 
-    /// Of uploads that nobody went on with.
+    /// Removes the files of abandoned uploads.
     fn clear_staging(&self, before: i64) -> std::io::Result<()> {
         for entry in fs::read_dir(self.staging())? {
             let path = entry?.path();
             // However short the grace, an upload that is under way keeps its files.
-            if fs::metadata(&path)
-                .is_ok_and(|file| file.mtime() * 1000 < before.min(unix_millis() - 3_600_000))
-            {
+            let cutoff = before.min(unix_millis() - 3_600_000);
+            if fs::metadata(&path).is_ok_and(|file| file.mtime() * 1000 < cutoff) {
                 super::folder::if_found(fs::remove_file(path))?;
             }
         }

@@ -33,20 +33,22 @@ impl Folder {
         }
     }
 
-    /// Each file goes to its path relative to the root.
+    fn sync(&self, paths: &[&Path]) -> io::Result<()> {
+        if paths.len() > SYNC_EACH_UP_TO {
+            rustix::fs::syncfs(fs::File::open(&self.root)?)?;
+        } else {
+            for path in paths {
+                fs::File::open(path)?.sync_all()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves each file to its path relative to the root, durably.
     fn move_in(&self, files: Vec<(TempPath, String)>) -> io::Result<()> {
-        let sync = |paths: &[&Path]| match paths.len() {
-            0..=SYNC_EACH_UP_TO => paths
-                .iter()
-                .try_for_each(|path| fs::File::open(path)?.sync_all()),
-            _ => Ok(rustix::fs::syncfs(fs::File::open(&self.root)?)?),
-        };
-        sync(
-            &files
-                .iter()
-                .map(|(staged, _)| &**staged)
-                .collect::<Vec<_>>(),
-        )?;
+        let staged_paths: Vec<&Path> = files.iter().map(|(staged, _)| &**staged).collect();
+        self.sync(&staged_paths)?;
+
         let mut folders = BTreeSet::new();
         for (staged, relative) in files {
             let target = self.root.join(relative);
@@ -58,7 +60,8 @@ impl Folder {
             staged.persist(target)?;
             folders.insert(folder);
         }
-        sync(&folders.iter().map(PathBuf::as_path).collect::<Vec<_>>())
+        let folders: Vec<_> = folders.iter().map(PathBuf::as_path).collect();
+        self.sync(&folders)
     }
 
     async fn write(&self, relative: String, data: Bytes) -> io::Result<()> {
@@ -70,7 +73,7 @@ impl Folder {
         .await
     }
 
-    fn list_one(&self, prefix: &str) -> io::Result<Vec<io::Result<(String, i64)>>> {
+    fn list_prefix(&self, prefix: &str) -> io::Result<Vec<io::Result<(String, i64)>>> {
         let Some(entries) = if_found(fs::read_dir(self.root.join(prefix)))? else {
             return Ok(Vec::new());
         };
@@ -107,7 +110,9 @@ impl Backend for Folder {
 
     async fn keep(&self, mut blobs: Vec<Staged>) -> io::Result<()> {
         self.blocking(move |folder| {
-            let (mut files, mut locks) = (Vec::new(), Vec::new());
+            let mut files = Vec::new();
+            // Held until the files have been moved.
+            let mut locks = Vec::new();
             for Staged {
                 hash, path, lock, ..
             } in blobs.drain(..)
@@ -146,9 +151,11 @@ impl Backend for Folder {
 
     async fn delete(&self, hashes: Vec<String>) -> io::Result<()> {
         self.blocking(move |folder| {
-            hashes.iter().try_for_each(|hash| {
-                if_found(fs::remove_file(folder.root.join(path_of(hash)?))).map(drop)
-            })
+            for hash in &hashes {
+                let path = folder.root.join(path_of(hash)?);
+                if_found(fs::remove_file(path))?;
+            }
+            Ok(())
         })
         .await
     }
@@ -159,7 +166,7 @@ impl Backend for Folder {
             let folder = folder.clone();
             async move {
                 folder
-                    .blocking(move |folder| folder.list_one(&format!("{prefix:02x}")))
+                    .blocking(move |folder| folder.list_prefix(&format!("{prefix:02x}")))
                     .await
             }
         };

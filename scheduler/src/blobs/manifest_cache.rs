@@ -1,4 +1,5 @@
-//! Large manifests whose files are all known to be stored, so that using one again looks none of them up.
+//! Large manifests whose files are all known to be stored, so that using one again looks none of
+//! them up.
 
 use std::{collections::HashMap, sync::Mutex};
 
@@ -6,7 +7,7 @@ use runyard_proto::lock;
 
 use crate::store::ManifestUsers;
 
-/// Each with the time until which it has been promised to stay.
+/// By manifest hash: the time until which the manifest has been promised to stay.
 #[derive(Default)]
 pub(super) struct ManifestCache(Mutex<HashMap<String, i64>>);
 
@@ -16,19 +17,22 @@ impl ManifestCache {
         lock(&self.0).entry(hash.into()).or_default();
     }
 
-    /// Returns whether it is whole.
+    /// Keeps the manifest until `until`, if it is cached. Returns whether it is.
     pub fn promise(&self, hash: &str, until: i64) -> bool {
-        lock(&self.0)
-            .get_mut(hash)
-            .map(|promised| *promised = until.max(*promised))
-            .is_some()
+        let mut manifests = lock(&self.0);
+        let Some(promised) = manifests.get_mut(hash) else {
+            return false;
+        };
+        *promised = until.max(*promised);
+        true
     }
 
-    /// Before a collection: adds the promised ones to those that it will spare, and forgets the rest.
+    /// Before a collection: adds the promised manifests to `spared`, and forgets those that are
+    /// neither promised nor spared.
     pub fn reconcile(&self, spared: &mut ManifestUsers, now: i64) {
-        let mut whole = lock(&self.0);
-        whole.retain(|hash, promised| *promised > now || spared.contains_key(hash));
-        for hash in whole.keys() {
+        let mut manifests = lock(&self.0);
+        manifests.retain(|hash, promised| *promised > now || spared.contains_key(hash));
+        for hash in manifests.keys() {
             // Under the name of no workspace, so that it keeps no grant.
             spared
                 .entry(hash.clone())

@@ -1,6 +1,7 @@
 //! Immutable content: a backend that holds it, and an index in the store that says what is there.
 //!
-//! A blob is written before it is indexed, and unindexed before it is deleted, so the index promises nothing false.
+//! A blob is written before it is indexed, and unindexed before it is deleted, so the index
+//! promises nothing false.
 
 mod access;
 mod backend;
@@ -39,18 +40,19 @@ use crate::store::{IndexedBlob, Store};
 pub(crate) const MAX_MANIFEST_BYTES: u64 = 256 << 20;
 /// Hides a bucket's latency.
 pub(crate) const READS_AT_ONCE: usize = 8;
-const VERIFIED_AT_ONCE: u64 = 2 << 20;
+const VERIFY_CHUNK_BYTES: u64 = 2 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Blobs {
     backend: Arc<dyn Backend>,
     store: Store,
     pins: Arc<Pins>,
-    whole: Arc<ManifestCache>,
+    manifest_cache: Arc<ManifestCache>,
     granted_folders: Arc<GrantedFolders>,
-    /// Indexed, but found damaged or gone. They stay indexed, since a mount or a bucket may only be away.
+    /// Indexed, but found damaged or gone. They stay indexed, since a mount or a bucket may only be
+    /// away.
     vanished: Arc<Mutex<HashSet<String>>>,
-    /// How long an upload is kept for what is to refer to it.
+    /// How long an upload is kept before anything refers to it.
     grace_millis: i64,
 }
 
@@ -60,7 +62,7 @@ impl Blobs {
             backend,
             store,
             pins: Arc::default(),
-            whole: Arc::default(),
+            manifest_cache: Arc::default(),
             granted_folders: Arc::default(),
             vanished: Arc::default(),
             grace_millis: grace.as_millis() as i64,
@@ -81,7 +83,7 @@ impl Blobs {
             .await;
         let rows: Vec<_> = staged
             .iter()
-            .map(|blob| self.fresh(&blob.hash, blob.size))
+            .map(|blob| self.new_entry(&blob.hash, blob.size))
             .collect();
         self.backend.keep(staged).await?;
         for row in &rows {
@@ -90,29 +92,32 @@ impl Blobs {
         self.store.index_blobs(rows, Some(grantee)).await
     }
 
-    /// Returns the hash, and a pin to hold until something refers to it. With no `grantee`, nobody can download it.
+    /// Returns the hash, and a pin to hold until something refers to it. With no `grantee`, nobody
+    /// can download it.
     pub async fn put(&self, data: Bytes, grantee: Option<&str>) -> anyhow::Result<(String, Pin)> {
-        let (hash, size) = (blob::hash(&data), data.len() as u64);
+        let hash = blob::hash(&data);
+        let size = data.len() as u64;
         let pin = self.pins.pin([hash.as_str()].into_iter()).await;
-        // Google allows one write a second to an object, and a manifest is put whenever its path is resolved.
+        // Google allows one write a second to an object, and a manifest is put whenever its path is
+        // resolved.
         if let Err(error) = self.backend.put(&hash, data).await
-            && (self
-                .store
-                .find_blobs(std::slice::from_ref(&hash))
-                .await?
-                .is_empty()
-                || !self.backend.has(&hash).await?)
+            && !self.is_stored(&hash).await?
         {
             return Err(error.into());
         }
         lock(&self.vanished).remove(&hash);
         self.store
-            .index_blobs(vec![self.fresh(&hash, size)], grantee)
+            .index_blobs(vec![self.new_entry(&hash, size)], grantee)
             .await?;
         Ok((hash, pin))
     }
 
-    fn fresh(&self, hash: &str, size: u64) -> IndexedBlob {
+    async fn is_stored(&self, hash: &String) -> anyhow::Result<bool> {
+        let indexed = self.store.find_blobs(std::slice::from_ref(hash)).await?;
+        Ok(!indexed.is_empty() && self.backend.has(hash).await?)
+    }
+
+    fn new_entry(&self, hash: &str, size: u64) -> IndexedBlob {
         IndexedBlob {
             hash: hash.into(),
             size,
@@ -120,12 +125,13 @@ impl Blobs {
         }
     }
 
-    /// What is kept for less than this is renewed when someone is about to rely on it.
+    /// A blob or a grant that expires before this time is renewed when someone is about to rely on
+    /// it.
     fn renewal_horizon(&self) -> i64 {
         unix_millis().saturating_add(self.grace_millis / 2)
     }
 
-    /// Those that are there. None of them is collected while the pin is held.
+    /// The blobs that are indexed. None of them is collected while the pin is held.
     pub async fn find(
         &self,
         hashes: &[String],
@@ -134,7 +140,8 @@ impl Blobs {
         Ok((self.store.find_blobs(hashes).await?, pin))
     }
 
-    /// Returns the first of the manifest's files that is not there, or else a pin on them all. The caller pins `hash`.
+    /// Returns the first of the manifest's files that is not there, or else a pin on them all. The
+    /// caller pins `hash`.
     pub async fn find_files(
         &self,
         hash: &str,
@@ -142,11 +149,9 @@ impl Blobs {
     ) -> anyhow::Result<Result<Pin, String>> {
         let hashes = || manifest.files.iter().map(|file| &file.hash);
         let pin = self.pins.pin(hashes().map(String::as_str)).await;
-        if !self.whole.promise(hash, 0) {
-            let found = self
-                .store
-                .find_blobs(&hashes().cloned().collect::<Vec<_>>())
-                .await?;
+        if !self.manifest_cache.promise(hash, 0) {
+            let wanted: Vec<_> = hashes().cloned().collect();
+            let found = self.store.find_blobs(&wanted).await?;
             if let Some(missing) = hashes().find(|hash| !found.contains_key(*hash)) {
                 return Ok(Err(missing.clone()));
             }
@@ -154,19 +159,21 @@ impl Blobs {
             if manifest.files.len() >= blob::MANY_FILES
                 && !hashes().any(|hash| vanished.contains(hash))
             {
-                self.whole.add(hash);
+                self.manifest_cache.add(hash);
             }
         }
         Ok(Ok(pin))
     }
 
-    /// Whether the manifest is known to be there with all its files. They are then kept as if just uploaded.
+    /// Whether the manifest is known to be there with all its files. They are then kept as if just
+    /// uploaded.
     pub fn keep_if_whole(&self, hash: &str) -> bool {
-        self.whole
+        self.manifest_cache
             .promise(hash, unix_millis().saturating_add(self.grace_millis))
     }
 
-    /// For someone who is about to upload, and so will rely on the others for a while.
+    /// The hashes that the caller has to upload. The other blobs are renewed, since the caller will
+    /// rely on them.
     pub async fn missing(
         &self,
         access: &Access,
@@ -179,17 +186,18 @@ impl Blobs {
             found.remove(&unreadable);
         }
         if verify {
-            let checks = stream::iter(found.values().cloned().collect::<Vec<_>>())
-                .map(|blob| self.verify(blob));
-            checks
+            let blobs: Vec<_> = found.values().cloned().collect();
+            stream::iter(blobs)
+                .map(|blob| self.verify(blob))
                 .buffer_unordered(READS_AT_ONCE)
                 .try_collect::<()>()
                 .await?;
         }
+
         let soon = self.renewal_horizon();
         let expiring = found.values().filter(|blob| blob.kept_until < soon);
         let renewed: Vec<_> = expiring
-            .map(|blob| self.fresh(&blob.hash, blob.size))
+            .map(|blob| self.new_entry(&blob.hash, blob.size))
             .collect();
         if !renewed.is_empty() {
             self.store.index_blobs(renewed, None).await?;
@@ -214,14 +222,14 @@ impl Blobs {
         read
     }
 
-    /// The next upload of it is then not skipped.
+    /// Marks the blob as damaged or gone, so that its next upload is not skipped.
     fn distrust(&self, hash: &str) {
         tracing::error!(
             hash,
             "a stored blob is damaged or gone; the next upload of its content will mend it"
         );
         lock(&self.vanished).insert(hash.into());
-        self.whole.forget_all();
+        self.manifest_cache.forget_all();
     }
 
     pub fn is_distrusted(&self, hash: &str) -> bool {
@@ -230,12 +238,12 @@ impl Blobs {
 
     async fn verify(&self, blob: IndexedBlob) -> io::Result<()> {
         let mut hasher = blake3::Hasher::new();
-        for start in (0..blob.size).step_by(VERIFIED_AT_ONCE as usize) {
-            match self
-                .read(&blob.hash, start..blob.size.min(start + VERIFIED_AT_ONCE))
-                .await
-            {
-                Ok(piece) => drop(hasher.update(&piece)),
+        for start in (0..blob.size).step_by(VERIFY_CHUNK_BYTES as usize) {
+            let end = blob.size.min(start + VERIFY_CHUNK_BYTES);
+            match self.read(&blob.hash, start..end).await {
+                Ok(piece) => {
+                    hasher.update(&piece);
+                }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
                 // A bucket refuses a range beyond the end of an object that has been cut short.
                 Err(_) if start > 0 => break,
@@ -259,11 +267,8 @@ impl Blobs {
             .with_context(|| format!("cannot read {}", blob.hash))?;
         if blob::hash(&bytes) != blob.hash {
             self.distrust(&blob.hash);
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidData,
-                format!("the stored blob {} is damaged", blob.hash),
-            )
-            .into());
+            let message = format!("the stored blob {} is damaged", blob.hash);
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message).into());
         }
         Ok(Manifest::decode(bytes).ok())
     }

@@ -1,6 +1,7 @@
 //! Ties a store to the one place that holds its blobs.
 //!
-//! The store and the place hold the same mark: the installation's id, and a part that changes when the blobs move.
+//! The store and the place hold the same mark: the installation's id, and a part that changes when
+//! the blobs move.
 
 use anyhow::{Context, bail};
 
@@ -13,7 +14,7 @@ pub(crate) fn new_mark(installation: &str) -> String {
     format!("{installation} {:.12}\n", new_secret())
 }
 
-/// The place's mark, unless it is another installation's.
+/// The location's mark, if it has one. Fails if the mark is another installation's.
 pub(crate) async fn mark_at(
     backend: &dyn Backend,
     location: &BlobLocation,
@@ -46,8 +47,9 @@ pub(crate) async fn claim(
     match expected {
         Some(expected) if found.as_ref() == Some(&expected) => Ok(()),
         Some(_) => bail!(
-            "{location} is not where this store's blobs are. Set `blobs` in config.toml as it is for the other \
-             schedulers or was before, and move blobs only with `runyard server migrate`"
+            "{location} is not where this store's blobs are. Set `blobs` in config.toml \
+             as it is for the other schedulers or was before, \
+             and move blobs only with `runyard server migrate`"
         ),
         None => {
             // The same for two schedulers that start at once.
@@ -56,7 +58,8 @@ pub(crate) async fn claim(
                 .set_marker(&mark)
                 .await
                 .with_context(|| format!("cannot write to {location}"))?;
-            store.setting_or(SETTING, &mark).await.map(drop)
+            store.setting_or(SETTING, &mark).await?;
+            Ok(())
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Keeps collection away from a blob between the check that it exists and the commit of what refers to it.
+//! Keeps collection away from a blob between the check that it exists and the commit of what refers
+//! to it.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -17,24 +18,31 @@ pub(super) struct Pins {
 #[derive(Default)]
 struct State {
     counts: HashMap<u64, u32>,
-    /// While a collection runs: all that were pinned since it began, whose references it may have missed.
+    /// While a collection runs: every blob pinned since it began, whose references it may have
+    /// missed.
     spared: Option<HashSet<u64>>,
     being_deleted: HashSet<u64>,
 }
 
-pub(crate) struct Pin(Arc<Pins>, Vec<u64>);
+pub(crate) struct Pin {
+    pins: Arc<Pins>,
+    keys: Vec<u64>,
+}
 
 /// One collection. There is only one at a time.
 pub(super) struct Sweep<'a>(&'a Pins);
 
 impl Pins {
-    /// Waits out the deletion of any of them, after which they count as missing.
+    /// Waits for any of the blobs that is being deleted, which then counts as missing.
     pub async fn pin<'a>(self: &Arc<Self>, hashes: impl Iterator<Item = &'a str>) -> Pin {
         let keys: Vec<_> = hashes.map(blob::short).collect();
         loop {
             let deleted = self.deleted.notified();
             if self.try_pin(&keys) {
-                return Pin(self.clone(), keys);
+                return Pin {
+                    pins: self.clone(),
+                    keys,
+                };
             }
             deleted.await;
         }
@@ -45,12 +53,12 @@ impl Pins {
         if keys.iter().any(|key| state.being_deleted.contains(key)) {
             return false;
         }
-        state
-            .spared
-            .iter_mut()
-            .for_each(|spared| spared.extend(keys));
-        keys.iter()
-            .for_each(|key| *state.counts.entry(*key).or_default() += 1);
+        if let Some(spared) = &mut state.spared {
+            spared.extend(keys);
+        }
+        for key in keys {
+            *state.counts.entry(*key).or_default() += 1;
+        }
         true
     }
 
@@ -62,8 +70,8 @@ impl Pins {
 }
 
 impl Sweep<'_> {
-    /// Those that may be deleted. They cannot be pinned until the next call.
-    pub fn condemn(&self, mut hashes: Vec<String>) -> Vec<String> {
+    /// Returns the hashes that may be deleted. They cannot be pinned until the next call.
+    pub fn mark_for_deletion(&self, mut hashes: Vec<String>) -> Vec<String> {
         let mut state = lock(&self.0.state);
         hashes.retain(|hash| {
             state
@@ -79,17 +87,19 @@ impl Sweep<'_> {
 
 impl Drop for Sweep<'_> {
     fn drop(&mut self) {
-        self.condemn(Vec::new());
+        self.mark_for_deletion(Vec::new());
         lock(&self.0.state).spared = None;
     }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let mut state = lock(&self.0.state);
-        for key in &self.1 {
-            if let Some(others @ 1..) = state.counts.remove(key).map(|count| count - 1) {
-                state.counts.insert(*key, others);
+        let mut state = lock(&self.pins.state);
+        for key in &self.keys {
+            if let Some(count) = state.counts.remove(key)
+                && count > 1
+            {
+                state.counts.insert(*key, count - 1);
             }
         }
         if state.counts.is_empty() {

@@ -17,12 +17,12 @@ pub(crate) enum AssetCreation {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum OnRepeat {
     Keep,
-    /// For what a run has made, where each version stands for its run.
+    /// For a run's output, where each version stands for its run.
     AddVersion,
 }
 
-/// Runs a statement whose first three parameters say whose versions it is about.
-macro_rules! about {
+/// Binds an asset's workspace, kind and name as `$1` to `$3`.
+macro_rules! bind_asset {
     ($query:expr, $workspace:expr, $kind:expr, $name:expr) => {
         $query.bind($workspace).bind($kind.name()).bind($name)
     };
@@ -31,12 +31,13 @@ macro_rules! about {
 async fn with_labels(
     connection: &mut AnyConnection,
     workspace: &str,
-    (kind, name): (AssetKind, &str),
+    kind: AssetKind,
+    name: &str,
     rows: Vec<(Vec<u8>, i64)>,
 ) -> anyhow::Result<Vec<Asset>> {
     let sql = "SELECT name, version, label FROM asset_labels
                WHERE workspace = $1 AND kind = $2 AND ($3 = '' OR name = $3) ORDER BY label";
-    let labels: Vec<(String, String, String)> = about!(query_as(sql), workspace, kind, name)
+    let labels: Vec<(String, String, String)> = bind_asset!(query_as(sql), workspace, kind, name)
         .fetch_all(connection)
         .await?;
     let decode = |(spec, archived): (Vec<u8>, i64)| {
@@ -59,66 +60,71 @@ async fn find(
     kind: AssetKind,
     asset: &AssetRef,
 ) -> anyhow::Result<Option<Asset>> {
-    let sql = "SELECT spec, archived FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3 AND CASE
+    let sql = "SELECT spec, archived FROM assets
+               WHERE workspace = $1 AND kind = $2 AND name = $3 AND CASE
                    WHEN $4 <> '' THEN version = $4
                    WHEN $5 = '' THEN archived = 0
                    ELSE version IN (
-                       SELECT version FROM asset_labels WHERE workspace = $1 AND kind = $2 AND name = $3 AND label = $5)
+                       SELECT version FROM asset_labels
+                       WHERE workspace = $1 AND kind = $2 AND name = $3 AND label = $5)
                END ORDER BY id DESC LIMIT 1";
-    let query = about!(query_as(sql), workspace, kind, &asset.name)
+    let query = bind_asset!(query_as(sql), workspace, kind, &asset.name)
         .bind(&asset.version)
         .bind(&asset.label);
     let rows = query.fetch_all(&mut *connection).await?;
-    Ok(
-        with_labels(connection, workspace, (kind, &asset.name), rows)
-            .await?
-            .pop(),
-    )
+    let mut found = with_labels(connection, workspace, kind, &asset.name, rows).await?;
+    Ok(found.pop())
 }
 
-/// Assets are read before they are written, so their writers take turns, until the transaction ends.
-async fn take_turn(connection: &mut AnyConnection) -> sqlx::Result<()> {
+/// Assets are read before they are written, so writers hold this lock until the transaction ends.
+async fn lock_assets(connection: &mut AnyConnection) -> sqlx::Result<()> {
     super::put_setting(connection, "asset_turn", "").await
+}
+
+/// The first free number above the highest numeric version.
+async fn next_version(
+    connection: &mut AnyConnection,
+    workspace: &str,
+    kind: AssetKind,
+    name: &str,
+) -> sqlx::Result<String> {
+    let sql = "SELECT version FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3";
+    let versions: Vec<String> = bind_asset!(query_scalar(sql), workspace, kind, name)
+        .fetch_all(connection)
+        .await?;
+    let highest = versions
+        .iter()
+        .filter_map(|version| version.parse::<u64>().ok())
+        .max()
+        .unwrap_or(0);
+    let next = (u128::from(highest) + 1..)
+        .map(|number| number.to_string())
+        .find(|number| !versions.contains(number));
+    Ok(next.unwrap_or_default())
 }
 
 pub(super) async fn create(
     connection: &mut AnyConnection,
-    (workspace, owner): (&str, &str),
+    workspace: &str,
+    owner: &str,
     mut asset: Asset,
     on_repeat: OnRepeat,
 ) -> anyhow::Result<AssetCreation> {
-    take_turn(connection).await?;
-    let (kind, has_version) = (asset.kind(), !asset.version.is_empty());
+    lock_assets(connection).await?;
+    let kind = asset.kind();
+    let has_version = !asset.version.is_empty();
     let is_repeat = |existing: &Asset| {
         existing.spec == asset.spec && (has_version || on_repeat == OnRepeat::Keep)
     };
-    match find(
-        connection,
-        workspace,
-        kind,
-        &AssetRef::new(&asset.name, &asset.version),
-    )
-    .await?
-    {
+    let reference = AssetRef::new(&asset.name, &asset.version);
+    match find(connection, workspace, kind, &reference).await? {
         Some(existing) if is_repeat(&existing) => return Ok(AssetCreation::Unchanged(existing)),
         Some(_) if has_version => return Ok(AssetCreation::Conflict),
         _ => {}
     }
+
     if !has_version {
-        let sql = "SELECT version FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3";
-        let versions: Vec<String> = about!(query_scalar(sql), workspace, kind, &asset.name)
-            .fetch_all(&mut *connection)
-            .await?;
-        let highest = versions
-            .iter()
-            .filter_map(|version| version.parse::<u64>().ok())
-            .max()
-            .unwrap_or(0);
-        let numbers = (u128::from(highest) + 1..).map(|number| number.to_string());
-        asset.version = numbers
-            .into_iter()
-            .find(|number| !versions.contains(number))
-            .unwrap_or_default();
+        asset.version = next_version(connection, workspace, kind, &asset.name).await?;
     }
     let now = unix_millis();
     let asset = Asset {
@@ -130,10 +136,9 @@ pub(super) async fn create(
     };
     let sql = "INSERT INTO assets (id, workspace, kind, name, version, owner, archived, spec)
                SELECT COALESCE(MAX(id), 0) + 1, $1, $2, $3, $4, $5, 0, $6 FROM assets";
-    let insert = about!(query(sql), workspace, kind, &asset.name)
+    bind_asset!(query(sql), workspace, kind, &asset.name)
         .bind(&asset.version)
-        .bind(owner);
-    insert
+        .bind(owner)
         .bind(asset.encode_to_vec())
         .execute(connection)
         .await?;
@@ -150,7 +155,7 @@ impl Store {
         find(&mut *self.readers.acquire().await?, workspace, kind, asset).await
     }
 
-    /// Of one version, or with an empty version of all.
+    /// The owners of one version, or of all versions if `version` is empty.
     pub async fn asset_owners(
         &self,
         workspace: &str,
@@ -158,8 +163,9 @@ impl Store {
         name: &str,
         version: &str,
     ) -> anyhow::Result<Vec<String>> {
-        let sql = "SELECT DISTINCT owner FROM assets WHERE workspace = $1 AND kind = $2 AND name = $3 AND ($4 = '' OR version = $4)";
-        Ok(about!(query_scalar(sql), workspace, kind, name)
+        let sql = "SELECT DISTINCT owner FROM assets
+                   WHERE workspace = $1 AND kind = $2 AND name = $3 AND ($4 = '' OR version = $4)";
+        Ok(bind_asset!(query_scalar(sql), workspace, kind, name)
             .bind(version)
             .fetch_all(&self.readers)
             .await?)
@@ -173,11 +179,13 @@ impl Store {
         on_repeat: OnRepeat,
     ) -> anyhow::Result<AssetCreation> {
         let mut transaction = self.begin().await?;
-        let creation = create(&mut transaction, (workspace, owner), asset, on_repeat).await?;
-        Ok(transaction.commit().await.map(|()| creation)?)
+        let creation = create(&mut transaction, workspace, owner, asset, on_repeat).await?;
+        transaction.commit().await?;
+        Ok(creation)
     }
 
-    /// Stores what `change` makes of the version, its labels and archiving too. `None` if there is no such version.
+    /// Applies `change` to the version, including its labels and archiving. `None` if there is no
+    /// such version.
     pub async fn change_asset(
         &self,
         workspace: &str,
@@ -186,7 +194,7 @@ impl Store {
         change: impl FnOnce(&mut Asset),
     ) -> anyhow::Result<Option<Asset>> {
         let mut transaction = self.begin().await?;
-        take_turn(&mut transaction).await?;
+        lock_assets(&mut transaction).await?;
         let Some(mut asset) = find(&mut transaction, workspace, kind, reference).await? else {
             return Ok(None);
         };
@@ -194,24 +202,30 @@ impl Store {
         asset.labels.sort();
         asset.labels.dedup();
         let statement = |sql| {
-            about!(query(sql), workspace, kind, asset.name.clone()).bind(asset.version.clone())
+            bind_asset!(query(sql), workspace, kind, asset.name.clone()).bind(asset.version.clone())
         };
-        statement("UPDATE assets SET spec = $5, archived = $6 WHERE workspace = $1 AND kind = $2 AND name = $3 AND version = $4")
+
+        let sql = "UPDATE assets SET spec = $5, archived = $6
+                   WHERE workspace = $1 AND kind = $2 AND name = $3 AND version = $4";
+        statement(sql)
             .bind(asset.encode_to_vec())
             .bind(i64::from(asset.archived))
             .execute(&mut *transaction)
             .await?;
-        let sql = "DELETE FROM asset_labels WHERE workspace = $1 AND kind = $2 AND name = $3 AND version = $4";
+        let sql = "DELETE FROM asset_labels
+                   WHERE workspace = $1 AND kind = $2 AND name = $3 AND version = $4";
         statement(sql).execute(&mut *transaction).await?;
         for label in &asset.labels {
-            let sql = "INSERT INTO asset_labels (workspace, kind, name, version, label) VALUES ($1, $2, $3, $4, $5)
+            let sql = "INSERT INTO asset_labels (workspace, kind, name, version, label)
+                       VALUES ($1, $2, $3, $4, $5)
                        ON CONFLICT (workspace, kind, name, label) DO UPDATE SET version = $4";
             statement(sql)
                 .bind(label)
                 .execute(&mut *transaction)
                 .await?;
         }
-        Ok(transaction.commit().await.map(|()| Some(asset))?)
+        transaction.commit().await?;
+        Ok(Some(asset))
     }
 
     /// Every version of `name`, or with no name the latest of each.
@@ -222,19 +236,21 @@ impl Store {
         name: &str,
         archived_too: bool,
     ) -> anyhow::Result<Vec<Asset>> {
-        let sql = "WITH listed AS (SELECT * FROM assets WHERE workspace = $1 AND kind = $2 AND archived <= $4)
+        let sql = "WITH listed AS (SELECT * FROM assets
+                                   WHERE workspace = $1 AND kind = $2 AND archived <= $4)
                    SELECT spec, archived FROM listed
                    WHERE name = $3 OR ($3 = '' AND id IN (SELECT MAX(id) FROM listed GROUP BY name))
                    ORDER BY name, id DESC";
-        self.select_assets(sql, workspace, (kind, name), archived_too)
+        self.select_assets(sql, workspace, kind, name, archived_too)
             .await
     }
 
-    /// Of `name`, or with no name of all models. By name, and then newest first.
+    /// The versions of `name`, or of all models if it is empty. By name, and then newest first.
     pub async fn model_versions(&self, workspace: &str, name: &str) -> anyhow::Result<Vec<Asset>> {
         let sql = "SELECT spec, archived FROM assets
-                   WHERE workspace = $1 AND kind = $2 AND ($3 = '' OR name = $3) AND archived <= $4 ORDER BY name, id DESC";
-        self.select_assets(sql, workspace, (AssetKind::Model, name), false)
+                   WHERE workspace = $1 AND kind = $2 AND ($3 = '' OR name = $3) AND archived <= $4
+                   ORDER BY name, id DESC";
+        self.select_assets(sql, workspace, AssetKind::Model, name, false)
             .await
     }
 
@@ -242,15 +258,16 @@ impl Store {
         &self,
         sql: &'static str,
         workspace: &str,
-        of: (AssetKind, &str),
+        kind: AssetKind,
+        name: &str,
         archived_too: bool,
     ) -> anyhow::Result<Vec<Asset>> {
         let mut connection = self.readers.acquire().await?;
-        let rows = about!(query_as(sql), workspace, of.0, of.1)
+        let rows = bind_asset!(query_as(sql), workspace, kind, name)
             .bind(i64::from(archived_too))
             .fetch_all(&mut *connection)
             .await?;
-        with_labels(&mut connection, workspace, of, rows).await
+        with_labels(&mut connection, workspace, kind, name, rows).await
     }
 
     /// An empty version means all. Returns whether there was any.
@@ -261,8 +278,9 @@ impl Store {
         asset: &AssetRef,
         archived: bool,
     ) -> anyhow::Result<bool> {
-        let sql = "UPDATE assets SET archived = $5 WHERE workspace = $1 AND kind = $2 AND name = $3 AND ($4 = '' OR version = $4)";
-        let update = about!(query(sql), workspace, kind, &asset.name)
+        let sql = "UPDATE assets SET archived = $5
+                   WHERE workspace = $1 AND kind = $2 AND name = $3 AND ($4 = '' OR version = $4)";
+        let update = bind_asset!(query(sql), workspace, kind, &asset.name)
             .bind(&asset.version)
             .bind(i64::from(archived));
         Ok(self.write(update).await? > 0)
@@ -275,7 +293,7 @@ impl Store {
             "UPDATE assets SET archived = 1 WHERE workspace = $1 AND kind = $2 AND name = $3",
             "DELETE FROM asset_labels WHERE workspace = $1 AND kind = $2 AND name = $3",
         ] {
-            about!(query(sql), workspace, AssetKind::Model, name)
+            bind_asset!(query(sql), workspace, AssetKind::Model, name)
                 .execute(&mut *transaction)
                 .await?;
         }

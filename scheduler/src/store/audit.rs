@@ -9,7 +9,7 @@ use super::{
     rows::{self, SqlValue},
 };
 
-/// Gives each its id and its time.
+/// Gives each entry its id and its time.
 pub(super) async fn add(
     connection: &mut AnyConnection,
     entries: &[AuditEntry],
@@ -20,11 +20,10 @@ pub(super) async fn add(
             at: unix_millis(),
             ..entry.clone()
         };
-        let (workspace, user) = (entry.workspace.as_str(), entry.user.as_str());
         vec![
             entry.id.into(),
-            workspace.into(),
-            user.into(),
+            entry.workspace.as_str().into(),
+            entry.user.as_str().into(),
             SqlValue::Bytes(Some(entry.encode_to_vec())),
         ]
     };
@@ -33,12 +32,8 @@ pub(super) async fn add(
         .zip(outside_sequence(entries.len())..)
         .map(row)
         .collect();
-    rows::execute(
-        connection,
-        "INSERT INTO audit (id, workspace, user_name, spec) VALUES ?",
-        &rows,
-    )
-    .await
+    let sql = "INSERT INTO audit (id, workspace, user_name, spec) VALUES ?";
+    rows::execute(connection, sql, &rows).await
 }
 
 impl Store {
@@ -48,7 +43,7 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// Of either workspace, or of all, newest first. An empty `user` is anyone.
+    /// The entries of the two workspaces, or of all, newest first. An empty `user` matches anyone.
     pub async fn audit_entries(
         &self,
         workspaces: Option<[&str; 2]>,
@@ -62,7 +57,8 @@ impl Store {
             "$1 = '' AND $2 = ''"
         };
         let sql = sqlx::AssertSqlSafe(format!(
-            "SELECT spec FROM audit WHERE {filter} AND ($3 = '' OR user_name = $3) AND id < $4 ORDER BY id DESC LIMIT $5"
+            "SELECT spec FROM audit
+             WHERE {filter} AND ($3 = '' OR user_name = $3) AND id < $4 ORDER BY id DESC LIMIT $5"
         ));
         let workspaces = workspaces.unwrap_or_default();
         let query = query_scalar(sql)

@@ -23,9 +23,9 @@ fn decode((hash, size, kept_until): (String, i64, i64)) -> IndexedBlob {
     }
 }
 
-/// Lets the next collection take them, if nothing refers to them by then.
+/// Lets the next collection delete these blobs, if nothing refers to them by then.
 pub(super) async fn expire(connection: &mut AnyConnection, hashes: &[String]) -> sqlx::Result<()> {
-    // One that is locked is being uploaded, and waiting for it could deadlock.
+    // A locked row is of a blob that is being uploaded, and waiting for it could deadlock.
     let sql = if rows::is_postgres(connection) {
         "UPDATE blobs SET kept_until = 0
          WHERE hash IN (SELECT hash FROM blobs WHERE hash IN (?) FOR NO KEY UPDATE SKIP LOCKED)"
@@ -42,13 +42,13 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// Adds them, or changes how long they are kept. A `grantee` may read them for as long.
+    /// Adds the blobs, or changes how long they are kept. A `grantee` may read them for as long.
     pub async fn index_blobs(
         &self,
         mut blobs: Vec<IndexedBlob>,
         grantee: Option<&str>,
     ) -> anyhow::Result<()> {
-        // In one order, two writers cannot deadlock.
+        // Writers that lock rows in the same order cannot deadlock.
         blobs.sort_by(|a, b| a.hash.cmp(&b.hash));
         blobs.dedup_by(|a, b| a.hash == b.hash);
         let row = |blob: &IndexedBlob| {
@@ -61,14 +61,10 @@ impl Store {
         let sql = "INSERT INTO blobs (hash, size, kept_until) VALUES ?
                    ON CONFLICT (hash) DO UPDATE SET kept_until = excluded.kept_until";
         let mut transaction = self.begin().await?;
-        rows::execute(
-            &mut transaction,
-            sql,
-            &blobs.iter().map(row).collect::<Vec<_>>(),
-        )
-        .await?;
-        if let (Some(grantee), Some(kept_until)) =
-            (grantee, blobs.iter().map(|blob| blob.kept_until).max())
+        let rows: Vec<_> = blobs.iter().map(row).collect();
+        rows::execute(&mut transaction, sql, &rows).await?;
+        if let Some(grantee) = grantee
+            && let Some(kept_until) = blobs.iter().map(|blob| blob.kept_until).max()
         {
             let hashes: Vec<_> = blobs.into_iter().map(|blob| blob.hash).collect();
             grants::add(&mut transaction, grantee, &hashes, kept_until).await?;
@@ -78,16 +74,12 @@ impl Store {
 
     pub async fn unindex_blobs(&self, hashes: &[String]) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
-        rows::execute(
-            &mut transaction,
-            "DELETE FROM blobs WHERE hash IN (?)",
-            &rows::list(hashes),
-        )
-        .await?;
+        let sql = "DELETE FROM blobs WHERE hash IN (?)";
+        rows::execute(&mut transaction, sql, &rows::list(hashes)).await?;
         Ok(transaction.commit().await?)
     }
 
-    /// Those that it has, by hash.
+    /// The blobs that are indexed, by hash.
     pub async fn find_blobs(
         &self,
         hashes: &[String],
@@ -95,15 +87,11 @@ impl Store {
         if hashes.is_empty() {
             return Ok(HashMap::new());
         }
-        let (mut found, mut connection) = (HashMap::new(), self.readers.acquire().await?);
+        let sql = "SELECT hash, size, kept_until FROM blobs WHERE hash IN (?)";
+        let mut connection = self.readers.acquire().await?;
+        let mut found = HashMap::new();
         for hashes in hashes.chunks(1024).map(rows::list) {
-            for row in rows::fetch(
-                &mut connection,
-                "SELECT hash, size, kept_until FROM blobs WHERE hash IN (?)",
-                &hashes,
-            )
-            .await?
-            {
+            for row in rows::fetch(&mut connection, sql, &hashes).await? {
                 let blob = decode(FromRow::from_row(&row)?);
                 found.insert(blob.hash.clone(), blob);
             }
@@ -114,13 +102,11 @@ impl Store {
     /// In order of hash. Empty after the last page.
     pub async fn blobs_after(&self, hash: &str) -> anyhow::Result<Vec<IndexedBlob>> {
         let sql = "SELECT hash, size, kept_until FROM blobs WHERE hash > $1 ORDER BY hash LIMIT $2";
-        Ok(query_as(sql)
+        let rows = query_as(sql)
             .bind(hash)
             .bind(PAGE_ROWS)
             .fetch_all(&self.readers)
-            .await?
-            .into_iter()
-            .map(decode)
-            .collect())
+            .await?;
+        Ok(rows.into_iter().map(decode).collect())
     }
 }

@@ -22,10 +22,10 @@ pub(crate) struct Charge {
     /// How much was held throughout.
     pub nodes: f64,
     pub gpus: f64,
-    /// For a whole node and an hour.
+    /// The price of a whole node for an hour.
     pub price: Option<f64>,
     pub charged: Charged,
-    /// Of a node.
+    /// Only in a node's charge.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub why_released: String,
 }
@@ -43,7 +43,8 @@ pub(crate) enum Charged {
 }
 
 impl Charge {
-    /// One for each rank that has held a share. One that still does counts until now.
+    /// A charge for each rank that has held a share. A rank that still holds its share counts until
+    /// now.
     pub fn of_attempt(
         run: &StoredRun,
         index: usize,
@@ -54,43 +55,41 @@ impl Charge {
             .request()
             .and_then(Request::fraction)
             .map(|part| f64::from(part) / 1000.0);
-        // A pod's GPUs are Kubernetes's to name.
+        // Kubernetes picks a pod's GPUs, so only the request says how many it has.
         let asked = if let Some(Request::Share { gpus, .. }) = run.state.request() {
             gpus
         } else {
             0
         };
-        attempt
-            .ranks
-            .iter()
-            .enumerate()
+        let attempt_end = attempt.end.as_ref().map(|end| end.at);
+        let run_id = run.state.id.0;
+
+        let ranks = attempt.ranks.iter().enumerate();
+        ranks
             .filter(|(_, rank)| rank.part > 0.0)
-            .map(move |(number, rank)| Self {
-                id: format!(
-                    "attempt {} {index}{}",
-                    run.state.id.0,
-                    if number > 0 {
-                        format!(" {number}")
-                    } else {
-                        String::new()
-                    }
-                ),
-                compute: run.state.compute.to_string(),
-                since: attempt.assigned_at.0,
-                until: rank
-                    .left_at
-                    .or(attempt.end.as_ref().map(|end| end.at))
-                    .map_or_else(unix_millis, |at| at.0),
-                nodes: rank.part,
-                gpus: fraction.unwrap_or(f64::from(asked).max(rank.gpus.len() as f64)),
-                price: rank.price,
-                why_released: String::new(),
-                charged: Charged::Run {
-                    workspace: run.workspace.clone(),
-                    user: run.owner.clone(),
-                    experiment: run.job.experiment_name.clone(),
-                    run: run.root().into(),
-                },
+            .map(move |(number, rank)| {
+                let id = if number > 0 {
+                    format!("attempt {run_id} {index} {number}")
+                } else {
+                    format!("attempt {run_id} {index}")
+                };
+                let left_at = rank.left_at.or(attempt_end);
+                Self {
+                    id,
+                    compute: run.state.compute.to_string(),
+                    since: attempt.assigned_at.0,
+                    until: left_at.map_or_else(unix_millis, |at| at.0),
+                    nodes: rank.part,
+                    gpus: fraction.unwrap_or(f64::from(asked).max(rank.gpus.len() as f64)),
+                    price: rank.price,
+                    why_released: String::new(),
+                    charged: Charged::Run {
+                        workspace: run.workspace.clone(),
+                        user: run.owner.clone(),
+                        experiment: run.job.experiment_name.clone(),
+                        run: run.root().into(),
+                    },
+                }
             })
     }
 
@@ -116,21 +115,20 @@ impl Charge {
 
 /// An attempt that was given up can return, and end again later.
 async fn put(connection: &mut AnyConnection, charges: Vec<Charge>) -> anyhow::Result<()> {
-    let row = |it: &Charge| {
-        anyhow::Ok(vec![
-            it.id.as_str().into(),
-            it.until.into(),
-            SqlValue::Text(Some(serde_json::to_string(it)?)),
-        ])
-    };
     // One statement may not change a row twice.
-    let rows: BTreeMap<_, _> = charges
-        .iter()
-        .map(|it| Ok((&it.id, row(it)?)))
-        .collect::<anyhow::Result<_>>()?;
+    let mut rows = BTreeMap::new();
+    for charge in &charges {
+        let record = SqlValue::Text(Some(serde_json::to_string(charge)?));
+        rows.insert(
+            &charge.id,
+            vec![charge.id.as_str().into(), charge.until.into(), record],
+        );
+    }
     let sql = "INSERT INTO charges (id, ended_at, record) VALUES ?
-               ON CONFLICT (id) DO UPDATE SET ended_at = excluded.ended_at, record = excluded.record";
-    Ok(rows::execute(connection, sql, &rows.into_values().collect::<Vec<_>>()).await?)
+               ON CONFLICT (id)
+               DO UPDATE SET ended_at = excluded.ended_at, record = excluded.record";
+    let rows: Vec<_> = rows.into_values().collect();
+    Ok(rows::execute(connection, sql, &rows).await?)
 }
 
 pub(super) async fn add_attempts(
@@ -139,13 +137,11 @@ pub(super) async fn add_attempts(
 ) -> anyhow::Result<()> {
     let mut charges = Vec::new();
     for run in runs {
-        let ended = run
-            .state
-            .attempts
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| it.end.is_some());
-        charges.extend(ended.flat_map(|(index, attempt)| Charge::of_attempt(run, index, attempt)));
+        for (index, attempt) in run.state.attempts.iter().enumerate() {
+            if attempt.end.is_some() {
+                charges.extend(Charge::of_attempt(run, index, attempt));
+            }
+        }
     }
     put(connection, charges).await
 }
@@ -158,29 +154,24 @@ pub(super) async fn add_nodes(
 }
 
 impl Store {
-    /// The compute's that went at `time` or later.
+    /// The compute's nodes that were released at `time` or later.
     pub async fn gone_nodes(&self, compute: &str, time: i64) -> anyhow::Result<Vec<NodeLife>> {
         // The sum keeps the query on the ids' index, where nodes are few among the attempts.
-        let sql = "SELECT record FROM charges WHERE id >= 'node ' AND id < 'node!' AND ended_at + 0 >= $1";
-        let (mut rows, mut nodes) = (
-            query_scalar::<_, String>(sql)
-                .bind(time)
-                .fetch(&self.readers),
-            Vec::new(),
-        );
+        let sql = "SELECT record FROM charges
+                   WHERE id >= 'node ' AND id < 'node!' AND ended_at + 0 >= $1";
+        let mut rows = query_scalar::<_, String>(sql)
+            .bind(time)
+            .fetch(&self.readers);
+        let mut nodes = Vec::new();
         while let Some(record) = rows.try_next().await? {
             let charge: Charge = serde_json::from_str(&record)?;
-            if let Some(name) = charge
-                .id
-                .split(' ')
-                .nth(1)
-                .filter(|_| charge.compute == compute)
+            if charge.compute == compute
+                && let Some(name) = charge.id.split(' ').nth(1)
             {
-                let (created_at, gone_at) = (charge.since, charge.until);
                 nodes.push(NodeLife {
                     name: name.into(),
-                    created_at,
-                    gone_at,
+                    created_at: charge.since,
+                    gone_at: charge.until,
                     reason: charge.why_released,
                 });
             }

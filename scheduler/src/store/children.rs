@@ -1,4 +1,5 @@
-//! What parents keep: their children's results, mini-batches, and the steps that later ones can reuse.
+//! What parents keep: their children's results, mini-batches, and the steps that later ones can
+//! reuse.
 
 use runyard_control::{
     batches::Batch,
@@ -11,17 +12,19 @@ use sqlx::{AssertSqlSafe, query, query_scalar};
 
 use super::{Store, files::COLUMNS};
 
-/// Of an attempt's results.
+/// Which of an attempt's results to copy.
 #[derive(Clone, Copy)]
 pub(crate) enum Copied<'a> {
-    /// An empty name is the artifacts. A `uri_file` has its output's name, and so is renamed with it.
+    /// An empty name is the artifacts. A `uri_file` has its output's name, and so is renamed with
+    /// it.
     Output {
         from: &'a str,
         to: &'a str,
         is_file: bool,
     },
     Metrics,
-    /// With the metrics, labels and logs, and every file but those of the working folder, which are its owner's.
+    /// The metrics, labels and logs, and every file but those of the working folder, which are
+    /// private to the owner.
     Everything,
 }
 
@@ -30,16 +33,16 @@ pub(crate) struct PastStep {
     pub run: RunId,
     pub name: String,
     pub status: RunStatus,
-    /// Of its job alone.
+    /// The fingerprint of its job alone.
     pub fingerprint: Fingerprint,
     #[serde(default)]
     pub observations: Observations,
-    /// Why its results cannot stand for another's, although it completed.
+    /// Why its results cannot be reused, although it completed.
     pub flaw: Option<String>,
 }
 
 impl Store {
-    /// Only rows are copied, since blobs are shared. It can be repeated.
+    /// Copies only rows, since blobs are shared. Idempotent.
     pub async fn copy_results(
         &self,
         from: AttemptId,
@@ -83,13 +86,10 @@ impl Store {
                 } else {
                     "path"
                 };
-                let copy = statement(
-                    "files",
-                    COLUMNS,
-                    &COLUMNS.replace("output, path", &format!("$4, {path}")),
-                    "AND output = $5",
-                );
-                return self.write(copy.bind(to).bind(from)).await.map(drop);
+                let values = COLUMNS.replace("output, path", &format!("$4, {path}"));
+                let copy = statement("files", COLUMNS, &values, "AND output = $5");
+                self.write(copy.bind(to).bind(from)).await?;
+                return Ok(());
             }
             Copied::Metrics => &tables[..2],
             Copied::Everything => &tables,
@@ -112,11 +112,12 @@ impl Store {
             .collect()
     }
 
-    /// In order, and all or none.
+    /// Stores the batches in order, in one transaction.
     pub async fn put_mini_batches(&self, run: RunId, batches: &[Batch]) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
         for batch in batches {
-            let sql = "INSERT INTO mini_batches (run, number, state) VALUES ($1, $2, $3) ON CONFLICT (run, number) DO UPDATE SET state = $3";
+            let sql = "INSERT INTO mini_batches (run, number, state) VALUES ($1, $2, $3)
+                       ON CONFLICT (run, number) DO UPDATE SET state = $3";
             query(sql)
                 .bind(run.0 as i64)
                 .bind(batch.number as i64)
@@ -137,14 +138,15 @@ impl Store {
         Ok(step.map(|step| serde_json::from_str(&step)).transpose()?)
     }
 
-    /// Under each of the hashes.
+    /// Stores the step under each of the hashes.
     pub async fn put_past_step(
         &self,
         workspace: &str,
         hashes: &[String],
         step: &PastStep,
     ) -> anyhow::Result<()> {
-        let sql = "INSERT INTO past_steps (workspace, hash, step) VALUES ($1, $2, $3) ON CONFLICT (workspace, hash) DO UPDATE SET step = $3";
+        let sql = "INSERT INTO past_steps (workspace, hash, step) VALUES ($1, $2, $3)
+                   ON CONFLICT (workspace, hash) DO UPDATE SET step = $3";
         let step = serde_json::to_string(step)?;
         let mut transaction = self.begin().await?;
         for hash in hashes {

@@ -8,8 +8,8 @@ use super::{
     rows::{self, SqlValue},
 };
 
-/// In an order that their references allow, each column with its kind: a number, text or bytes.
-/// `lease` and `schedulers` belong to the place, and are not copied.
+/// In an order that their foreign keys allow. Each column has its kind: `n` (number), `t` (text) or
+/// `b` (bytes). `lease` and `schedulers` describe who uses this database, and are not copied.
 const TABLES: [(&str, &str); 37] = [
     ("settings", "name:t value:t"),
     ("workspaces", "name:t spec:b"),
@@ -26,8 +26,9 @@ const TABLES: [(&str, &str); 37] = [
     ("jobs", "hash:t spec:b"),
     (
         "runs",
-        "id:n workspace:t owner:t name:t type:t job:t idempotency_key:t warnings:t created_at:n ended_at:n state:t \
-         experiment:t parent:t archived:n status:n last_attempt:n title:t words:t",
+        "id:n workspace:t owner:t name:t type:t job:t idempotency_key:t warnings:t \
+         created_at:n ended_at:n state:t experiment:t parent:t archived:n status:n \
+         last_attempt:n title:t words:t",
     ),
     (
         "log_segments",
@@ -40,11 +41,13 @@ const TABLES: [(&str, &str); 37] = [
     ("labels", "run:n attempt:n kind:t name:b sequence:n value:b"),
     (
         "files",
-        "run:n attempt:n output:t path:t sequence:n size:n hash:t executable:n type:n mode:n target:t unfinished:n",
+        "run:n attempt:n output:t path:t sequence:n size:n hash:t executable:n type:n \
+         mode:n target:t unfinished:n",
     ),
     (
         "node_files",
-        "run:n attempt:n output:t path:t node:n sequence:n size:n hash:t executable:n type:n mode:n target:t unfinished:n",
+        "run:n attempt:n output:t path:t node:n sequence:n size:n hash:t executable:n type:n \
+         mode:n target:t unfinished:n",
     ),
     (
         "places",
@@ -87,7 +90,7 @@ const TABLES: [(&str, &str); 37] = [
     ("instances", "name:t workspace:t record:b"),
 ];
 
-const PATIENT: &str = "SET LOCAL idle_in_transaction_session_timeout = 0";
+const NO_IDLE_TIMEOUT: &str = "SET LOCAL idle_in_transaction_session_timeout = 0";
 
 fn columns(listed: &str) -> impl Iterator<Item = (&str, &str)> {
     listed
@@ -96,7 +99,7 @@ fn columns(listed: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 impl Store {
-    /// How many runs it has, and how many bytes of blobs.
+    /// The number of jobs, and the total bytes of blobs.
     pub async fn totals(&self) -> anyhow::Result<(u64, u64)> {
         let sql = concat!(
             "SELECT (SELECT COUNT(*) FROM runs WHERE ",
@@ -107,7 +110,7 @@ impl Store {
         Ok((runs as u64, bytes as u64))
     }
 
-    /// For a SQLite file that is to be moved, which must need nothing of its side files.
+    /// Closes a SQLite store so that its file can be moved without its WAL side files.
     pub async fn close_to_one_file(self) -> anyhow::Result<()> {
         self.readers.close().await;
         let (is_busy, ..): (i64, i64, i64) = sqlx::query_as("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -121,18 +124,21 @@ impl Store {
         Ok(())
     }
 
-    /// In one transaction, so `empty` gets all or nothing. Each of `settings` takes the place of the source's.
+    /// Copies in one transaction, so `empty` gets all or nothing. `settings` override those of the
+    /// source.
     pub async fn copy_to(&self, empty: &Self, settings: &[(&str, String)]) -> anyhow::Result<()> {
-        let (mut from, mut to) = (self.readers.begin().await?, empty.begin().await?);
+        let mut from = self.readers.begin().await?;
+        let mut to = empty.begin().await?;
         if self.is_postgres {
             raw_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
                 .execute(&mut *from)
                 .await?;
-            raw_sql(PATIENT).execute(&mut *from).await?;
+            raw_sql(NO_IDLE_TIMEOUT).execute(&mut *from).await?;
         }
         if empty.is_postgres {
-            raw_sql(PATIENT).execute(&mut *to).await?;
+            raw_sql(NO_IDLE_TIMEOUT).execute(&mut *to).await?;
         }
+
         query("DELETE FROM workspaces").execute(&mut *to).await?;
         for (table, listed) in TABLES {
             let names = columns(listed)
@@ -178,7 +184,8 @@ mod tests {
             .await
             .unwrap();
         let sql = "SELECT t.name || '.' || c.name FROM sqlite_master t, pragma_table_info(t.name) c
-                   WHERE t.type = 'table' AND t.name NOT IN ('lease', 'schedulers', '_sqlx_migrations') ORDER BY 1";
+                   WHERE t.type = 'table'
+                   AND t.name NOT IN ('lease', 'schedulers', '_sqlx_migrations') ORDER BY 1";
         let in_schema: Vec<String> = sqlx::query_scalar(sql)
             .fetch_all(&store.readers)
             .await
@@ -186,11 +193,7 @@ mod tests {
         let copied = TABLES.iter().flat_map(|(table, listed)| {
             columns(listed).map(move |(name, _)| format!("{table}.{name}"))
         });
-        assert!(
-            copied
-                .collect::<std::collections::BTreeSet<_>>()
-                .iter()
-                .eq(&in_schema)
-        );
+        let copied: std::collections::BTreeSet<_> = copied.collect();
+        assert!(copied.iter().eq(&in_schema));
     }
 }

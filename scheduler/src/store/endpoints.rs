@@ -14,7 +14,7 @@ pub(crate) struct EndpointRecord {
     pub endpoint: Endpoint,
     #[prost(btree_map = "string, message", tag = "2")]
     pub deployments: BTreeMap<String, DeploymentRecord>,
-    /// By these a request is checked without opening the keys.
+    /// These let a request be checked without decrypting the keys.
     #[prost(string, repeated, tag = "3")]
     pub key_hashes: Vec<String>,
     /// The primary and the secondary key, with a space between.
@@ -22,25 +22,26 @@ pub(crate) struct EndpointRecord {
     pub sealed: Option<Vec<u8>>,
     #[prost(message, repeated, tag = "5")]
     pub key_holders: Vec<KeyHolder>,
-    /// Only whoever runs the scheduler has read its own keys. In store format 7, every member got those.
+    /// Only the scheduler's operator has read the endpoint's own keys. In store format 7, every
+    /// member got them.
     #[prost(bool, tag = "6")]
     pub has_private_keys: bool,
 }
 
-/// Each user gets keys of their own, which end without anybody else's.
+/// Each user gets keys of their own, which can be revoked without affecting anybody else's.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct KeyHolder {
     #[prost(string, tag = "1")]
     pub user: String,
-    /// The ids of the tokens with which they were read.
+    /// The ids of the tokens with which the keys were read.
     #[prost(string, repeated, tag = "2")]
     pub tokens: Vec<String>,
-    /// The scheduler's key makes the primary and the secondary key of these.
+    /// The primary and the secondary key are derived from these and the scheduler's key.
     #[prost(string, repeated, tag = "3")]
     pub seeds: Vec<String>,
     #[prost(string, repeated, tag = "4")]
     pub hashes: Vec<String>,
-    /// Set once their holder's access has been taken away.
+    /// Set once the user's access has been revoked.
     #[prost(int64, optional, tag = "5")]
     pub ends_at: Option<i64>,
 }
@@ -49,7 +50,7 @@ pub(crate) struct KeyHolder {
 pub(crate) struct DeploymentRecord {
     #[prost(message, required, tag = "1")]
     pub wanted: Revision,
-    /// The last that was proven, until `wanted` is.
+    /// The last proven revision, kept until `wanted` is proven.
     #[prost(message, optional, tag = "2")]
     pub fallback: Option<Revision>,
     /// All the replicas of `wanted` have been ready at once.
@@ -58,12 +59,13 @@ pub(crate) struct DeploymentRecord {
     /// Why `wanted` was given up.
     #[prost(string, tag = "4")]
     pub failure: String,
-    /// It gets all the traffic once it is proven.
+    /// The deployment gets all the traffic once it is proven.
     #[prost(bool, tag = "5")]
     pub takes_over: bool,
     #[prost(bool, tag = "6")]
     pub is_deleting: bool,
-    /// Each run's name, with its revision's number. A name is here before its run is submitted, so none is lost.
+    /// Each run's name, with its revision's number. A name is here before its run is submitted, so
+    /// none is lost.
     #[prost(btree_map = "string, uint64", tag = "7")]
     pub replicas: BTreeMap<String, u64>,
     #[prost(string, tag = "8")]
@@ -72,12 +74,12 @@ pub(crate) struct DeploymentRecord {
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Revision {
-    /// It changes when the replicas must.
+    /// Changes whenever the replicas must be replaced.
     #[prost(uint64, tag = "1")]
     pub number: u64,
     #[prost(message, required, tag = "2")]
     pub deployment: Deployment,
-    /// A replica's, or a batch job without its data. A pipeline deployment's is empty.
+    /// A replica's job, or a batch job without its data. Empty for a pipeline deployment.
     #[prost(message, required, tag = "3")]
     pub job: JobSpec,
 }
@@ -90,12 +92,17 @@ impl DeploymentRecord {
 
     /// What its replicas should run.
     pub fn in_force(&self) -> Option<&Revision> {
-        let revision = if self.failure.is_empty() {
+        if self.is_deleting {
+            None
+        } else if self.failure.is_empty() {
             Some(&self.wanted)
         } else {
             self.fallback.as_ref()
-        };
-        revision.filter(|_| !self.is_deleting)
+        }
+    }
+
+    pub(super) fn revisions_mut(&mut self) -> impl Iterator<Item = &mut Revision> {
+        self.fallback.iter_mut().chain([&mut self.wanted])
     }
 
     pub fn settings(&self) -> OnlineSettings {
@@ -119,36 +126,27 @@ impl EndpointRecord {
     }
 
     pub(super) fn contents_mut(&mut self) -> Vec<(ContentRole, &mut Content)> {
-        let revisions = self
-            .deployments
-            .values_mut()
-            .flat_map(|it| it.fallback.iter_mut().chain([&mut it.wanted]));
-        revisions
-            .flat_map(|it| {
-                it.deployment
-                    .contents_mut()
-                    .into_iter()
-                    .chain(it.job.contents_mut())
-            })
-            .collect()
+        let mut contents = Vec::new();
+        for deployment in self.deployments.values_mut() {
+            for revision in deployment.revisions_mut() {
+                contents.extend(revision.deployment.contents_mut());
+                contents.extend(revision.job.contents_mut());
+            }
+        }
+        contents
     }
 }
 
 impl Store {
-    /// Each with its workspace.
+    /// Every endpoint, with its workspace.
     pub async fn endpoints(&self) -> anyhow::Result<Vec<(String, EndpointRecord)>> {
         let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> =
             query_as("SELECT workspace, record, sealed FROM endpoints")
                 .fetch_all(&self.readers)
                 .await?;
         let decode = |(workspace, record, sealed): (_, Vec<u8>, _)| {
-            Ok((
-                workspace,
-                EndpointRecord {
-                    sealed,
-                    ..EndpointRecord::decode(record.as_slice())?
-                },
-            ))
+            let record = EndpointRecord::decode(record.as_slice())?;
+            Ok((workspace, EndpointRecord { sealed, ..record }))
         };
         rows.into_iter().map(decode).collect()
     }
@@ -160,23 +158,22 @@ impl Store {
     ) -> anyhow::Result<()> {
         let sql = "INSERT INTO endpoints (workspace, name, record, sealed) VALUES ($1, $2, $3, $4)
                    ON CONFLICT (workspace, name) DO UPDATE SET record = $3, sealed = $4";
-        let rest = EndpointRecord {
+        let without_keys = EndpointRecord {
             sealed: None,
             ..record.clone()
-        }
-        .encode_to_vec();
+        };
         let statement = query(sql)
             .bind(workspace)
             .bind(&record.endpoint.name)
-            .bind(rest)
+            .bind(without_keys.encode_to_vec())
             .bind(record.sealed.clone());
-        self.write(statement).await.map(drop)
+        self.write(statement).await?;
+        Ok(())
     }
 
     pub async fn delete_endpoint(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
         let sql = "DELETE FROM endpoints WHERE workspace = $1 AND name = $2";
-        self.write(query(sql).bind(workspace).bind(name))
-            .await
-            .map(drop)
+        self.write(query(sql).bind(workspace).bind(name)).await?;
+        Ok(())
     }
 }

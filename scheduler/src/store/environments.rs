@@ -7,16 +7,17 @@ use super::Store;
 
 #[derive(Clone, Copy)]
 pub(crate) enum EnvironmentRecord {
-    /// By workspace and recipe: which resolving of it jobs get.
+    /// By workspace and recipe: which resolution of the recipe jobs get.
     Generation,
     /// By workspace and an agent's key: a BuiltEnvironment.
     Built,
     /// By its own hash, since many runs share one: a UsedEnvironment.
     Used,
-    /// By workspace, compute and recipe: a run has found it ready there.
+    /// By workspace, compute and recipe: a run has found the environment ready on that compute.
     Prepared,
-    /// By workspace, registry and recipe: a PodImage, and the id of the run that was last asked to make it.
+    /// By workspace, registry and recipe: a PodImage.
     Published,
+    /// By the same key: the id of the run that was last asked to make that image.
     Publisher,
 }
 
@@ -48,7 +49,7 @@ impl Store {
         Ok(value.map(|value| T::decode(value.as_slice())).transpose()?)
     }
 
-    /// Writes nothing if it is known.
+    /// Writes nothing if the same value is stored already.
     pub async fn put_fact<T: Message + Default + PartialEq>(
         &self,
         kind: EnvironmentRecord,
@@ -58,13 +59,11 @@ impl Store {
         if self.fact(kind, hash).await?.as_ref() != Some(value) {
             let sql = "INSERT INTO environment_facts (kind, hash, value) VALUES ($1, $2, $3)
                        ON CONFLICT (kind, hash) DO UPDATE SET value = $3";
-            self.write(
-                query(sql)
-                    .bind(kind.name())
-                    .bind(hash)
-                    .bind(value.encode_to_vec()),
-            )
-            .await?;
+            let statement = query(sql)
+                .bind(kind.name())
+                .bind(hash)
+                .bind(value.encode_to_vec());
+            self.write(statement).await?;
         }
         Ok(())
     }

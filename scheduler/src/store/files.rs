@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{AttemptId, File, FileRecord, Record, record};
+use runyard_proto::{AttemptId, File, Record, record};
 use sqlx::{AnyConnection, AssertSqlSafe, Row, any::AnyRow, query, query_scalar};
 
 use super::{
@@ -17,19 +17,22 @@ pub(super) const FILE_COLUMNS: &str = "path, size, hash, executable, type, mode,
 pub(super) const COLUMNS: &str =
     "output, path, size, hash, executable, type, mode, target, unfinished, sequence";
 
-/// A sequence above 1e15 is an [outside one](super::outside_sequence). It has no order with a spool's, so of those two the
-/// later write wins.
-const IF_NEWER: &str = "ON CONFLICT (run, attempt, output, path) DO UPDATE
-    SET sequence = excluded.sequence, hash = excluded.hash, size = excluded.size, executable = excluded.executable,
-        type = excluded.type, mode = excluded.mode, target = excluded.target, unfinished = excluded.unfinished
-    WHERE files.sequence < excluded.sequence OR (files.sequence > 1e15 AND excluded.sequence < 1e15)";
+/// A sequence above 1e15 is an [outside one](super::outside_sequence). It has no order with a
+/// spool's, so of those two the later write wins.
+const UPDATE_IF_NEWER: &str = "ON CONFLICT (run, attempt, output, path) DO UPDATE
+    SET sequence = excluded.sequence, hash = excluded.hash, size = excluded.size,
+    executable = excluded.executable,
+        type = excluded.type, mode = excluded.mode, target = excluded.target,
+        unfinished = excluded.unfinished
+    WHERE files.sequence < excluded.sequence
+    OR (files.sequence > 1e15 AND excluded.sequence < 1e15)";
 
-/// Only one that the agent has sent itself, or that the attempt has inherited.
+/// Removes only a file that the same agent has sent, or that the attempt has inherited.
 const REMOVE: &str =
     "DELETE FROM files WHERE run = $1 AND attempt = $2 AND output = $3 AND path = $4
     AND (sequence < $5 OR sequence BETWEEN $6 AND $7)";
 
-/// The last word on one path.
+/// The latest change to one path.
 #[derive(Clone)]
 pub(super) struct Change {
     pub sequence: u64,
@@ -98,7 +101,8 @@ impl Change {
     }
 }
 
-/// A subquery of the rows of `table` that have the keys which [`Change::key`] gives. It takes SQLite's planner by the hand.
+/// A subquery of the rows of `table` that have the keys from [`Change::key`]. The cross join fixes
+/// SQLite's join order.
 pub(super) fn with_keys(table: &str) -> String {
     format!(
         "FROM (VALUES ?) AS wanted CROSS JOIN {table}
@@ -106,7 +110,8 @@ pub(super) fn with_keys(table: &str) -> String {
     )
 }
 
-/// `node` is the sender's, if the attempt has several. Returns whether content has been replaced or removed.
+/// `node` is the sender's, if the attempt has several. Returns whether content has been replaced or
+/// removed.
 pub(super) async fn apply(
     connection: &mut AnyConnection,
     id: AttemptId,
@@ -117,81 +122,71 @@ pub(super) async fn apply(
     // One statement may not change a row twice, so of several for one path only the last is kept.
     let mut changes = BTreeMap::new();
     for change in records.iter().filter_map(change_of) {
-        let earlier = changes.insert((change.output.clone(), change.file.path.clone()), change);
-        superseded.extend(earlier.map(|earlier| earlier.file.hash));
+        let key = (change.output.clone(), change.file.path.clone());
+        if let Some(earlier) = changes.insert(key, change) {
+            superseded.push(earlier.file.hash);
+        }
     }
     let changes: Vec<_> = changes.into_values().collect();
-    match node {
-        _ if changes.is_empty() => {}
-        Some(node) => superseded.extend(node_files::apply(connection, id, node, changes).await?),
-        None => superseded.extend(apply_alone(connection, id, changes).await?),
+
+    if !changes.is_empty() {
+        let old_hashes = match node {
+            Some(node) => node_files::apply(connection, id, node, changes).await?,
+            None => apply_single_node(connection, id, changes).await?,
+        };
+        superseded.extend(old_hashes);
     }
     for Record { record, .. } in records {
         if let Some(record::Record::PublishedOutput(output)) = record {
             superseded.extend(remove_output(connection, id, output).await?);
         }
     }
+
     superseded.retain(|hash| !hash.is_empty());
     blobs::expire(connection, &superseded).await?;
     Ok(!superseded.is_empty())
 }
 
 fn change_of(Record { sequence, record }: &Record) -> Option<Change> {
-    let (
-        FileRecord {
-            output,
-            file,
-            is_unfinished,
-            ..
-        },
-        is_removal,
-    ) = match record.as_ref()? {
+    let (record, is_removal) = match record.as_ref()? {
         record::Record::File(file) => (file.clone(), false),
         record::Record::RemovedFile(file) => (file.clone(), true),
         _ => return None,
     };
     Some(Change {
         sequence: *sequence,
-        output,
-        file: file?,
-        is_unfinished,
+        output: record.output,
+        file: record.file?,
+        is_unfinished: record.is_unfinished,
         is_removal,
     })
 }
 
 /// Returns the hashes that the paths had.
-async fn apply_alone(
+async fn apply_single_node(
     connection: &mut AnyConnection,
     id: AttemptId,
     changes: Vec<Change>,
 ) -> sqlx::Result<Vec<String>> {
     let keys: Vec<_> = changes.iter().map(|change| change.key(id)).collect();
-    let earlier = rows::fetch(
-        connection,
-        &format!("SELECT hash {}", with_keys("files")),
-        &keys,
-    )
-    .await?;
+    let sql = format!("SELECT hash {}", with_keys("files"));
+    let earlier = rows::fetch(connection, &sql, &keys).await?;
+
     let (removals, additions): (Vec<_>, Vec<_>) =
         changes.into_iter().partition(|change| change.is_removal);
     put(connection, id, &additions).await?;
-    for Change {
-        output,
-        file,
-        sequence,
-        ..
-    } in removals
-    {
-        let remove = query(REMOVE)
+    for removal in removals {
+        let band_start = removal.sequence / BAND * BAND;
+        query(REMOVE)
             .bind(id.run as i64)
             .bind(i64::from(id.number))
-            .bind(output)
-            .bind(file.path);
-        let remove = remove
+            .bind(removal.output)
+            .bind(removal.file.path)
             .bind(BAND as i64)
-            .bind((sequence / BAND * BAND) as i64)
-            .bind(sequence as i64);
-        remove.execute(&mut *connection).await?;
+            .bind(band_start as i64)
+            .bind(removal.sequence as i64)
+            .execute(&mut *connection)
+            .await?;
     }
     earlier.iter().map(|row| row.try_get("hash")).collect()
 }
@@ -201,13 +196,9 @@ pub(super) async fn put(
     id: AttemptId,
     files: &[Change],
 ) -> sqlx::Result<()> {
-    let sql = format!("INSERT INTO files (run, attempt, {COLUMNS}) VALUES ? {IF_NEWER}");
-    rows::execute(
-        connection,
-        &sql,
-        &files.iter().map(|file| file.row(id)).collect::<Vec<_>>(),
-    )
-    .await
+    let sql = format!("INSERT INTO files (run, attempt, {COLUMNS}) VALUES ? {UPDATE_IF_NEWER}");
+    let rows: Vec<_> = files.iter().map(|file| file.row(id)).collect();
+    rows::execute(connection, &sql, &rows).await
 }
 
 async fn remove_output(
@@ -230,7 +221,8 @@ async fn remove_output(
 }
 
 impl Store {
-    /// Each with its output, by output and then by path. Empty after the last page.
+    /// A page of the attempt's files, each with its output, by output and then by path. Empty after
+    /// the last page.
     pub async fn files_after(
         &self,
         id: AttemptId,
@@ -238,7 +230,8 @@ impl Store {
     ) -> anyhow::Result<Vec<(String, File)>> {
         let sql = format!(
             "SELECT output, {FILE_COLUMNS} FROM files
-             WHERE run = $1 AND attempt = $2 AND (output, path) > ($3, $4) ORDER BY output, path LIMIT $5"
+             WHERE run = $1 AND attempt = $2 AND (output, path) > ($3, $4)
+             ORDER BY output, path LIMIT $5"
         );
         let (output, path) = last.map_or(("", ""), |(output, file)| (output, &file.path));
         let page = query(AssertSqlSafe(sql))

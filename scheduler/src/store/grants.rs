@@ -1,5 +1,7 @@
 //! Who may read each blob.
 
+use std::collections::BTreeSet;
+
 use sqlx::{AnyConnection, FromRow, query, query_as};
 
 use super::{Store, rows};
@@ -12,7 +14,7 @@ pub(crate) struct Grant {
     pub kept_until: i64,
 }
 
-/// No workspace's name has a space.
+/// Cannot clash with a workspace's name, which has no space.
 pub(crate) fn user_grantee(user: &str) -> String {
     format!("user {user}")
 }
@@ -29,22 +31,19 @@ fn decode((hash, grantee, kept_until): (String, String, i64)) -> Grant {
     }
 }
 
-/// Blobs that are not indexed are passed over.
+/// Skips blobs that are not indexed.
 pub(super) async fn add(
     connection: &mut AnyConnection,
     grantee: &str,
     hashes: &[String],
     kept_until: i64,
 ) -> sqlx::Result<()> {
-    let mut rows: Vec<Vec<rows::SqlValue>> = Vec::new();
-    // In one order, two writers cannot deadlock.
-    for hash in hashes.iter().collect::<std::collections::BTreeSet<_>>() {
-        rows.push(vec![
-            hash.as_str().into(),
-            grantee.into(),
-            kept_until.into(),
-        ]);
-    }
+    // Writers that lock rows in the same order cannot deadlock.
+    let hashes: BTreeSet<_> = hashes.iter().collect();
+    let rows: Vec<_> = hashes
+        .into_iter()
+        .map(|hash| vec![hash.as_str().into(), grantee.into(), kept_until.into()])
+        .collect();
     let sql = "INSERT INTO blob_grants (hash, grantee, kept_until)
                SELECT column1, column2, column3 FROM (VALUES ?) AS new
                WHERE EXISTS (SELECT 1 FROM blobs WHERE hash = column1)
@@ -59,12 +58,12 @@ pub(super) async fn remove_all_of(
     query("DELETE FROM blob_grants WHERE grantee = $1")
         .bind(grantee)
         .execute(connection)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
 impl Store {
-    /// Adds them, or changes how long they are kept.
+    /// Adds the grants, or changes how long they are kept.
     pub async fn grant_blobs(
         &self,
         grantee: &str,
@@ -90,14 +89,15 @@ impl Store {
         Ok(grants)
     }
 
-    /// Of the blobs from `first` to `last`, in the order of hashes.
+    /// The expired grants of the blobs whose hashes lie from `first` to `last`.
     pub async fn expired_grants(
         &self,
         first: &str,
         last: &str,
         now: i64,
     ) -> anyhow::Result<Vec<Grant>> {
-        let sql = "SELECT hash, grantee, kept_until FROM blob_grants WHERE hash >= $1 AND hash <= $2 AND kept_until < $3";
+        let sql = "SELECT hash, grantee, kept_until FROM blob_grants
+                   WHERE hash >= $1 AND hash <= $2 AND kept_until < $3";
         let rows = query_as(sql)
             .bind(first)
             .bind(last)
@@ -107,22 +107,15 @@ impl Store {
         Ok(rows.into_iter().map(decode).collect())
     }
 
-    /// One that has been renewed since it was read stays.
+    /// A grant that has been renewed since it was read stays.
     pub async fn remove_grants(&self, grants: &[Grant]) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
-        for Grant {
-            hash,
-            grantee,
-            kept_until,
-        } in grants
-        {
-            let statement = query(
-                "DELETE FROM blob_grants WHERE hash = $1 AND grantee = $2 AND kept_until = $3",
-            );
-            statement
-                .bind(hash)
-                .bind(grantee)
-                .bind(kept_until)
+        let sql = "DELETE FROM blob_grants WHERE hash = $1 AND grantee = $2 AND kept_until = $3";
+        for grant in grants {
+            query(sql)
+                .bind(&grant.hash)
+                .bind(&grant.grantee)
+                .bind(grant.kept_until)
                 .execute(&mut *transaction)
                 .await?;
         }

@@ -10,21 +10,22 @@ use super::Store;
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct InstanceRecord {
-    /// With its `workspace`, and with its last `run`.
+    /// Includes its `workspace` and its last `run`.
     #[prost(message, required, tag = "1")]
     pub instance: Instance,
-    /// The run that it should be in, or empty if it should be off. Each start names a new one.
+    /// The run that the instance should be in, or empty if it should be off. Each start names a new
+    /// run.
     #[prost(string, tag = "2")]
     pub wanted_run: String,
-    /// The run that may be live. It is here before it is submitted, so none is lost.
+    /// The run that may be live. Stored before the run is submitted, so that no run is lost.
     #[prost(string, tag = "3")]
     pub live_run: String,
-    /// Why it is off.
+    /// Why the instance is off.
     #[prost(string, tag = "4")]
     pub note: String,
     #[prost(bool, tag = "5")]
     pub has_failed: bool,
-    /// Manifests, by user.
+    /// The manifests of saved home folders, by user.
     #[prost(btree_map = "string, string", tag = "6")]
     pub saved_homes: BTreeMap<String, String>,
     /// Its schedules have been acted on up to this time.
@@ -33,13 +34,14 @@ pub(crate) struct InstanceRecord {
     /// A scheduled stop has come while it had jobs.
     #[prost(bool, tag = "8")]
     pub stops_after_jobs: bool,
-    /// Kept, so that an open tab finds it again after the scheduler's restart.
+    /// Stored, so that an open tab finds the instance again after the scheduler's restart.
     #[prost(uint32, tag = "9")]
     pub page_port: u32,
-    /// When the token expires with which its user last started it. Its own lasts no longer.
+    /// The expiry of the token with which the user last started the instance. The instance's token
+    /// lasts no longer.
     #[prost(int64, optional, tag = "10")]
     pub signed_in_until: Option<i64>,
-    /// That token's id. Its own is revoked with it.
+    /// The id of that user token. The instance's token is revoked with it.
     #[prost(string, optional, tag = "11")]
     pub signed_in_with: Option<String>,
 }
@@ -77,12 +79,13 @@ impl Store {
             .bind(record.name())
             .bind(&record.instance.workspace)
             .bind(record.encode_to_vec());
-        self.write(statement).await.map(drop)
+        self.write(statement).await?;
+        Ok(())
     }
 
     pub async fn delete_instance(&self, name: &str) -> anyhow::Result<()> {
         self.write(query("DELETE FROM instances WHERE name = $1").bind(name))
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 }

@@ -18,35 +18,37 @@ pub(super) const REMOVED: &[u8] = &[0xff];
 /// What else is kept of an attempt by name, beside its parameters and tags.
 #[derive(Clone, Copy)]
 pub(crate) enum AttemptMetadata {
-    /// The hash of its UsedEnvironment.
+    /// The hash of the attempt's UsedEnvironment.
     Used,
     /// By output, an AssetRef.
     Registered,
-    /// By output, the External where the child wrote it that it comes from.
+    /// By output, the External where the child that produced the output wrote it.
     Place,
     /// A parent's last Board.
     Board,
     /// Into how many mini-batches the input splits, and the workers' digest of them.
     Split,
-    /// It, or a run below it, has called the model registry, or has searched for runs.
+    /// The run, or a descendant, has called the model registry or has searched for runs.
     UsedRegistry,
-    /// It has been given what the last attempt stored.
+    /// The attempt has inherited what the last attempt stored.
     Resumed,
     /// By rank: every file of its named outputs is stored.
     Collected,
-    /// Its nodes know each other by this.
+    /// The key by which the attempt's nodes recognise each other.
     LaunchKey,
-    /// What its pods start from.
+    /// The image that the attempt's pods start from.
     PodImage,
     /// A text for the run's warnings.
     Warning,
     /// By path: its nodes have written different files there.
     Collision,
-    /// By what it is about: the digest of something outside the job that could have changed its result.
+    /// By what it is about: the digest of something outside the job that could have changed its
+    /// result.
     Observation,
-    /// Why it cannot stand for another run, although it has completed.
+    /// Why the run's results cannot be reused, although it has completed.
     Flaw,
-    /// By output in a mounted folder, and of the first attempt: up to when the files there are an earlier run's.
+    /// By output in a mounted folder, and of the first attempt: up to when the files there are an
+    /// earlier run's.
     StaleUntil,
     /// The rank that publishes its outputs.
     Publisher,
@@ -90,16 +92,22 @@ pub(crate) struct Labels {
     pub parameters: BTreeMap<String, String>,
     pub tags: BTreeMap<String, String>,
     removed_tags: Vec<String>,
-    /// Each with its kind's name and its own, in the order stored.
-    notes: Vec<(String, String, Vec<u8>)>,
+    /// All other metadata, in the order stored.
+    notes: Vec<Note>,
+}
+
+struct Note {
+    kind: String,
+    name: String,
+    value: Vec<u8>,
 }
 
 impl Labels {
     pub fn notes(&self, kind: AttemptMetadata) -> impl Iterator<Item = (&str, &[u8])> {
         self.notes
             .iter()
-            .filter(move |(of, ..)| of == kind.name())
-            .map(|(_, name, value)| (name.as_str(), &value[..]))
+            .filter(move |note| note.kind == kind.name())
+            .map(|note| (note.name.as_str(), note.value.as_slice()))
     }
 
     pub fn last_board(&self) -> Option<Board> {
@@ -107,7 +115,7 @@ impl Labels {
             .find_map(|(_, board)| Board::decode(board).ok())
     }
 
-    /// Those that its agents and the scheduler have noted.
+    /// The warnings that the attempt's agents and the scheduler have noted.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings: Vec<_> = self
             .notes(AttemptMetadata::Warning)
@@ -119,8 +127,8 @@ impl Labels {
         );
         if !paths.is_empty() {
             warnings.push(format!(
-                "Its nodes wrote different files at {paths}. The first node's has that name, and each other has \
-                 `.node-N` before its extension."
+                "Its nodes wrote different files at {paths}. The first node's has that name, \
+                 and each other has `.node-N` before its extension."
             ));
         }
         warnings
@@ -137,21 +145,22 @@ pub(super) async fn put_notes(
     notes: Vec<(AttemptMetadata, String, Vec<u8>)>,
 ) -> sqlx::Result<()> {
     let first = super::outside_sequence(notes.len());
-    let row = |((kind, name, value), sequence): ((AttemptMetadata, String, Vec<u8>), u64)| {
-        let numbers = [id.run as i64, id.number.into(), sequence as i64].map(SqlValue::from);
-        let cells = [
+    let mut rows = BTreeMap::new();
+    for ((kind, name, value), sequence) in notes.into_iter().zip(first..) {
+        let row: Vec<SqlValue> = vec![
+            (id.run as i64).into(),
+            i64::from(id.number).into(),
+            (sequence as i64).into(),
             kind.name().into(),
             name.as_bytes().into(),
             value.as_slice().into(),
         ];
-        (
-            (kind.name(), name),
-            numbers.into_iter().chain(cells).collect(),
-        )
-    };
-    let rows: BTreeMap<_, _> = notes.into_iter().zip(first..).map(row).collect();
-    let sql = "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ? ON CONFLICT DO NOTHING";
-    rows::execute(connection, sql, &rows.into_values().collect::<Vec<_>>()).await
+        rows.insert((kind.name(), name), row);
+    }
+    let sql = "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ?
+               ON CONFLICT DO NOTHING";
+    let rows: Vec<_> = rows.into_values().collect();
+    rows::execute(connection, sql, &rows).await
 }
 
 impl Store {
@@ -165,7 +174,7 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// The first that was put stands.
+    /// If several values were put under the name, the first is kept.
     pub async fn note(
         &self,
         id: AttemptId,
@@ -177,11 +186,9 @@ impl Store {
         let query = sqlx::query_scalar(sql)
             .bind(id.run as i64)
             .bind(i64::from(id.number))
-            .bind(kind.name());
-        Ok(query
-            .bind(name.as_bytes())
-            .fetch_optional(&self.readers)
-            .await?)
+            .bind(kind.name())
+            .bind(name.as_bytes());
+        Ok(query.fetch_optional(&self.readers).await?)
     }
 
     pub async fn labels(&self, id: AttemptId) -> anyhow::Result<Labels> {
@@ -198,9 +205,17 @@ impl Store {
             let labels = all.entry(attempt_id(run, attempt)).or_default();
             match kind.as_str() {
                 "tag" if value == REMOVED => labels.removed_tags.push(text(name)),
-                "tag" => drop(labels.tags.insert(text(name), text(value))),
-                "parameter" => drop(labels.parameters.insert(text(name), text(value))),
-                _ => labels.notes.push((kind, text(name), value)),
+                "tag" => {
+                    labels.tags.insert(text(name), text(value));
+                }
+                "parameter" => {
+                    labels.parameters.insert(text(name), text(value));
+                }
+                _ => labels.notes.push(Note {
+                    kind,
+                    name: text(name),
+                    value,
+                }),
             }
         }
         Ok(all)

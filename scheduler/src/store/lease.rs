@@ -1,4 +1,4 @@
-//! The row that says which scheduler may write, and the list of those that could.
+//! The lease, which says which scheduler may write, and the list of schedulers that could take it.
 
 use runyard_proto::unix_millis;
 use sqlx::{AnyPool, query, query_as};
@@ -40,13 +40,16 @@ impl Store {
         })
     }
 
-    /// A store that can write, unless the lease has changed since it was `seen`.
+    /// Returns a store that can write, or `None` if the lease has changed since it was `seen`.
     pub async fn take_lease(&self, seen: &Lease, holder: &str) -> anyhow::Result<Option<Self>> {
         if self.is_postgres {
-            // A leader that was cut off inside a statement is not idle, so no timeout would free its lock.
+            // A leader that was cut off inside a statement is not idle, so no timeout would free
+            // its lock.
             let sql = "SELECT pg_terminate_backend(pid) FROM pg_locks, lease
-                       WHERE relation = 'lease'::regclass AND mode = 'RowShareLock' AND epoch = $1 AND renewals = $2
-                       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+                       WHERE relation = 'lease'::regclass AND mode = 'RowShareLock' AND epoch = $1
+                       AND renewals = $2
+                       AND database = (SELECT oid FROM pg_database
+                                       WHERE datname = current_database())";
             let _ = query(sql)
                 .bind(seen.epoch)
                 .bind(seen.renewals)
@@ -69,10 +72,9 @@ impl Store {
 
     /// For a tool that has the store to itself.
     pub async fn take_lease_at_once(&self) -> anyhow::Result<Self> {
-        Ok(self
-            .take_lease(&self.lease().await?, "")
-            .await?
-            .ok_or(LeaseLost)?)
+        let lease = self.lease().await?;
+        let store = self.take_lease(&lease, "").await?;
+        Ok(store.ok_or(LeaseLost)?)
     }
 
     pub fn epoch(&self) -> i64 {
@@ -84,7 +86,7 @@ impl Store {
             .await
     }
 
-    /// Spares a standby the wait.
+    /// Lets a standby take over without waiting for the lease to expire.
     pub async fn give_up_lease(&self) -> anyhow::Result<()> {
         self.update_lease("UPDATE lease SET holder = '' WHERE epoch = $1")
             .await
@@ -111,14 +113,9 @@ impl Store {
 
     /// Waits for every earlier transaction to end, since one whose connection broke may yet commit.
     pub(super) async fn wait_for_writers(&self) -> anyhow::Result<()> {
-        Ok(self
-            .begin_with(
-                &self.urgent,
-                "SELECT 1 FROM lease WHERE epoch = $1 FOR UPDATE",
-            )
-            .await?
-            .rollback()
-            .await?)
+        let sql = "SELECT 1 FROM lease WHERE epoch = $1 FOR UPDATE";
+        let transaction = self.begin_with(&self.urgent, sql).await?;
+        Ok(transaction.rollback().await?)
     }
 
     async fn begin_with(
@@ -140,7 +137,8 @@ impl Store {
         Ok(transaction)
     }
 
-    /// It needs no lease. Replacing a home's token revokes the old one.
+    /// Registers this scheduler, which needs no lease. Replacing a home's token revokes the old
+    /// token.
     pub async fn announce(&self, own: &Peer) -> anyhow::Result<()> {
         let mut transaction = self.urgent.begin().await?;
         let sql = "INSERT INTO users (name) VALUES ($1) ON CONFLICT DO NOTHING";
@@ -149,7 +147,7 @@ impl Store {
             .execute(&mut *transaction)
             .await?;
         // A SQLite file has one scheduler, whose id changes if its home moves.
-        let forgotten = if self.is_postgres {
+        let forget_before = if self.is_postgres {
             unix_millis() - FORGOTTEN_AFTER_MILLIS
         } else {
             i64::MAX
@@ -157,10 +155,12 @@ impl Store {
         let sql = "DELETE FROM schedulers WHERE id = $1 OR seen_at < $2";
         query(sql)
             .bind(&own.id)
-            .bind(forgotten)
+            .bind(forget_before)
             .execute(&mut *transaction)
             .await?;
-        query("INSERT INTO schedulers (id, addresses, user_name, token_hash, seen_at) VALUES ($1, $2, $3, $4, $5)")
+        let sql = "INSERT INTO schedulers (id, addresses, user_name, token_hash, seen_at)
+                   VALUES ($1, $2, $3, $4, $5)";
+        query(sql)
             .bind(&own.id)
             .bind(own.addresses.join(" "))
             .bind(&own.user)

@@ -16,10 +16,12 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// What is acknowledged must survive a power cut.
 const SQLITE_SETTINGS: &str =
     "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-                               PRAGMA journal_size_limit = 8388608";
-/// The timeout is shorter than the lease, so that a leader which is paused inside a transaction blocks nobody.
+     PRAGMA journal_size_limit = 8388608";
+/// The timeout is shorter than the lease, so that a leader which is paused inside a transaction
+/// blocks nobody.
 const POSTGRES_SETTINGS: &str = "SET idle_in_transaction_session_timeout = '5s';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
+    SELECT set_config('synchronous_commit', 'on', false)
+    WHERE current_setting('synchronous_commit') = 'off'";
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum StoreLocation {
@@ -50,25 +52,25 @@ impl StoreLocation {
         let Self::Sqlite(path) = self else {
             return Ok(());
         };
-        // It holds jobs' variables. SQLite gives its side files the same mode.
-        let created = fs::File::options()
+        // The file holds jobs' variables. SQLite gives its side files the same mode.
+        fs::File::options()
             .append(true)
             .create(true)
             .mode(0o600)
-            .open(path);
-        created
-            .map(drop)
-            .with_context(|| format!("cannot create {self}"))
+            .open(path)
+            .with_context(|| format!("cannot create {self}"))?;
+        Ok(())
     }
 
-    /// One connection that leaves no trace, or `None` if there is no file. A pool would hide why it cannot connect.
-    pub(super) async fn connect_to_look(&self) -> anyhow::Result<Option<AnyConnection>> {
+    /// One connection that leaves no trace, or `None` if there is no file. A pool would hide why it
+    /// cannot connect.
+    pub(super) async fn connect_read_only(&self) -> anyhow::Result<Option<AnyConnection>> {
         let url = match self {
             Self::Sqlite(path) if !path.exists() => return Ok(None),
             Self::Sqlite(path) if path.with_extension("db-wal").exists() => {
                 self.url()? + "?mode=ro"
             }
-            // Nobody has it open, and a reader would otherwise leave side files.
+            // Nobody has the file open, and a reader would otherwise leave side files.
             Self::Sqlite(_) => self.url()? + "?mode=ro&immutable=1",
             Self::Postgres(_) => self.url()?,
         };
@@ -93,7 +95,10 @@ impl StoreLocation {
             .max_connections(size)
             .test_before_acquire(is_postgres)
             .after_connect(move |connection, _| {
-                Box::pin(async move { raw_sql(settings).execute(connection).await.map(drop) })
+                Box::pin(async move {
+                    raw_sql(settings).execute(connection).await?;
+                    Ok(())
+                })
             });
         Ok(options.connect_lazy(&self.url()?)?)
     }

@@ -20,15 +20,16 @@ pub(crate) struct LogKey {
 
 impl LogKey {
     pub fn new(run: RunId, attempt: u32, rank: u32, stream: LogStream) -> Self {
+        let stream = if stream == LogStream::Unspecified {
+            LogStream::User
+        } else {
+            stream
+        };
         Self {
             run,
             attempt,
             rank,
-            stream: if stream == LogStream::Unspecified {
-                LogStream::User
-            } else {
-                stream
-            },
+            stream,
         }
     }
 }
@@ -59,16 +60,21 @@ impl Store {
             SegmentData::Row(data) => (Some(data), None),
             SegmentData::Blob(hash) => (None, Some(hash)),
         };
-        let sql = "INSERT INTO log_segments (run, attempt, rank, stream, start_offset, end_offset, data, blob_hash)
+        let sql = "INSERT INTO log_segments (run, attempt, rank, stream, start_offset, end_offset,
+                   data, blob_hash)
                    VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING";
         let insert = query_log(sql, key)
             .bind(segment.start as i64)
-            .bind(segment.end as i64);
-        self.write(insert.bind(data).bind(hash)).await.map(drop)
+            .bind(segment.end as i64)
+            .bind(data)
+            .bind(hash);
+        self.write(insert).await?;
+        Ok(())
     }
 
     pub async fn log_length(&self, key: LogKey) -> anyhow::Result<u64> {
-        let sql = "SELECT MAX(end_offset) FROM log_segments WHERE run = $1 AND attempt = $2 AND rank = $3 AND stream = $4";
+        let sql = "SELECT MAX(end_offset) FROM log_segments
+                   WHERE run = $1 AND attempt = $2 AND rank = $3 AND stream = $4";
         let length: Option<i64> = query_log(sql, key)
             .fetch_one(&self.readers)
             .await?

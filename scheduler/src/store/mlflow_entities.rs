@@ -4,7 +4,7 @@ use runyard_planner::RunId;
 use serde_json::Value;
 use sqlx::{AnyConnection, query, query_scalar};
 
-use super::Store;
+use super::{Store, rows};
 
 #[derive(Clone, Copy)]
 pub(crate) enum MlflowEntity {
@@ -27,24 +27,23 @@ impl MlflowEntity {
     }
 }
 
-/// Returns its id.
+/// Returns the experiment's id.
 pub(super) async fn ensure_experiment(
     connection: &mut AnyConnection,
     workspace: &str,
     name: &str,
 ) -> sqlx::Result<String> {
-    let (id, body) = (
-        runyard_mlflow::experiment_id(name),
-        runyard_mlflow::new_experiment(name).to_string(),
-    );
-    let sql = "INSERT INTO tracked (workspace, kind, id, body) VALUES ($1, 'experiment', $2, $3) ON CONFLICT DO NOTHING";
+    let id = runyard_mlflow::experiment_id(name);
+    let body = runyard_mlflow::new_experiment(name).to_string();
+    let sql = "INSERT INTO tracked (workspace, kind, id, body) VALUES ($1, 'experiment', $2, $3)
+               ON CONFLICT DO NOTHING";
     query(sql)
         .bind(workspace)
         .bind(&id)
         .bind(body)
         .execute(connection)
-        .await
-        .map(|_| id)
+        .await?;
+    Ok(id)
 }
 
 fn decode(bodies: Vec<String>) -> anyhow::Result<Vec<Value>> {
@@ -62,46 +61,43 @@ impl Store {
         id: &str,
     ) -> anyhow::Result<Option<Value>> {
         let sql = "SELECT body FROM tracked WHERE workspace = $1 AND kind = $2 AND id = $3";
-        Ok(decode(
-            query_scalar(sql)
-                .bind(workspace)
-                .bind(kind.name())
-                .bind(id)
-                .fetch_all(&self.readers)
-                .await?,
-        )?
-        .pop())
+        let bodies = query_scalar(sql)
+            .bind(workspace)
+            .bind(kind.name())
+            .bind(id)
+            .fetch_all(&self.readers)
+            .await?;
+        Ok(decode(bodies)?.pop())
     }
 
-    /// Those whose id starts with `start`, by id. Ids are ASCII, and so sort before `~~`.
+    /// The entities whose id starts with `start`, by id. Ids are ASCII, and so sort before `~~`.
     pub async fn all_tracked(
         &self,
         workspace: &str,
         kind: MlflowEntity,
         start: &str,
     ) -> anyhow::Result<Vec<Value>> {
-        let sql = "SELECT body FROM tracked WHERE workspace = $1 AND kind = $2 AND id >= $3 AND id < $3 || '~~' ORDER BY id";
-        decode(
-            query_scalar(sql)
-                .bind(workspace)
-                .bind(kind.name())
-                .bind(start)
-                .fetch_all(&self.readers)
-                .await?,
-        )
+        let sql = "SELECT body FROM tracked
+                   WHERE workspace = $1 AND kind = $2 AND id >= $3 AND id < $3 || '~~' ORDER BY id";
+        let bodies = query_scalar(sql)
+            .bind(workspace)
+            .bind(kind.name())
+            .bind(start)
+            .fetch_all(&self.readers)
+            .await?;
+        decode(bodies)
     }
 
     pub async fn logged_models_of(&self, run: RunId) -> anyhow::Result<Vec<Value>> {
         let sql = "SELECT body FROM tracked WHERE run = $1 AND kind = 'logged_model'";
-        decode(
-            query_scalar(sql)
-                .bind(run.0 as i64)
-                .fetch_all(&self.readers)
-                .await?,
-        )
+        let bodies = query_scalar(sql)
+            .bind(run.0 as i64)
+            .fetch_all(&self.readers)
+            .await?;
+        decode(bodies)
     }
 
-    /// It goes when `run` is deleted. A later write does not change that.
+    /// The entity is deleted with `run`. A later write does not change its run.
     pub async fn put_tracked(
         &self,
         workspace: &str,
@@ -116,11 +112,13 @@ impl Store {
             .bind(workspace)
             .bind(kind.name())
             .bind(id)
-            .bind(run.map(|run| run.0 as i64));
-        self.write(insert.bind(body.to_string())).await.map(drop)
+            .bind(run.map(|run| run.0 as i64))
+            .bind(body.to_string());
+        self.write(insert).await?;
+        Ok(())
     }
 
-    /// Each with its id. One that is there stays as it is.
+    /// `all` holds ids and bodies. An entity that exists already stays as it is.
     pub async fn add_all_tracked(
         &self,
         workspace: &str,
@@ -140,12 +138,8 @@ impl Store {
         let sql =
             "INSERT INTO tracked (workspace, kind, id, run, body) VALUES ? ON CONFLICT DO NOTHING";
         let mut transaction = self.begin().await?;
-        super::rows::execute(
-            &mut transaction,
-            sql,
-            &all.iter().map(row).collect::<Vec<_>>(),
-        )
-        .await?;
+        let rows: Vec<_> = all.iter().map(row).collect();
+        rows::execute(&mut transaction, sql, &rows).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -157,7 +151,7 @@ impl Store {
     ) -> anyhow::Result<()> {
         let sql = "DELETE FROM tracked WHERE workspace = $1 AND kind = $2 AND id = $3";
         self.write(query(sql).bind(workspace).bind(kind.name()).bind(id))
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 }

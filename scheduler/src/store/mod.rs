@@ -1,13 +1,13 @@
 //! Everything durable but blobs: one set of queries, on SQLite or PostgreSQL.
 
-/// SQL: the run is work of a user's, through a job or through MLflow.
+/// SQL condition: the run is a user's work, as a job or through MLflow.
 macro_rules! is_users_run {
     () => {
         "type NOT IN ('build', 'check', 'service', 'deleted')"
     };
 }
 
-/// SQL: a user has submitted the run.
+/// SQL condition: the run is a job that a user submitted.
 macro_rules! is_job {
     () => {
         concat!(is_users_run!(), " AND type <> 'mlflow'")
@@ -97,12 +97,13 @@ pub(crate) struct Store {
     urgent: AnyPool,
     writer: AnyPool,
     readers: AnyPool,
-    /// Writes fail once the lease has another.
+    /// The lease epoch that this handle holds. Writes fail once the lease has another epoch.
     epoch: i64,
 }
 
 impl Store {
-    /// Creates or upgrades the schema. It cannot write until it has [taken the lease](Self::take_lease).
+    /// Creates or upgrades the schema. The store cannot write until it has [taken the
+    /// lease](Self::take_lease).
     pub async fn open(location: &StoreLocation) -> anyhow::Result<Self> {
         let version = schema::version(location).await?;
         let store = Self::connect(location)?;
@@ -129,23 +130,25 @@ impl Store {
         }
     }
 
-    /// Fails if a newer version wrote it, and leaves it untouched.
+    /// Fails if a newer version wrote the store, which is left untouched.
     pub async fn exists(location: &StoreLocation) -> anyhow::Result<bool> {
         Ok(schema::version(location).await? > 0)
     }
 
-    /// Lazily, to a store that has been opened before.
+    /// Connects lazily to a store that has been opened before.
     pub fn connect(location: &StoreLocation) -> anyhow::Result<Self> {
         let is_postgres = location.is_postgres();
         // SQLite's writers queue here, and not in its sleeping busy handler.
         let writer = location.pool(if is_postgres { 6 } else { 1 })?;
+        let urgent = if is_postgres {
+            location.pool(2)?
+        } else {
+            writer.clone()
+        };
+        let readers = location.pool(if is_postgres { 6 } else { 4 })?;
         Ok(Self {
-            urgent: if is_postgres {
-                location.pool(2)?
-            } else {
-                writer.clone()
-            },
-            readers: location.pool(if is_postgres { 6 } else { 4 })?,
+            urgent,
+            readers,
             writer,
             is_postgres,
             epoch: -1,
@@ -173,7 +176,7 @@ impl Store {
         self.writer.close().await;
     }
 
-    /// Stores `value` unless there is one, and returns the one that stands. It needs no lease.
+    /// Stores `value` unless the setting exists, and returns the stored value. Needs no lease.
     pub async fn setting_or(&self, name: &str, value: &str) -> anyhow::Result<String> {
         if let Some(value) = self.setting(name).await? {
             return Ok(value);
@@ -196,20 +199,21 @@ impl Store {
             .await?)
     }
 
-    /// One statement, under the lease. Returns how many rows it changed.
+    /// Runs one statement under the lease, and returns how many rows it changed.
     async fn write(
         &self,
         statement: sqlx::query::Query<'_, Any, sqlx::any::AnyArguments>,
     ) -> anyhow::Result<u64> {
         let mut transaction = self.begin().await?;
         let changed = statement.execute(&mut *transaction).await?.rows_affected();
-        Ok(transaction.commit().await.map(|()| changed)?)
+        transaction.commit().await?;
+        Ok(changed)
     }
 
     pub async fn remove_setting(&self, name: &str) -> anyhow::Result<()> {
         self.write(query("DELETE FROM settings WHERE name = $1").bind(name))
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 
     pub async fn replace_setting(&self, name: &str, value: &str) -> anyhow::Result<()> {
@@ -219,14 +223,12 @@ impl Store {
     }
 }
 
-/// The first of `count` sequence numbers, for records that do not come from an agent's spool. They are microseconds,
-/// so they rise across restarts, and lie above every offset in a spool.
+/// The first of `count` sequence numbers, for records that do not come from an agent's spool. They
+/// are microseconds, so they rise across restarts, and lie above every offset in a spool.
 pub(crate) fn outside_sequence(count: usize) -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
-    NEXT.fetch_max(
-        runyard_proto::unix_millis() as u64 * 1000,
-        Ordering::Relaxed,
-    );
+    let now_micros = runyard_proto::unix_millis() as u64 * 1000;
+    NEXT.fetch_max(now_micros, Ordering::Relaxed);
     NEXT.fetch_add(count as u64, Ordering::Relaxed)
 }
 
@@ -235,11 +237,12 @@ async fn put_setting(
     name: &str,
     value: &str,
 ) -> sqlx::Result<()> {
-    let sql = "INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2";
+    let sql = "INSERT INTO settings (name, value) VALUES ($1, $2)
+               ON CONFLICT (name) DO UPDATE SET value = $2";
     query(sql)
         .bind(name)
         .bind(value)
         .execute(connection)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }

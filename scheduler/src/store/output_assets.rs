@@ -1,5 +1,6 @@
-//! Outputs that become assets, or paths of the built-in datastore. That happens in the commit which completes their
-//! run, so it happens once, for the attempt that counts, and before anyone sees the run as completed.
+//! Outputs that become assets, or paths of the built-in datastore. That happens in the commit which
+//! completes their run, so it happens once, for the attempt that counts, and before anyone sees the
+//! run as completed.
 
 use prost::Message;
 use runyard_proto::{Asset, AssetRef, AttemptId, File, RunStatus, tree::Links};
@@ -28,26 +29,19 @@ impl Store {
         id: AttemptId,
         publication: Publication,
     ) -> anyhow::Result<()> {
-        let sql =
-            "INSERT INTO publications (run, attempt, output, asset, path, is_file, merges) VALUES ($1, $2, $3, $4, $5, $6, $7)
+        let sql = "INSERT INTO publications (run, attempt, output, asset, path, is_file, merges)
+             VALUES ($1, $2, $3, $4, $5, $6, $7)
                    ON CONFLICT (run, attempt, output) DO UPDATE SET asset = $4";
-        let Publication {
-            output,
-            asset,
-            path,
-            is_file,
-            merges,
-        } = publication;
         let insert = query(sql)
             .bind(id.run as i64)
             .bind(i64::from(id.number))
-            .bind(output);
-        let insert = insert
-            .bind(asset.map(|asset| asset.encode_to_vec()))
-            .bind(path);
-        self.write(insert.bind(i64::from(is_file)).bind(i64::from(merges)))
-            .await
-            .map(drop)
+            .bind(publication.output)
+            .bind(publication.asset.map(|asset| asset.encode_to_vec()))
+            .bind(publication.path)
+            .bind(i64::from(publication.is_file))
+            .bind(i64::from(publication.merges));
+        self.write(insert).await?;
+        Ok(())
     }
 
     /// Whether another run of the workspace is about to register this version.
@@ -57,7 +51,8 @@ impl Store {
         run: u64,
         wanted: &Asset,
     ) -> anyhow::Result<bool> {
-        let sql = "SELECT asset FROM publications JOIN runs ON id = run WHERE workspace = $1 AND run <> $2 AND asset IS NOT NULL";
+        let sql = "SELECT asset FROM publications JOIN runs ON id = run
+                   WHERE workspace = $1 AND run <> $2 AND asset IS NOT NULL";
         let planned: Vec<Vec<u8>> = sqlx::query_scalar(sql)
             .bind(workspace)
             .bind(run as i64)
@@ -66,118 +61,119 @@ impl Store {
         let identity = |asset: &Asset| (asset.kind(), asset.name.clone(), asset.version.clone());
         Ok(planned
             .iter()
-            .filter_map(|it| Asset::decode(it.as_slice()).ok())
-            .any(|it| identity(&it) == identity(wanted)))
+            .filter_map(|bytes| Asset::decode(bytes.as_slice()).ok())
+            .any(|asset| identity(&asset) == identity(wanted)))
     }
 }
 
-/// For runs that have just ended.
-pub(super) async fn settle(
+/// Carries out the planned publications of runs that have just ended.
+pub(super) async fn publish(
     connection: &mut AnyConnection,
     ended: &[&StoredRun],
 ) -> anyhow::Result<()> {
-    let with_outputs = ended.iter().filter(|run| !run.job.outputs().is_empty());
-    for run in with_outputs.collect::<Vec<_>>() {
-        settle_one(connection, run).await?;
+    for run in ended {
+        if !run.job.outputs().is_empty() {
+            publish_outputs(connection, run).await?;
+        }
     }
     Ok(())
 }
 
-async fn settle_one(connection: &mut AnyConnection, run: &StoredRun) -> anyhow::Result<()> {
-    let (
-        id,
-        StoredRun {
-            workspace,
-            owner,
-            state: run,
-            ..
-        },
-    ) = (run.last_attempt(), run);
-    let sql = "DELETE FROM publications WHERE run = $1 RETURNING attempt, output, asset, path, is_file, merges";
+async fn publish_outputs(connection: &mut AnyConnection, run: &StoredRun) -> anyhow::Result<()> {
+    let id = run.last_attempt();
+    let sql = "DELETE FROM publications WHERE run = $1
+               RETURNING attempt, output, asset, path, is_file, merges";
     let mut planned: Vec<Row> = query_as(sql)
-        .bind(run.id.0 as i64)
+        .bind(run.state.id.0 as i64)
         .fetch_all(&mut *connection)
         .await?;
     planned.retain(|(attempt, ..)| {
-        *attempt == i64::from(id.number) && run.status() == RunStatus::Completed
+        *attempt == i64::from(id.number) && run.state.status() == RunStatus::Completed
     });
     planned.sort();
+
     for (_, output, asset, path, is_file, merges) in planned {
         if !path.is_empty() {
-            let within = if is_file == 0 { "" } else { &output };
-            let tree = Tree::Run {
-                id,
-                output: &output,
-            };
-            let mut entries = paths::select(connection, tree, within, Links::Keep)
-                .await?
-                .map_err(anyhow::Error::msg)?;
-            if is_file != 0 {
-                entries = entries
-                    .pop()
-                    .map(|file| File {
-                        path: String::new(),
-                        ..file
-                    })
-                    .into_iter()
-                    .collect();
-            }
             let existing = if merges == 0 {
                 Existing::Clear
             } else {
                 Existing::Overwrite
             };
             let placement = Placement {
-                workspace,
+                workspace: &run.workspace,
                 root: "",
                 folder: &path,
                 existing,
                 is_published: true,
             };
+            let entries = output_entries(connection, id, &output, is_file != 0).await?;
             paths::put(connection, placement, &entries).await?;
         }
-        let Some(mut asset) = asset
-            .map(|asset| Asset::decode(asset.as_slice()))
-            .transpose()?
-        else {
-            continue;
-        };
-        let made = loop {
-            match assets::create(
-                connection,
-                (workspace, owner),
-                asset.clone(),
-                OnRepeat::AddVersion,
-            )
-            .await?
-            {
-                AssetCreation::Created(made) | AssetCreation::Unchanged(made) => break made,
-                // Somebody has created it in the moment since the run was found free to. It is too late to fail now.
-                AssetCreation::Conflict => {
-                    let taken = AssetRef::new(&asset.name, std::mem::take(&mut asset.version));
-                    let warning = format!(
-                        "{taken} was created while the run ended, so the output {output} has the next version."
-                    );
-                    labels::put_notes(
-                        connection,
-                        id,
-                        vec![(
-                            AttemptMetadata::Warning,
-                            format!("version of {output}"),
-                            warning.into(),
-                        )],
-                    )
-                    .await?;
-                }
-            }
-        };
-        let made = AssetRef::new(made.name, made.version).encode_to_vec();
-        labels::put_notes(
+        if let Some(asset) = asset {
+            register(connection, run, output, Asset::decode(asset.as_slice())?).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The paths are relative to the output's destination, so a single file's path is empty.
+async fn output_entries(
+    connection: &mut AnyConnection,
+    id: AttemptId,
+    output: &str,
+    is_file: bool,
+) -> anyhow::Result<Vec<File>> {
+    let within = if is_file { output } else { "" };
+    let tree = Tree::Run { id, output };
+    let mut entries = paths::select(connection, tree, within, Links::Keep)
+        .await?
+        .map_err(anyhow::Error::msg)?;
+    if is_file && let Some(mut file) = entries.pop() {
+        file.path.clear();
+        return Ok(vec![file]);
+    }
+    Ok(entries)
+}
+
+/// Creates the asset, and notes which version the output became.
+async fn register(
+    connection: &mut AnyConnection,
+    run: &StoredRun,
+    output: String,
+    mut asset: Asset,
+) -> anyhow::Result<()> {
+    let id = run.last_attempt();
+    let created = loop {
+        let creation = assets::create(
             connection,
-            id,
-            vec![(AttemptMetadata::Registered, output, made)],
+            &run.workspace,
+            &run.owner,
+            asset.clone(),
+            OnRepeat::AddVersion,
         )
         .await?;
-    }
+        match creation {
+            AssetCreation::Created(created) | AssetCreation::Unchanged(created) => break created,
+            // Somebody has created this version since it was found to be free. It is too late to
+            // fail the run.
+            AssetCreation::Conflict => {
+                let taken = AssetRef::new(&asset.name, std::mem::take(&mut asset.version));
+                let warning = format!(
+                    "{taken} was created while the run ended, \
+                     so the output {output} has the next version."
+                );
+                let note = (
+                    AttemptMetadata::Warning,
+                    format!("version of {output}"),
+                    warning.into(),
+                );
+                labels::put_notes(connection, id, vec![note]).await?;
+            }
+        }
+    };
+
+    let reference = AssetRef::new(created.name, created.version).encode_to_vec();
+    let note = (AttemptMetadata::Registered, output, reference);
+    labels::put_notes(connection, id, vec![note]).await?;
     Ok(())
 }

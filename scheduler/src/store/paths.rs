@@ -31,7 +31,8 @@ pub(crate) enum Tree<'a> {
 }
 
 impl Tree<'_> {
-    /// `verb` on the file at `path`, or those below it. `0` is the character after `/`.
+    /// Applies `verb` to the file at `path`, or to the files below it. `0` is the character after
+    /// `/`.
     fn statement(self, verb: &str, path: &str, rest: &str) -> Query<'static, Any, AnyArguments> {
         let which = if path.is_empty() {
             "$1 = ''"
@@ -39,10 +40,8 @@ impl Tree<'_> {
             "path >= $1 AND path < $1 || '0' AND (path = $1 OR path > $1 || '/')"
         };
         let on = |table: &str| {
-            query(AssertSqlSafe(format!(
-                "{verb} FROM {table} AND {which} {rest}"
-            )))
-            .bind(path)
+            let sql = format!("{verb} FROM {table} AND {which} {rest}");
+            query(AssertSqlSafe(sql)).bind(path)
         };
         let in_paths = |workspace: &str, root: &str| {
             on("paths WHERE workspace = $2 AND root = $3")
@@ -63,11 +62,11 @@ impl Tree<'_> {
 /// What becomes of the files that are where new ones go.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Existing {
-    /// If any would be lost, nothing is put.
+    /// If any file would be lost, nothing is put.
     Spare,
-    /// Those with the new ones' names are lost.
+    /// Files with the new files' names are lost.
     Overwrite,
-    /// All in the folder are lost.
+    /// All files in the folder are lost.
     Clear,
 }
 
@@ -78,7 +77,7 @@ pub(super) struct Placement<'a> {
     pub root: &'a str,
     pub folder: &'a str,
     pub existing: Existing,
-    /// They are a run's output.
+    /// The files are a run's output.
     pub is_published: bool,
 }
 
@@ -88,17 +87,13 @@ async fn entries_at(
     path: &str,
     rest: &str,
 ) -> sqlx::Result<Vec<File>> {
-    let statement = tree.statement(
-        &format!("SELECT {FILE_COLUMNS}"),
-        path,
-        &format!("{rest} ORDER BY path"),
-    );
-    statement
+    let verb = format!("SELECT {FILE_COLUMNS}");
+    let rest = format!("{rest} ORDER BY path");
+    let rows = tree
+        .statement(&verb, path, &rest)
         .fetch_all(connection)
-        .await?
-        .iter()
-        .map(decode_file)
-        .collect()
+        .await?;
+    rows.iter().map(decode_file).collect()
 }
 
 /// As [`tree::select`], whose refusal is the inner error.
@@ -114,14 +109,45 @@ pub(super) async fn select(
     if needs_no_links || find_link.fetch_optional(&mut *connection).await?.is_none() {
         return Ok(Ok(entries));
     }
-    Ok(tree::select(
-        &entries_at(connection, tree, "", "").await?,
-        path,
-        links,
-    ))
+    let all = entries_at(connection, tree, "", "").await?;
+    Ok(tree::select(&all, path, links))
 }
 
-/// Returns what has been lost, or with [`Existing::Spare`] what would be.
+/// The stored files that the `new` files would replace or remove.
+async fn displaced(
+    connection: &mut AnyConnection,
+    to: &Placement<'_>,
+    new: &BTreeMap<String, File>,
+) -> sqlx::Result<Vec<File>> {
+    let tree = Tree::LoggedModel {
+        workspace: to.workspace,
+        id: to.root,
+    };
+    let clears = to.existing == Existing::Clear;
+    let top = match new.keys().next() {
+        Some(only) if new.len() == 1 && !clears => only.as_str(),
+        _ => to.folder,
+    };
+    let mut lost = entries_at(connection, tree, top, "").await?;
+    for parent in tree::parents(top) {
+        lost.extend(entries_at(connection, tree, parent, "AND path = $1").await?);
+    }
+
+    let folders: BTreeSet<_> = new.keys().flat_map(|path| tree::parents(path)).collect();
+    let is_new_file = |path: &str| new.get(path).is_some_and(|entry| !entry.is_folder());
+    lost.retain(|old| {
+        let is_below_a_file = tree::parents(&old.path).any(is_new_file);
+        let is_in_the_way = folders.contains(old.path.as_str()) && !old.is_folder();
+        let is_cleared = clears && blob::below(to.folder, &old.path).is_some();
+        match new.get(&old.path) {
+            Some(same_name) => same_name.hash != old.hash || same_name.target != old.target,
+            None => is_below_a_file || is_in_the_way || is_cleared,
+        }
+    });
+    Ok(lost)
+}
+
+/// Returns the files that have been lost, or with [`Existing::Spare`] those that would be.
 pub(super) async fn put(
     connection: &mut AnyConnection,
     to: Placement<'_>,
@@ -134,38 +160,16 @@ pub(super) async fn put(
         existing,
         is_published,
     } = to;
-    let tree = Tree::LoggedModel {
-        workspace,
-        id: root,
-    };
     let placed = entries.iter().map(|entry| File {
         path: blob::join(folder, &entry.path),
         ..entry.clone()
     });
     let new: BTreeMap<_, _> = placed.map(|entry| (entry.path.clone(), entry)).collect();
-    let only_one = new
-        .keys()
-        .next()
-        .filter(|_| new.len() == 1 && existing != Existing::Clear);
-    let top = only_one.map_or(folder, String::as_str);
-    let mut lost = entries_at(connection, tree, top, "").await?;
-    for parent in tree::parents(top) {
-        lost.extend(entries_at(connection, tree, parent, "AND path = $1").await?);
-    }
-    let folders: BTreeSet<_> = new.keys().flat_map(|path| tree::parents(path)).collect();
-    lost.retain(|old| {
-        let is_below_a_file =
-            tree::parents(&old.path).any(|it| new.get(it).is_some_and(|it| !it.is_folder()));
-        let is_in_the_way = folders.contains(old.path.as_str()) && !old.is_folder();
-        let is_cleared = existing == Existing::Clear && blob::below(folder, &old.path).is_some();
-        match new.get(&old.path) {
-            Some(same_name) => (&same_name.hash, &same_name.target) != (&old.hash, &old.target),
-            None => is_below_a_file || is_in_the_way || is_cleared,
-        }
-    });
+    let lost = displaced(connection, &to, &new).await?;
     if existing == Existing::Spare && !lost.is_empty() {
         return Ok(lost);
     }
+
     for old in lost.iter().filter(|old| !new.contains_key(&old.path)) {
         let sql = "DELETE FROM paths WHERE workspace = $1 AND root = $2 AND path = $3";
         query(sql)
@@ -175,43 +179,38 @@ pub(super) async fn put(
             .execute(&mut *connection)
             .await?;
     }
+
+    let published = if is_published { folder.len() as i64 } else { 0 };
     let row = |entry: &File| {
-        let mut cells = vec![
-            workspace.into(),
-            root.into(),
-            (if is_published { folder.len() as i64 } else { 0 }).into(),
-        ];
+        let mut cells = vec![workspace.into(), root.into(), published.into()];
         cells.extend(file_cells(entry));
         cells
     };
     let sql = format!(
         "INSERT INTO paths (workspace, root, published, {FILE_COLUMNS}) VALUES ?
          ON CONFLICT (workspace, root, path) DO UPDATE
-         SET hash = excluded.hash, size = excluded.size, executable = excluded.executable, type = excluded.type,
+         SET hash = excluded.hash, size = excluded.size, executable = excluded.executable,
+         type = excluded.type,
              mode = excluded.mode, target = excluded.target, published = excluded.published"
     );
-    rows::execute(connection, &sql, &new.values().map(row).collect::<Vec<_>>()).await?;
-    blobs::expire(
-        connection,
-        &lost.iter().map(|old| old.hash.clone()).collect::<Vec<_>>(),
-    )
-    .await?;
+    let rows: Vec<_> = new.values().map(row).collect();
+    rows::execute(connection, &sql, &rows).await?;
+
+    let lost_hashes: Vec<_> = lost.iter().map(|old| old.hash.clone()).collect();
+    blobs::expire(connection, &lost_hashes).await?;
     Ok(lost)
 }
 
 impl Store {
-    /// The regular file at `path`, or those below it, by path. An empty `path` means all. Links are passed over.
+    /// The regular file at `path`, or those below it, by path. An empty `path` means all. Links are
+    /// passed over.
     pub async fn files_at(&self, tree: Tree<'_>, path: &str) -> anyhow::Result<Vec<File>> {
-        Ok(entries_at(
-            &mut *self.readers.acquire().await?,
-            tree,
-            path,
-            "AND type = 0",
-        )
-        .await?)
+        let mut connection = self.readers.acquire().await?;
+        Ok(entries_at(&mut connection, tree, path, "AND type = 0").await?)
     }
 
-    /// With links and folders. The inner error says why the links cannot be followed.
+    /// Like [`Self::files_at`], with links and folders. The inner error says why the links cannot
+    /// be followed.
     pub async fn select_entries(
         &self,
         tree: Tree<'_>,
@@ -221,7 +220,8 @@ impl Store {
         Ok(select(&mut *self.readers.acquire().await?, tree, path, links).await?)
     }
 
-    /// Those in the built-in datastore that an output at `path` would replace, and that were uploaded or are an output's below it.
+    /// The files in the built-in datastore that an output at `path` would replace, and that were
+    /// uploaded or belong to an output below `path`.
     pub async fn foreign_files(&self, workspace: &str, path: &str) -> anyhow::Result<Vec<File>> {
         let tree = Tree::Datastore { workspace };
         let mut connection = self.readers.acquire().await?;
@@ -231,23 +231,15 @@ impl Store {
         );
         let mut files = entries_at(&mut connection, tree, path, &is_foreign).await?;
         for parent in tree::parents(path) {
-            files.extend(
-                entries_at(
-                    &mut connection,
-                    tree,
-                    parent,
-                    "AND path = $1 AND published = 0 AND type = 0",
-                )
-                .await?,
-            );
+            let is_uploaded = "AND path = $1 AND published = 0 AND type = 0";
+            files.extend(entries_at(&mut connection, tree, parent, is_uploaded).await?);
         }
         Ok(files)
     }
 
     pub async fn remove_files(&self, tree: Tree<'_>, path: &str) -> anyhow::Result<()> {
-        self.write(tree.statement("DELETE", path, ""))
-            .await
-            .map(drop)
+        self.write(tree.statement("DELETE", path, "")).await?;
+        Ok(())
     }
 
     /// `root` is a logged model's id, or empty for the built-in datastore. Returns as [`put`] does.

@@ -1,4 +1,5 @@
-//! Which run has last written each place in a bucket or a mounted folder, and which places hold versions of assets.
+//! Which run has last written each place in a bucket or a mounted folder, and which places hold
+//! versions of assets.
 
 use futures::TryStreamExt;
 use prost::Message;
@@ -45,7 +46,7 @@ impl Store {
         }))
     }
 
-    /// Returns whether `last` was still its last writer.
+    /// Makes `run` the place's writer if `last` still is, and returns whether it did.
     pub async fn claim_place(
         &self,
         workspace: &str,
@@ -53,17 +54,17 @@ impl Store {
         last: Option<RunId>,
         run: RunId,
     ) -> anyhow::Result<bool> {
-        let sql = "INSERT INTO places (workspace, hash, run, claimed_at, written_until) VALUES ($1, $2, $3, $4, 0)
-                   ON CONFLICT (workspace, hash) DO UPDATE SET run = $3, claimed_at = $4 WHERE places.run = $5";
+        let sql = "INSERT INTO places (workspace, hash, run, claimed_at, written_until)
+                   VALUES ($1, $2, $3, $4, 0)
+                   ON CONFLICT (workspace, hash) DO UPDATE SET run = $3, claimed_at = $4
+                   WHERE places.run = $5";
         let claim = query(sql)
             .bind(workspace)
             .bind(key(place))
             .bind(run.0 as i64)
-            .bind(unix_millis());
-        Ok(self
-            .write(claim.bind(last.map_or(-1, |last| last.0 as i64)))
-            .await?
-            > 0)
+            .bind(unix_millis())
+            .bind(last.map_or(-1, |last| last.0 as i64));
+        Ok(self.write(claim).await? > 0)
     }
 
     pub async fn note_written(
@@ -75,18 +76,17 @@ impl Store {
     ) -> anyhow::Result<()> {
         let sql =
             "UPDATE places SET written_until = $1 WHERE workspace = $2 AND hash = $3 AND run = $4";
-        self.write(
-            query(sql)
-                .bind(until)
-                .bind(workspace)
-                .bind(key(place))
-                .bind(run.0 as i64),
-        )
-        .await?;
+        let statement = query(sql)
+            .bind(until)
+            .bind(workspace)
+            .bind(key(place))
+            .bind(run.0 as i64);
+        self.write(statement).await?;
         Ok(())
     }
 
-    /// A version whose content is at the place or below it. With `or_around`, also one whose folder holds the place.
+    /// A version whose content is at the place or below it. With `or_around`, also one whose folder
+    /// holds the place.
     pub async fn version_at(
         &self,
         place: &External,

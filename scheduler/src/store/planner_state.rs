@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use futures::TryStreamExt;
 use prost::Message;
-use runyard_planner::{Changes, NodeName, Run, RunKind, Snapshot};
+use runyard_planner::{Changes, NodeName, Run, RunId, RunKind, Snapshot};
 use runyard_proto::{AuditEntry, ComputeSpec, RunType, unix_millis};
 use serde::de::DeserializeOwned;
 use serde_json::to_string as json;
@@ -26,7 +26,7 @@ pub(crate) struct Batch {
     pub compute_specs: BTreeMap<String, ComputeSpec>,
     pub submissions: Submissions,
     pub audit_entries: Vec<AuditEntry>,
-    /// Of the machines that have joined, by the credential's hash.
+    /// The nodes that have joined in this batch, by their credential's hash.
     credentials: BTreeMap<String, NodeName>,
 }
 
@@ -44,18 +44,15 @@ impl Store {
 
     pub async fn load_snapshot(&self) -> anyhow::Result<Snapshot> {
         self.wait_for_writers().await?;
+        let counters = "SELECT value FROM settings WHERE name = 'counters'";
+        let live_runs =
+            "SELECT state FROM runs WHERE ended_at IS NULL AND type <> 'mlflow' ORDER BY id";
         Ok(Snapshot {
-            counters: self
-                .records("SELECT value FROM settings WHERE name = 'counters'")
-                .await?
-                .pop()
-                .unwrap_or_default(),
+            counters: self.records(counters).await?.pop().unwrap_or_default(),
             computes: self.records("SELECT state FROM computes").await?,
             nodes: self.records("SELECT state FROM nodes").await?,
             accounts: self.records("SELECT state FROM accounts").await?,
-            runs: self
-                .records("SELECT state FROM runs WHERE ended_at IS NULL AND type <> 'mlflow' ORDER BY id")
-                .await?,
+            runs: self.records(live_runs).await?,
         })
     }
 
@@ -63,10 +60,9 @@ impl Store {
         let mut rows = query_scalar::<_, String>(sql).fetch(&self.readers);
         let mut records = Vec::new();
         while let Some(state) = rows.try_next().await? {
-            records.push(
-                serde_json::from_str(&state)
-                    .with_context(|| format!("cannot read a record of `{sql}`"))?,
-            );
+            let record = serde_json::from_str(&state)
+                .with_context(|| format!("cannot read a record of `{sql}`"))?;
+            records.push(record);
         }
         Ok(records)
     }
@@ -90,7 +86,7 @@ impl Batch {
         Ok(self.transaction.insert(transaction))
     }
 
-    /// Comes before any of them is added to `submissions`.
+    /// Must be called before any of `runs` is added to `submissions`.
     pub async fn look_up(&mut self, runs: &[&NewRun]) -> anyhow::Result<()> {
         if !runs.is_empty() {
             let mut submissions = Submissions::default();
@@ -104,7 +100,7 @@ impl Batch {
         self.compute_specs.insert(spec.name.clone(), spec);
     }
 
-    /// Whose the token is, counting this batch's too.
+    /// The token's owner, including the credentials added in this batch.
     pub async fn find_token(&mut self, hash: &str) -> anyhow::Result<Option<TokenOwner>> {
         match self.credentials.get(hash) {
             Some(node) => Ok(Some(TokenOwner::Node(node.clone()))),
@@ -118,25 +114,19 @@ impl Batch {
 
     pub async fn commit(mut self, changes: &Changes) -> anyhow::Result<()> {
         if changes.has_records() || !self.submissions.is_empty() {
-            let (specs, new) = (
-                std::mem::take(&mut self.compute_specs),
-                std::mem::take(&mut self.submissions),
-            );
+            let specs = std::mem::take(&mut self.compute_specs);
+            let new = std::mem::take(&mut self.submissions);
             write(self.connection().await?, changes, &specs, &new).await?;
         }
-        if let entries @ [_, ..] = &std::mem::take(&mut self.audit_entries)[..] {
-            audit::add(self.connection().await?, entries).await?;
+        let entries = std::mem::take(&mut self.audit_entries);
+        if !entries.is_empty() {
+            audit::add(self.connection().await?, &entries).await?;
         }
         for (hash, node) in std::mem::take(&mut self.credentials) {
-            // Its compute may have been deleted in the same batch.
+            // The node's compute may have been deleted in the same batch.
             if changes.nodes.iter().any(|stored| stored.name == node) {
-                tokens::add(
-                    self.connection().await?,
-                    &hash,
-                    &TokenOwner::Node(node),
-                    None,
-                )
-                .await?;
+                let owner = TokenOwner::Node(node);
+                tokens::add(self.connection().await?, &hash, &owner, None).await?;
             }
         }
         if let Some(transaction) = self.transaction {
@@ -159,44 +149,24 @@ async fn write(
             .await?;
     }
     for compute in &changes.computes {
-        query(
-            "INSERT INTO computes (name, spec, state) VALUES ($1, COALESCE($2, (SELECT spec FROM computes WHERE name = $1)), $3)
-             ON CONFLICT (name) DO UPDATE SET spec = excluded.spec, state = excluded.state",
-        )
-        .bind(compute.name.as_str())
-        .bind(specs.get(compute.name.as_str()).map(Message::encode_to_vec))
-        .bind(json(compute)?)
-        .execute(&mut *connection)
-        .await?;
+        let sql = "INSERT INTO computes (name, spec, state)
+                   VALUES ($1, COALESCE($2, (SELECT spec FROM computes WHERE name = $1)), $3)
+                   ON CONFLICT (name) DO UPDATE SET spec = excluded.spec, state = excluded.state";
+        query(sql)
+            .bind(compute.name.as_str())
+            .bind(specs.get(compute.name.as_str()).map(Message::encode_to_vec))
+            .bind(json(compute)?)
+            .execute(&mut *connection)
+            .await?;
     }
-    let nodes = changes
-        .nodes
-        .iter()
-        .map(|it| Ok(texts([it.name.as_str(), it.compute.as_str(), &json(it)?])));
-    let sql = "INSERT INTO nodes (name, compute, state) VALUES ? ON CONFLICT (name) DO UPDATE SET state = excluded.state";
-    rows::execute(connection, sql, &nodes.collect::<anyhow::Result<Vec<_>>>()?).await?;
+    put_nodes(connection, changes).await?;
+
     new.insert(connection, &changes.runs).await?;
-    update_runs(
-        connection,
-        changes
-            .runs
-            .iter()
-            .filter(|run| !new.contains(run.id))
-            .collect(),
-    )
-    .await?;
-    settle_ends(connection, &changes.runs).await?;
-    let accounts = changes
-        .accounts
-        .iter()
-        .map(|it| Ok(texts([it.user.as_str(), &json(it)?])));
-    let sql = "INSERT INTO accounts (user_name, state) VALUES ? ON CONFLICT (user_name) DO UPDATE SET state = excluded.state";
-    rows::execute(
-        connection,
-        sql,
-        &accounts.collect::<anyhow::Result<Vec<_>>>()?,
-    )
-    .await?;
+    let existing = changes.runs.iter().filter(|run| !new.contains(run.id));
+    update_runs(connection, existing.collect()).await?;
+    handle_ends(connection, &changes.runs).await?;
+
+    put_accounts(connection, changes).await?;
     charges::add_nodes(connection, &changes.spans).await?;
     for lost in &changes.lost_nodes {
         webhooks::announce_lost(connection, lost).await?;
@@ -210,61 +180,94 @@ async fn write(
     Ok(put_setting(connection, "counters", &json(&changes.counters)?).await?)
 }
 
+async fn put_nodes(connection: &mut AnyConnection, changes: &Changes) -> anyhow::Result<()> {
+    let mut rows = Vec::new();
+    for node in &changes.nodes {
+        rows.push(texts([
+            node.name.as_str(),
+            node.compute.as_str(),
+            &json(node)?,
+        ]));
+    }
+    let sql = "INSERT INTO nodes (name, compute, state) VALUES ?
+               ON CONFLICT (name) DO UPDATE SET state = excluded.state";
+    Ok(rows::execute(connection, sql, &rows).await?)
+}
+
+async fn put_accounts(connection: &mut AnyConnection, changes: &Changes) -> anyhow::Result<()> {
+    let mut rows = Vec::new();
+    for account in &changes.accounts {
+        rows.push(texts([account.user.as_str(), &json(account)?]));
+    }
+    let sql = "INSERT INTO accounts (user_name, state) VALUES ?
+               ON CONFLICT (user_name) DO UPDATE SET state = excluded.state";
+    Ok(rows::execute(connection, sql, &rows).await?)
+}
+
 fn texts<const N: usize>(row: [&str; N]) -> Vec<SqlValue> {
     row.map(SqlValue::from).into()
 }
 
+/// A build takes its workspace, owner and job from the run that it was started for.
+async fn insert_build(
+    connection: &mut AnyConnection,
+    build: &Run,
+    started_for: RunId,
+) -> sqlx::Result<()> {
+    let sql = "INSERT INTO runs (id, workspace, owner, name, type, job, warnings, created_at,
+                                 state, experiment, title, words)
+               SELECT $1, workspace, owner, $2, $3, job, '[]', $4, '', experiment, $2, $2
+               FROM runs WHERE id = $5
+               ON CONFLICT (id) DO NOTHING";
+    query(sql)
+        .bind(build.id.0 as i64)
+        .bind(build.name.as_str())
+        .bind(RunType::Build.name())
+        .bind(unix_millis())
+        .bind(started_for.0 as i64)
+        .execute(connection)
+        .await?;
+    Ok(())
+}
+
 async fn update_runs(connection: &mut AnyConnection, runs: Vec<&Run>) -> anyhow::Result<()> {
-    let (mut live, mut ended) = (Vec::new(), Vec::new());
+    let mut live = Vec::new();
+    let mut ended = Vec::new();
     for run in &runs {
         if let RunKind::Build { started_for } = run.kind {
-            // A build takes its workspace, owner and job from the run that it was started for.
-            query(
-                "INSERT INTO runs (id, workspace, owner, name, type, job, warnings, created_at, state, experiment, title, words)
-                 SELECT $1, workspace, owner, $2, $3, job, '[]', $4, '', experiment, $2, $2 FROM runs WHERE id = $5
-                 ON CONFLICT (id) DO NOTHING",
-            )
-            .bind(run.id.0 as i64)
-            .bind(run.name.as_str())
-            .bind(RunType::Build.name())
-            .bind(unix_millis())
-            .bind(started_for.0 as i64)
-            .execute(&mut *connection)
-            .await?;
+            insert_build(connection, run, started_for).await?;
         }
-        let (id, state) = (
-            SqlValue::from(run.id.0 as i64),
-            SqlValue::Text(Some(json(run)?)),
-        );
+        let id = SqlValue::from(run.id.0 as i64);
+        let state = SqlValue::Text(Some(json(run)?));
         let [status, last_attempt] = search::state_cells(run);
         match &run.end {
             Some(end) => ended.push(vec![id, state, status, last_attempt, end.at.0.into()]),
             None => live.push(vec![id, state, status, last_attempt]),
         }
     }
+
     if rows::is_postgres(connection) && runs.len() > 1 {
-        // In order of id, as whoever else changes several runs does, or the two could deadlock.
+        // Lock the rows in order of id, as every other writer of several runs does, to avoid a
+        // deadlock.
         let ids: Vec<_> = runs
             .iter()
             .map(|run| vec![(run.id.0 as i64).into()])
             .collect();
-        rows::execute(
-            connection,
-            "SELECT 1 FROM runs WHERE id IN (?) ORDER BY id FOR NO KEY UPDATE",
-            &ids,
-        )
-        .await?;
+        let sql = "SELECT 1 FROM runs WHERE id IN (?) ORDER BY id FOR NO KEY UPDATE";
+        rows::execute(connection, sql, &ids).await?;
     }
     let sql = "UPDATE runs SET state = column2, status = column3, last_attempt = column4
                FROM (VALUES ?) AS new WHERE id = column1";
     rows::execute(connection, sql, &live).await?;
-    let sql = "UPDATE runs SET state = column2, status = column3, last_attempt = column4, ended_at = column5
+    let sql = "UPDATE runs SET state = column2, status = column3, last_attempt = column4,
+               ended_at = column5
                FROM (VALUES ?) AS new WHERE id = column1";
     Ok(rows::execute(connection, sql, &ended).await?)
 }
 
-/// What follows from the ends of runs and attempts.
-async fn settle_ends(connection: &mut AnyConnection, changed: &[Run]) -> anyhow::Result<()> {
+/// Publishes outputs, adds charges and queues webhook events for the runs and attempts that have
+/// ended.
+async fn handle_ends(connection: &mut AnyConnection, changed: &[Run]) -> anyhow::Result<()> {
     let has_an_end =
         |run: &&Run| run.end.is_some() || run.attempts.iter().any(|attempt| attempt.end.is_some());
     let stored = runs::with_states(connection, changed.iter().filter(has_an_end).collect()).await?;
@@ -272,7 +275,7 @@ async fn settle_ends(connection: &mut AnyConnection, changed: &[Run]) -> anyhow:
         .iter()
         .filter(|run| run.state.end.is_some())
         .collect();
-    output_assets::settle(connection, &ended).await?;
+    output_assets::publish(connection, &ended).await?;
     charges::add_attempts(connection, &stored).await?;
     Ok(webhooks::announce_ends(connection, &ended).await?)
 }

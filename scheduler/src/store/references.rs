@@ -22,8 +22,8 @@ fn add(manifests: &mut ManifestUsers, workspace: &str, contents: Vec<(ContentRol
 }
 
 impl Store {
-    /// Passes on the workspace and the hash of every file and log segment, and returns the manifests of jobs, assets
-    /// and the like.
+    /// Calls `visit` with the workspace and the hash of every file and log segment, and returns the
+    /// manifests of jobs, assets and the like.
     pub async fn visit_references(
         &self,
         mut visit: impl FnMut(&str, &str),
@@ -31,31 +31,31 @@ impl Store {
         for sql in [
             "SELECT workspace, hash FROM files JOIN runs ON run = id",
             "SELECT workspace, hash FROM paths",
-            "SELECT workspace, blob_hash FROM log_segments JOIN runs ON run = id WHERE blob_hash IS NOT NULL",
+            "SELECT workspace, blob_hash FROM log_segments JOIN runs ON run = id
+             WHERE blob_hash IS NOT NULL",
         ] {
             let mut rows = query_as::<_, (String, String)>(sql).fetch(&self.readers);
             while let Some((workspace, hash)) = rows.try_next().await? {
                 visit(&workspace, &hash);
             }
         }
+        self.manifest_users().await
+    }
+
+    async fn manifest_users(&self) -> anyhow::Result<ManifestUsers> {
         let mut manifests = ManifestUsers::new();
         let specs = |sql| query_as::<_, (String, Vec<u8>)>(sql).fetch(&self.readers);
         let mut jobs = specs(
-            "SELECT workspace, spec FROM (SELECT DISTINCT workspace, job FROM runs) used JOIN jobs ON job = hash",
+            "SELECT workspace, spec
+             FROM (SELECT DISTINCT workspace, job FROM runs) used JOIN jobs ON job = hash",
         );
         while let Some((workspace, spec)) = jobs.try_next().await? {
-            add(
-                &mut manifests,
-                &workspace,
-                JobSpec::decode(spec.as_slice())?.contents_mut(),
-            );
+            let mut job = JobSpec::decode(spec.as_slice())?;
+            add(&mut manifests, &workspace, job.contents_mut());
         }
         for (workspace, schedule) in self.schedules(None, None).await? {
-            add(
-                &mut manifests,
-                &workspace,
-                schedule.job.unwrap_or_default().contents_mut(),
-            );
+            let mut job = schedule.job.unwrap_or_default();
+            add(&mut manifests, &workspace, job.contents_mut());
         }
         for (workspace, mut endpoint) in self.endpoints().await? {
             add(&mut manifests, &workspace, endpoint.contents_mut());
@@ -72,11 +72,8 @@ impl Store {
              UNION ALL SELECT workspace, spec FROM assets",
         );
         while let Some((workspace, spec)) = assets.try_next().await? {
-            add(
-                &mut manifests,
-                &workspace,
-                Asset::decode(spec.as_slice())?.contents_mut(),
-            );
+            let mut asset = Asset::decode(spec.as_slice())?;
+            add(&mut manifests, &workspace, asset.contents_mut());
         }
         Ok(manifests)
     }

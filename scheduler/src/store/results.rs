@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use runyard_mlflow::{NAME_TAG, is_later};
-use runyard_proto::{AttemptId, KeyValue, MAX_NODES, MetricPoint, Record, record};
+use runyard_proto::{AttemptId, KeyValue, MAX_NODES, MetricPoint, MetricRecord, Record, record};
 use sqlx::query;
 
 use super::{
@@ -19,158 +19,170 @@ pub(super) const PAGE_ROWS: i64 = 5000;
 const ADD_METRICS: &str =
     "INSERT INTO metrics (run, attempt, sequence, name, system, step, value_bits, logged_at)
     VALUES ? ON CONFLICT DO NOTHING";
-/// A sequence above 1e15 is an [outside one](super::outside_sequence). It has no order with a spool's,
-/// so of those two the later write wins.
+/// A sequence above 1e15 is an [outside one](super::outside_sequence). It has no order with a
+/// spool's, so of those two the later write wins.
 const ADD_LABELS: &str = "INSERT INTO labels (run, attempt, sequence, kind, name, value) VALUES ?
-    ON CONFLICT (run, attempt, kind, name) DO UPDATE SET sequence = excluded.sequence, value = excluded.value
-    WHERE labels.sequence < excluded.sequence OR (labels.sequence > 1e15 AND excluded.sequence < 1e15)";
+    ON CONFLICT (run, attempt, kind, name)
+    DO UPDATE SET sequence = excluded.sequence, value = excluded.value
+    WHERE labels.sequence < excluded.sequence
+    OR (labels.sequence > 1e15 AND excluded.sequence < 1e15)";
 const ADD_LATEST: &str =
     "INSERT INTO latest_metrics (run, attempt, name, step, logged_at, value_bits) VALUES ?
     ON CONFLICT (run, attempt, name) DO UPDATE
     SET step = excluded.step, logged_at = excluded.logged_at, value_bits = excluded.value_bits
     WHERE (latest_metrics.step, latest_metrics.logged_at) <= (excluded.step, excluded.logged_at)";
-/// Each rank's sequences are moved into a band of this width, so that ranks share an attempt's rows.
+/// Each rank's sequences are moved into a band of this width, so that ranks share an attempt's
+/// rows.
 pub(super) const BAND: u64 = 1 << 39;
 
-/// A file or a label of a lower rank wins, and the lowest band is for inherited files.
+/// Moves the sequences into the band of `rank`. A file or a label of a lower rank wins, and the
+/// lowest band is for inherited files.
 pub(crate) fn merge_ranks(rank: u32, records: &mut [Record]) {
     for Record { sequence, record } in records {
         let is_metric = matches!(record, Some(record::Record::Metric(_)));
-        *sequence =
-            u64::from(if is_metric { rank } else { MAX_NODES - rank }) * BAND + *sequence % BAND;
+        let band = if is_metric { rank } else { MAX_NODES - rank };
+        *sequence = u64::from(band) * BAND + *sequence % BAND;
+    }
+}
+
+/// The rows that one call's metrics and labels become.
+struct PendingRows<'a> {
+    id: AttemptId,
+    metrics: Vec<Vec<SqlValue>>,
+    latest: BTreeMap<&'a str, MetricPoint>,
+    /// By kind and name. One statement may not change a row twice, so only the last of each is
+    /// kept.
+    labels: BTreeMap<(&'static str, &'a str), Vec<SqlValue>>,
+    /// Set if a tag renames the run.
+    title: Option<String>,
+}
+
+impl<'a> PendingRows<'a> {
+    fn new(id: AttemptId) -> Self {
+        Self {
+            id,
+            metrics: Vec::new(),
+            latest: BTreeMap::new(),
+            labels: BTreeMap::new(),
+            title: None,
+        }
+    }
+
+    fn add(&mut self, record: &'a Record) {
+        let sequence = record.sequence;
+        match &record.record {
+            Some(record::Record::Metric(metric)) => self.add_metric(sequence, metric),
+            Some(record::Record::Parameter(KeyValue { key, value })) => {
+                self.add_label(sequence, "parameter", key, value.as_bytes().into());
+            }
+            Some(record::Record::Tag(KeyValue { key, value })) => {
+                self.add_label(sequence, "tag", key, value.as_bytes().into());
+                if key == NAME_TAG {
+                    self.title = Some(search::title(value));
+                }
+            }
+            Some(record::Record::RemovedTag(key)) => {
+                self.add_label(sequence, "tag", key, REMOVED.into());
+            }
+            Some(record::Record::Warning(KeyValue { key, value })) => {
+                let kind = AttemptMetadata::Warning.name();
+                self.add_label(sequence, kind, key, value.as_bytes().into());
+            }
+            Some(record::Record::Observation(KeyValue { key, value })) => {
+                let kind = AttemptMetadata::Observation.name();
+                self.add_label(sequence, kind, key, value.as_bytes().into());
+            }
+            Some(record::Record::Preparation(preparation)) => {
+                let value = SqlValue::Bytes(Some(preparation.encode_to_vec()));
+                self.add_label(sequence, AttemptMetadata::Preparation.name(), "", value);
+            }
+            _ => {}
+        }
+    }
+
+    fn add_metric(&mut self, sequence: u64, metric: &'a MetricRecord) {
+        let name = metric.name.as_str();
+        let point = metric.point.unwrap_or_default();
+        if !metric.system
+            && self
+                .latest
+                .get(name)
+                .is_none_or(|latest| is_later(&point, latest))
+        {
+            self.latest.insert(name, point);
+        }
+        self.metrics.push(vec![
+            (self.id.run as i64).into(),
+            i64::from(self.id.number).into(),
+            (sequence as i64).into(),
+            name.as_bytes().into(),
+            i64::from(metric.system).into(),
+            point.step.into(),
+            (point.value.to_bits() as i64).into(),
+            point.timestamp.into(),
+        ]);
+    }
+
+    fn add_label(&mut self, sequence: u64, kind: &'static str, name: &'a str, value: SqlValue) {
+        let row = vec![
+            (self.id.run as i64).into(),
+            i64::from(self.id.number).into(),
+            (sequence as i64).into(),
+            kind.into(),
+            name.as_bytes().into(),
+            value,
+        ];
+        self.labels.insert((kind, name), row);
+    }
+
+    fn latest_rows(&self) -> Vec<Vec<SqlValue>> {
+        self.latest
+            .iter()
+            .map(|(name, point)| {
+                vec![
+                    (self.id.run as i64).into(),
+                    i64::from(self.id.number).into(),
+                    name.as_bytes().into(),
+                    point.step.into(),
+                    point.timestamp.into(),
+                    (point.value.to_bits() as i64).into(),
+                ]
+            })
+            .collect()
     }
 }
 
 impl Store {
     pub async fn add_records(&self, id: AttemptId, records: &[Record]) -> anyhow::Result<()> {
-        self.add_records_of_node(id, None, records).await.map(drop)
+        self.add_records_of_node(id, None, records).await?;
+        Ok(())
     }
 
-    /// `node` is the sender's, if the attempt has several. Returns whether a file has been replaced or removed.
+    /// `node` is the sender's, if the attempt has several. Returns whether a file has been replaced
+    /// or removed.
     pub async fn add_records_of_node(
         &self,
         id: AttemptId,
         node: Option<u32>,
         records: &[Record],
     ) -> anyhow::Result<bool> {
-        let (mut metrics, mut labels) = (Vec::new(), BTreeMap::new());
-        let (mut latest, mut title, no_key) = (BTreeMap::new(), None, String::new());
-        for Record { sequence, record } in records {
-            let row = |rest: Vec<SqlValue>| {
-                [id.run as i64, id.number.into(), *sequence as i64]
-                    .map(SqlValue::from)
-                    .into_iter()
-                    .chain(rest)
-                    .collect()
-            };
-            match record {
-                Some(record::Record::Metric(metric)) => {
-                    let point @ MetricPoint {
-                        step,
-                        value,
-                        timestamp,
-                    } = metric.point.unwrap_or_default();
-                    if !metric.system
-                        && latest
-                            .get(&metric.name)
-                            .is_none_or(|other| is_later(&point, other))
-                    {
-                        latest.insert(&metric.name, point);
-                    }
-                    let numbers = [
-                        metric.system.into(),
-                        step,
-                        value.to_bits() as i64,
-                        timestamp,
-                    ]
-                    .map(SqlValue::from);
-                    metrics.push(row([metric.name.as_bytes().into()]
-                        .into_iter()
-                        .chain(numbers)
-                        .collect()));
-                }
-                // One statement may not change a row twice, so of several for one key only the last is kept.
-                Some(kind @ (record::Record::Parameter(label) | record::Record::Tag(label))) => {
-                    let kind = if matches!(kind, record::Record::Tag(_)) {
-                        "tag"
-                    } else {
-                        "parameter"
-                    };
-                    let cells = vec![
-                        kind.into(),
-                        label.key.as_bytes().into(),
-                        label.value.as_bytes().into(),
-                    ];
-                    labels.insert((kind, &label.key), row(cells));
-                    title = (kind == "tag" && label.key == NAME_TAG)
-                        .then(|| search::title(&label.value))
-                        .or(title);
-                }
-                Some(record::Record::RemovedTag(key)) => {
-                    labels.insert(
-                        ("tag", key),
-                        row(vec!["tag".into(), key.as_bytes().into(), REMOVED.into()]),
-                    );
-                }
-                Some(
-                    note @ (record::Record::Warning(KeyValue { key, value })
-                    | record::Record::Observation(KeyValue { key, value })),
-                ) => {
-                    let kind = if matches!(note, record::Record::Warning(_)) {
-                        AttemptMetadata::Warning
-                    } else {
-                        AttemptMetadata::Observation
-                    }
-                    .name();
-                    labels.insert(
-                        (kind, key),
-                        row(vec![
-                            kind.into(),
-                            key.as_bytes().into(),
-                            value.as_bytes().into(),
-                        ]),
-                    );
-                }
-                Some(record::Record::Preparation(preparation)) => {
-                    let (kind, value) = (
-                        AttemptMetadata::Preparation.name(),
-                        SqlValue::Bytes(Some(preparation.encode_to_vec())),
-                    );
-                    labels.insert(
-                        (kind, &no_key),
-                        row(vec![kind.into(), no_key.as_bytes().into(), value]),
-                    );
-                }
-                _ => {}
-            }
+        let mut pending = PendingRows::new(id);
+        for record in records {
+            pending.add(record);
         }
-        let labels: Vec<_> = labels.into_values().collect();
-        let latest = latest.into_iter().map(|(name, point)| {
-            let key = [
-                (id.run as i64).into(),
-                i64::from(id.number).into(),
-                name.as_bytes().into(),
-            ];
-            key.into_iter()
-                .chain(
-                    [point.step, point.timestamp, point.value.to_bits() as i64].map(SqlValue::from),
-                )
-                .collect()
-        });
-        let latest = latest.collect();
+        let latest = pending.latest_rows();
+        let labels: Vec<_> = pending.labels.into_values().collect();
+
         let mut transaction = self.begin().await?;
-        for (sql, rows) in [
-            (ADD_METRICS, metrics),
-            (ADD_LATEST, latest),
-            (ADD_LABELS, labels),
-        ] {
-            rows::execute(&mut transaction, sql, &rows).await?;
-        }
-        if let Some(title) = title {
-            let rename = query("UPDATE runs SET title = $1 WHERE id = $2")
+        rows::execute(&mut transaction, ADD_METRICS, &pending.metrics).await?;
+        rows::execute(&mut transaction, ADD_LATEST, &latest).await?;
+        rows::execute(&mut transaction, ADD_LABELS, &labels).await?;
+        if let Some(title) = pending.title {
+            query("UPDATE runs SET title = $1 WHERE id = $2")
                 .bind(title)
-                .bind(id.run as i64);
-            rename.execute(&mut *transaction).await?;
+                .bind(id.run as i64)
+                .execute(&mut *transaction)
+                .await?;
         }
         let has_superseded = files::apply(&mut transaction, id, node, records).await?;
         transaction.commit().await?;

@@ -24,9 +24,17 @@ pub(crate) enum Records {
 pub(crate) struct StoredRecord {
     pub key: String,
     pub workspace: String,
-    /// Of a job. Empty if runs of several users share it.
+    /// Only for a job. Empty if runs of several users share the job.
     pub owner: String,
     pub bytes: Vec<u8>,
+}
+
+/// Where a kind of record is stored.
+struct RecordColumn {
+    table: &'static str,
+    column: &'static str,
+    /// An SQL expression that identifies a row.
+    key: &'static str,
 }
 
 impl Records {
@@ -42,23 +50,23 @@ impl Records {
         Self::Instances,
     ];
 
-    /// In SQL: its table, its column, and what tells a row from the others.
-    fn place(self) -> [&'static str; 3] {
+    fn column(self) -> RecordColumn {
         const BY_NAME: &str = "workspace || ' ' || name";
+        let at = |table, column, key| RecordColumn { table, column, key };
         match self {
-            Self::Jobs => ["jobs", "spec", "hash"],
-            Self::Assets => ["assets", "spec", "'' || id"],
-            Self::Publications => [
+            Self::Jobs => at("jobs", "spec", "hash"),
+            Self::Assets => at("assets", "spec", "'' || id"),
+            Self::Publications => at(
                 "publications",
                 "asset",
                 "run || ' ' || attempt || ' ' || output",
-            ],
-            Self::Places => ["labels", "value", "run || ' ' || attempt || ' ' || kind"],
-            Self::Schedules => ["schedules", "spec", BY_NAME],
-            Self::Computes => ["computes", "spec", "name"],
-            Self::Datastores => ["datastores", "spec", BY_NAME],
-            Self::Endpoints => ["endpoints", "record", BY_NAME],
-            Self::Instances => ["instances", "record", "name"],
+            ),
+            Self::Places => at("labels", "value", "run || ' ' || attempt || ' ' || kind"),
+            Self::Schedules => at("schedules", "spec", BY_NAME),
+            Self::Computes => at("computes", "spec", "name"),
+            Self::Datastores => at("datastores", "spec", BY_NAME),
+            Self::Endpoints => at("endpoints", "record", BY_NAME),
+            Self::Instances => at("instances", "record", "name"),
         }
     }
 }
@@ -70,7 +78,7 @@ impl Store {
         kind: Records,
         after: &str,
     ) -> anyhow::Result<Vec<StoredRecord>> {
-        let [table, column, key] = kind.place();
+        let RecordColumn { table, column, key } = kind.column();
         let workspace = match kind {
             Records::Computes => "''",
             Records::Publications | Records::Places => {
@@ -85,13 +93,13 @@ impl Store {
         };
         let sql = match kind {
             // The one table that can be large, and whose rows workspaces share.
-            Records::Jobs => {
-                "SELECT hash, workspace, CASE WHEN MIN(owner) = MAX(owner) THEN MIN(owner) ELSE '' END, spec
-                              FROM (SELECT * FROM jobs WHERE hash > $1 AND EXISTS (SELECT 1 FROM runs WHERE job = hash)
-                                    ORDER BY hash LIMIT 500) page
-                              JOIN runs ON job = hash GROUP BY hash, workspace, spec ORDER BY hash"
-                    .to_owned()
-            }
+            Records::Jobs => "SELECT hash, workspace,
+                        CASE WHEN MIN(owner) = MAX(owner) THEN MIN(owner) ELSE '' END, spec
+                 FROM (SELECT * FROM jobs
+                       WHERE hash > $1 AND EXISTS (SELECT 1 FROM runs WHERE job = hash)
+                       ORDER BY hash LIMIT 500) page
+                 JOIN runs ON job = hash GROUP BY hash, workspace, spec ORDER BY hash"
+                .to_owned(),
             _ => format!(
                 "SELECT {key}, {workspace}, '', {column} FROM {table}
                  WHERE {key} > $1 AND {column} IS NOT NULL {only} ORDER BY {key}"
@@ -121,28 +129,25 @@ impl Store {
         let mut transaction = self.writer.begin().await?;
         if matches!(kind, Records::Jobs) {
             let hash = blob::hash(bytes);
-            let insert =
-                query("INSERT INTO jobs (hash, spec) VALUES ($1, $2) ON CONFLICT DO NOTHING");
-            insert
+            let sql = "INSERT INTO jobs (hash, spec) VALUES ($1, $2) ON CONFLICT DO NOTHING";
+            query(sql)
                 .bind(&hash)
                 .bind(bytes)
                 .execute(&mut *transaction)
                 .await?;
-            // The words that lists search are taken from the job again.
-            let update =
-                query("UPDATE runs SET job = $1, words = NULL WHERE job = $2 AND workspace = $3");
-            update
+            // The search text is taken from the new job later, by `refresh_search_text`.
+            let sql = "UPDATE runs SET job = $1, words = NULL WHERE job = $2 AND workspace = $3";
+            query(sql)
                 .bind(&hash)
                 .bind(&old.key)
                 .bind(&old.workspace)
                 .execute(&mut *transaction)
                 .await?;
         } else {
-            let [table, column, key] = kind.place();
-            let update = query(AssertSqlSafe(format!(
-                "UPDATE {table} SET {column} = $1 WHERE {key} = $2 AND {column} = $3"
-            )));
-            update
+            let RecordColumn { table, column, key } = kind.column();
+            let sql =
+                format!("UPDATE {table} SET {column} = $1 WHERE {key} = $2 AND {column} = $3");
+            query(AssertSqlSafe(sql))
                 .bind(bytes)
                 .bind(&old.key)
                 .bind(&old.bytes)
@@ -155,7 +160,8 @@ impl Store {
     /// Fills in the searchable text of the runs whose job was replaced.
     async fn refresh_search_text(&self) -> anyhow::Result<()> {
         let select = "SELECT owner, state, spec, (SELECT value FROM labels
-                                                  WHERE run = id AND kind = 'tag' AND labels.name = $1
+                                                  WHERE run = id AND kind = 'tag'
+                                                  AND labels.name = $1
                                                   ORDER BY attempt DESC LIMIT 1)
                       FROM runs JOIN jobs ON job = hash WHERE words IS NULL ORDER BY id LIMIT 1000";
         let update = "UPDATE runs SET title = column2, words = column3
@@ -185,14 +191,15 @@ impl Store {
         }
     }
 
-    /// Writes the database anew, so that its free pages keep nothing of what was replaced. Then it removes the setting.
+    /// Writes the database anew, so that its free pages keep nothing of what was replaced. Then it
+    /// removes the setting.
     pub async fn erase_old_content(&self, setting: &str) -> anyhow::Result<()> {
         query("DELETE FROM jobs WHERE NOT EXISTS (SELECT 1 FROM runs WHERE job = hash)")
             .execute(&self.writer)
             .await?;
         self.refresh_search_text().await?;
         if self.is_postgres {
-            let tables = Records::ALL.map(|kind| kind.place()[0]).join(", ");
+            let tables = Records::ALL.map(|kind| kind.column().table).join(", ");
             raw_sql(AssertSqlSafe(format!("VACUUM FULL runs, {tables}")))
                 .execute(&self.writer)
                 .await?;

@@ -10,7 +10,7 @@ use sqlx::{
 
 const MAX_ROWS: usize = 64;
 
-/// A NULL has a type too.
+/// A value to bind. A NULL has a type too.
 #[derive(Clone)]
 pub(super) enum SqlValue {
     Number(Option<i64>),
@@ -40,7 +40,7 @@ pub(super) fn is_postgres(connection: &AnyConnection) -> bool {
     connection.backend_name() == "PostgreSQL"
 }
 
-/// `sql` is this program's own. Its `?` stands for the rows, as `($1, $2), ($3, $4)`.
+/// `sql` must not hold user input. Its `?` is replaced by the rows' placeholders.
 fn statements<'a>(
     is_postgres: bool,
     sql: &'a str,
@@ -48,39 +48,51 @@ fn statements<'a>(
 ) -> impl Iterator<Item = Query<'static, Any, AnyArguments>> + 'a {
     std::iter::from_fn(move || {
         // Powers of two keep the number of prepared statements small.
-        let (these, rest) = rows.split_at(1 << rows.len().min(MAX_ROWS).checked_ilog2()?);
+        let count = 1 << rows.len().min(MAX_ROWS).checked_ilog2()?;
+        let (chunk, rest) = rows.split_at(count);
         rows = rest;
-        let (mut places, mut number) = (String::new(), 0);
-        for (column, _) in these.iter().flat_map(|row| row.iter().enumerate()) {
-            places += [", ", "), ("][usize::from(column == 0)];
-            number += 1;
-            // SQLite finds a numbered parameter by going through all of them.
-            let _ = if is_postgres {
-                write!(places, "${number}")
-            } else {
-                places.write_char('?')
-            };
-        }
-        Some(bound(
-            sql.replace('?', &format!("{})", &places["), ".len()..])),
-            these.iter().flatten().cloned(),
-        ))
+        let sql = sql.replace('?', &placeholders(is_postgres, chunk));
+        Some(bound(sql, chunk.iter().flatten().cloned()))
     })
 }
 
-/// `sql` is this program's own.
+/// For example `($1, $2), ($3, $4)`.
+fn placeholders(is_postgres: bool, rows: &[Vec<SqlValue>]) -> String {
+    let mut text = String::new();
+    let mut number = 0;
+    for row in rows {
+        text.push_str(if text.is_empty() { "(" } else { ", (" });
+        for column in 0..row.len() {
+            if column > 0 {
+                text.push_str(", ");
+            }
+            number += 1;
+            if is_postgres {
+                let _ = write!(text, "${number}");
+            } else {
+                // SQLite finds a numbered parameter by going through all of them.
+                text.push('?');
+            }
+        }
+        text.push(')');
+    }
+    text
+}
+
+/// `sql` must not hold user input.
 pub(super) fn bound(
     sql: String,
     values: impl Iterator<Item = SqlValue>,
 ) -> Query<'static, Any, AnyArguments> {
-    values.fold(
-        sqlx::query(AssertSqlSafe(sql)),
-        |statement, cell| match cell {
+    let mut statement = sqlx::query(AssertSqlSafe(sql));
+    for value in values {
+        statement = match value {
             SqlValue::Number(number) => statement.bind(number),
             SqlValue::Text(text) => statement.bind(text),
             SqlValue::Bytes(bytes) => statement.bind(bytes),
-        },
-    )
+        };
+    }
+    statement
 }
 
 pub(super) async fn execute(
@@ -106,7 +118,7 @@ pub(super) async fn fetch(
     Ok(found)
 }
 
-/// For `IN (?)`.
+/// One row for each text, for `IN (?)`.
 pub(super) fn list(texts: &[String]) -> Vec<Vec<SqlValue>> {
     texts
         .iter()

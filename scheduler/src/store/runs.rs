@@ -24,7 +24,7 @@ pub(crate) struct StoredRun {
 }
 
 pub(crate) struct RunFilter<'a> {
-    /// Unspecified means every type of job. Not looked at if there is a parent.
+    /// Unspecified means every type of job. Ignored if there is a parent.
     pub of: RunType,
     pub parent: &'a str,
     pub archived_too: bool,
@@ -32,7 +32,11 @@ pub(crate) struct RunFilter<'a> {
 
 macro_rules! select_runs {
     ($($rest:expr),+) => {
-        concat!("SELECT workspace, owner, spec, warnings, created_at, state, parent, archived FROM runs JOIN jobs ON job = hash ", $($rest),+)
+        concat!(
+            "SELECT workspace, owner, spec, warnings, created_at, state, parent, archived
+             FROM runs JOIN jobs ON job = hash ",
+            $($rest),+
+        )
     };
 }
 
@@ -53,7 +57,7 @@ fn decode_with(row: &AnyRow, state: Run) -> anyhow::Result<StoredRun> {
     })
 }
 
-/// For states that are at hand, in order of id.
+/// Loads the runs of `states`, which must be in order of id, without reading their stored states.
 pub(super) async fn with_states(
     connection: &mut sqlx::AnyConnection,
     states: Vec<&Run>,
@@ -62,7 +66,8 @@ pub(super) async fn with_states(
         .iter()
         .map(|run| vec![(run.id.0 as i64).into()])
         .collect();
-    let sql = "SELECT workspace, owner, spec, warnings, created_at, parent, archived FROM runs JOIN jobs ON job = hash
+    let sql = "SELECT workspace, owner, spec, warnings, created_at, parent, archived
+               FROM runs JOIN jobs ON job = hash
                WHERE id IN (?) ORDER BY id";
     let found = rows::fetch(connection, sql, &ids).await?;
     anyhow::ensure!(
@@ -77,19 +82,19 @@ pub(super) async fn with_states(
 }
 
 impl StoredRun {
-    /// Or the first to come, if there has been none.
+    /// The last attempt, or attempt 1 if there has been none.
     pub fn last_attempt(&self) -> AttemptId {
         AttemptId::new(self.state.id.0, self.state.attempts.len().max(1) as u32)
     }
 
     /// The name of the run that was submitted: its own, unless it is a child.
     pub fn root(&self) -> &str {
-        let of_family = self
-            .job
-            .properties
-            .get(runyard_mlflow::ROOT_TAG)
-            .filter(|_| self.state.child_of.is_some());
-        of_family.map_or(self.state.name.as_str(), String::as_str)
+        if self.state.child_of.is_some()
+            && let Some(root) = self.job.properties.get(runyard_mlflow::ROOT_TAG)
+        {
+            return root;
+        }
+        self.state.name.as_str()
     }
 }
 
@@ -103,29 +108,27 @@ impl Store {
     }
 
     pub async fn find_run(&self, workspace: &str, name: &str) -> anyhow::Result<Option<StoredRun>> {
-        let query = query(select_runs!(
-            "WHERE workspace = $1 AND name = $2 AND type <> 'deleted'"
-        ))
-        .bind(workspace)
-        .bind(name);
-        query
+        let sql = select_runs!("WHERE workspace = $1 AND name = $2 AND type <> 'deleted'");
+        let row = query(sql)
+            .bind(workspace)
+            .bind(name)
             .fetch_optional(&self.readers)
-            .await?
-            .map(decode)
-            .transpose()
+            .await?;
+        row.map(decode).transpose()
     }
 
-    /// `None` if it has been deleted.
+    /// `None` if the run has been deleted.
     pub async fn kept_run(&self, id: RunId) -> anyhow::Result<Option<StoredRun>> {
-        let query = query(select_runs!("WHERE id = $1 AND type <> 'deleted'")).bind(id.0 as i64);
-        query
+        let sql = select_runs!("WHERE id = $1 AND type <> 'deleted'");
+        let row = query(sql)
+            .bind(id.0 as i64)
             .fetch_optional(&self.readers)
-            .await?
-            .map(decode)
-            .transpose()
+            .await?;
+        row.map(decode).transpose()
     }
 
-    /// Its trials, steps or workers, oldest first. Not the runs that a script has nested in it.
+    /// The parent's trials, steps or workers, oldest first. Not the runs that a script has nested
+    /// in it.
     pub async fn children(&self, parent: &StoredRun) -> anyhow::Result<Vec<RunId>> {
         let sql =
             "SELECT id FROM runs WHERE workspace = $1 AND parent = $2 AND parent <> '' AND id > $3
@@ -134,12 +137,8 @@ impl Store {
             .bind(&parent.workspace)
             .bind(parent.state.name.as_str())
             .bind(parent.state.id.0 as i64);
-        Ok(query
-            .fetch_all(&self.readers)
-            .await?
-            .into_iter()
-            .map(|id: i64| RunId(id as u64))
-            .collect())
+        let ids: Vec<i64> = query.fetch_all(&self.readers).await?;
+        Ok(ids.into_iter().map(|id| RunId(id as u64)).collect())
     }
 
     /// Newest first, as many as fit in a message, and whether there may be more.
@@ -152,7 +151,11 @@ impl Store {
     ) -> anyhow::Result<(Vec<StoredRun>, bool)> {
         macro_rules! page {
             ($($condition:expr),+) => {
-                query(select_runs!("WHERE workspace = $1 AND archived <= $2 AND id < $3 AND ", $($condition),+, " ORDER BY id DESC LIMIT $4"))
+                query(select_runs!(
+                    "WHERE workspace = $1 AND archived <= $2 AND id < $3 AND ",
+                    $($condition),+,
+                    " ORDER BY id DESC LIMIT $4"
+                ))
                     .bind(workspace)
                     .bind(i64::from(filter.archived_too))
                     .bind(before)
@@ -165,7 +168,8 @@ impl Store {
             parent => page!("parent = $5 AND parent <> '' AND type <> 'deleted'").bind(parent),
         };
         let mut rows = query.fetch(&self.readers);
-        let (mut runs, mut bytes) = (Vec::new(), 0);
+        let mut runs = Vec::new();
+        let mut bytes = 0;
         while let Some(row) = rows.try_next().await? {
             let run = decode(row)?;
             bytes += run.job.encoded_len()
@@ -206,7 +210,8 @@ impl Store {
         workspace: &str,
         experiment: &str,
     ) -> anyhow::Result<Vec<String>> {
-        let sql = "SELECT DISTINCT owner FROM runs WHERE experiment = $1 AND workspace = $2 AND type <> 'deleted'";
+        let sql = "SELECT DISTINCT owner FROM runs
+                   WHERE experiment = $1 AND workspace = $2 AND type <> 'deleted'";
         Ok(sqlx::query_scalar(sql)
             .bind(experiment)
             .bind(workspace)
@@ -215,13 +220,11 @@ impl Store {
     }
 
     pub async fn archive_run(&self, id: RunId, archived: bool) -> anyhow::Result<()> {
-        self.write(
-            query("UPDATE runs SET archived = $1 WHERE id = $2")
-                .bind(i64::from(archived))
-                .bind(id.0 as i64),
-        )
-        .await
-        .map(drop)
+        let statement = query("UPDATE runs SET archived = $1 WHERE id = $2")
+            .bind(i64::from(archived))
+            .bind(id.0 as i64);
+        self.write(statement).await?;
+        Ok(())
     }
 
     pub async fn archive_experiment(
@@ -231,29 +234,35 @@ impl Store {
         archived: bool,
     ) -> anyhow::Result<()> {
         // Rows are locked in the planner's order, or the two could deadlock.
+        let locking = if self.is_postgres {
+            "FOR NO KEY UPDATE"
+        } else {
+            ""
+        };
         let sql = format!(
             "UPDATE runs SET archived = $1 WHERE id IN
-             (SELECT id FROM runs WHERE experiment = $2 AND workspace = $3 AND type <> 'build' ORDER BY id {})",
-            if self.is_postgres { "FOR NO KEY UPDATE" } else { "" }
+             (SELECT id FROM runs
+              WHERE experiment = $2 AND workspace = $3 AND type <> 'build' ORDER BY id {locking})"
         );
-        self.write(
-            query(sqlx::AssertSqlSafe(sql))
-                .bind(i64::from(archived))
-                .bind(experiment)
-                .bind(workspace),
-        )
-        .await
-        .map(drop)
+        let statement = query(sqlx::AssertSqlSafe(sql))
+            .bind(i64::from(archived))
+            .bind(experiment)
+            .bind(workspace);
+        self.write(statement).await?;
+        Ok(())
     }
 
-    /// Of a run that an MLflow client made. Its retention counts from now, whatever time the client gives.
+    /// Stores the state of a run that an MLflow client made. Its retention counts from now,
+    /// whatever time the client gives.
     pub async fn put_mlflow_state(&self, run: &Run) -> anyhow::Result<()> {
-        let sql = "UPDATE runs SET state = $1, ended_at = $2, status = $3 WHERE id = $4 AND type = 'mlflow'";
+        let sql = "UPDATE runs SET state = $1, ended_at = $2, status = $3
+                   WHERE id = $4 AND type = 'mlflow'";
         let update = query(sql)
             .bind(serde_json::to_string(run)?)
-            .bind(run.end.as_ref().map(|_| runyard_proto::unix_millis()));
-        self.write(update.bind(run.status() as i64).bind(run.id.0 as i64))
-            .await
-            .map(drop)
+            .bind(run.end.as_ref().map(|_| runyard_proto::unix_millis()))
+            .bind(run.status() as i64)
+            .bind(run.id.0 as i64);
+        self.write(update).await?;
+        Ok(())
     }
 }

@@ -10,13 +10,14 @@ use super::Store;
 pub(crate) const SCHEDULE_PROPERTY: &str = "runyard.schedule";
 
 impl Store {
-    /// Each with its workspace. An absent name or workspace means all.
+    /// The schedules, each with its workspace. An absent name or workspace means all.
     pub async fn schedules(
         &self,
         workspace: Option<&str>,
         name: Option<&str>,
     ) -> anyhow::Result<Vec<(String, Schedule)>> {
-        let sql = "SELECT workspace, spec FROM schedules WHERE ($1 IS NULL OR workspace = $1) AND ($2 IS NULL OR name = $2) ORDER BY name";
+        let sql = "SELECT workspace, spec FROM schedules WHERE ($1 IS NULL OR workspace = $1)
+                   AND ($2 IS NULL OR name = $2) ORDER BY name";
         let rows: Vec<(String, Vec<u8>)> = query_as(sql)
             .bind(workspace)
             .bind(name)
@@ -28,24 +29,21 @@ impl Store {
     }
 
     pub async fn put_schedule(&self, workspace: &str, schedule: &Schedule) -> anyhow::Result<()> {
-        let sql = "INSERT INTO schedules (workspace, name, spec) VALUES ($1, $2, $3) ON CONFLICT (workspace, name) DO UPDATE SET spec = $3";
-        self.write(
-            query(sql)
-                .bind(workspace)
-                .bind(&schedule.name)
-                .bind(schedule.encode_to_vec()),
-        )
-        .await
-        .map(drop)
+        let sql = "INSERT INTO schedules (workspace, name, spec) VALUES ($1, $2, $3)
+                   ON CONFLICT (workspace, name) DO UPDATE SET spec = $3";
+        let statement = query(sql)
+            .bind(workspace)
+            .bind(&schedule.name)
+            .bind(schedule.encode_to_vec());
+        self.write(statement).await?;
+        Ok(())
     }
 
     pub async fn delete_schedule(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
-        self.write(
-            query("DELETE FROM schedules WHERE workspace = $1 AND name = $2")
-                .bind(workspace)
-                .bind(name),
-        )
-        .await
-        .map(drop)
+        let statement = query("DELETE FROM schedules WHERE workspace = $1 AND name = $2")
+            .bind(workspace)
+            .bind(name);
+        self.write(statement).await?;
+        Ok(())
     }
 }

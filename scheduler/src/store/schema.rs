@@ -9,9 +9,9 @@ use sqlx::{
     query, query_scalar,
 };
 
-use super::{EndpointRecord, Store, StoreLocation};
+use super::{DeploymentRecord, EndpointRecord, Store, StoreLocation};
 
-/// In order. One that has been released is never edited, and neither is [`FOR_POSTGRES`].
+/// In order. A migration that has been released is never edited, and neither is [`FOR_POSTGRES`].
 const MIGRATIONS: &[(&str, &str)] = &[
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     (
@@ -46,20 +46,20 @@ const FOR_POSTGRES: [(&str, &str); 4] = [
     (" WITHOUT ROWID", ""),
 ];
 
-/// 0 if there is no schema yet. One that is newer than this program's is refused.
+/// 0 if there is no schema yet. A schema that is newer than this program's is refused.
 pub(super) async fn version(location: &StoreLocation) -> anyhow::Result<i64> {
-    let Some(mut connection) = location.connect_to_look().await? else {
+    let Some(mut connection) = location.connect_read_only().await? else {
         return Ok(0);
     };
     if location.is_postgres() {
-        let ask =
-            query_scalar("SELECT current_setting('server_encoding')").fetch_one(&mut connection);
-        let encoding: String = ask
+        let encoding: String = query_scalar("SELECT current_setting('server_encoding')")
+            .fetch_one(&mut connection)
             .await
             .with_context(|| format!("cannot read {location}"))?;
         ensure!(
             ["UTF8", "SQL_ASCII"].contains(&encoding.as_str()),
-            "{location} has the encoding {encoding}, which cannot hold every text. Create it with ENCODING 'UTF8'"
+            "{location} has the encoding {encoding}, which cannot hold every text. \
+             Create it with ENCODING 'UTF8'"
         );
     }
     let find_table = match location {
@@ -82,7 +82,8 @@ pub(super) async fn version(location: &StoreLocation) -> anyhow::Result<i64> {
     let _ = connection.close().await;
     ensure!(
         version <= VERSION,
-        "{location} was written by a newer Runyard (format {version}, and this one reads up to {VERSION}). \
+        "{location} was written by a newer Runyard \
+         (format {version}, and this one reads up to {VERSION}). \
          It is untouched; upgrade to use it"
     );
     Ok(version)
@@ -116,7 +117,8 @@ pub(super) async fn upgrade(store: &Store) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The part of the upgrade from format 7 that SQL cannot do. There, a batch deployment whose `error_threshold` showed as -1 had none stored.
+/// The part of the upgrade from format 7 that SQL cannot do. There, a batch deployment whose
+/// `error_threshold` showed as -1 had none stored.
 pub(super) async fn fill_in_thresholds(store: &Store) -> anyhow::Result<()> {
     for (workspace, stored) in store.endpoints().await? {
         let stored = EndpointRecord {
@@ -124,21 +126,19 @@ pub(super) async fn fill_in_thresholds(store: &Store) -> anyhow::Result<()> {
             ..stored
         };
         let mut record = stored.clone();
-        for revision in record
-            .deployments
-            .values_mut()
-            .flat_map(|it| it.fallback.iter_mut().chain([&mut it.wanted]))
-        {
-            if let (Some(Kind::Batch(settings)), Some(Type::Parallel(job))) =
-                (&mut revision.deployment.kind, &mut revision.job.r#type)
+        let deployments = record.deployments.values_mut();
+        for revision in deployments.flat_map(DeploymentRecord::revisions_mut) {
+            if let Some(Kind::Batch(settings)) = &mut revision.deployment.kind
+                && let Some(Type::Parallel(job)) = &mut revision.job.r#type
             {
-                job.error_threshold = Some(*settings.error_threshold.get_or_insert(u64::MAX));
+                let threshold = settings.error_threshold.unwrap_or(u64::MAX);
+                settings.error_threshold = Some(threshold);
+                job.error_threshold = Some(threshold);
             }
         }
         if record != stored {
-            let statement =
-                query("UPDATE endpoints SET record = $1 WHERE workspace = $2 AND name = $3");
-            statement
+            let sql = "UPDATE endpoints SET record = $1 WHERE workspace = $2 AND name = $3";
+            query(sql)
                 .bind(record.encode_to_vec())
                 .bind(workspace)
                 .bind(record.endpoint.name)

@@ -19,7 +19,7 @@ const METRIC_ORDER: &str =
     "CASE WHEN value_bits < 0 THEN (-9223372036854775807 - 1) - value_bits ELSE value_bits END";
 const IS_NOT_NAN: &str = "(value_bits & 9223372036854775807) <= 9218868437227405312";
 
-/// `operator` is this program's own.
+/// `operator` goes into the SQL as it is, so it must not be user input.
 pub(crate) enum Condition {
     Metric {
         key: String,
@@ -56,26 +56,30 @@ pub(super) fn text_cells(name: &str, owner: &str, compute: &str, job: &JobSpec) 
         .into_iter()
         .chain(tags)
         .collect();
-    let title = title(if job.display_name.is_empty() {
+    let display_name = if job.display_name.is_empty() {
         name
     } else {
         &job.display_name
-    });
-    [title, folded(&words.join(" "), MAX_WORDS_LENGTH)].map(|text| SqlValue::Text(Some(text)))
+    };
+    [
+        SqlValue::Text(Some(title(display_name))),
+        SqlValue::Text(Some(folded(&words.join(" "), MAX_WORDS_LENGTH))),
+    ]
 }
 
 pub(super) fn title(display_name: &str) -> String {
     folded(display_name, MAX_TITLE_LENGTH)
 }
 
-/// PostgreSQL's text cannot hold a NUL.
-fn folded(text: &str, longest: usize) -> String {
-    text::shorten(text, longest)
+/// Shortened and in lower case. NULs become spaces, since PostgreSQL's text cannot hold them.
+fn folded(text: &str, max_length: usize) -> String {
+    text::shorten(text, max_length)
         .to_lowercase()
         .replace('\0', " ")
 }
 
-/// What users typed is only ever among the values.
+/// A query's bound values. User input goes only here, never into the SQL. Each method returns the
+/// SQL that refers to what it bound.
 #[derive(Default)]
 struct Values(Vec<SqlValue>);
 
@@ -99,7 +103,8 @@ impl Values {
 
     fn parameter(&mut self, key: &str) -> String {
         format!(
-            "(SELECT value FROM labels l WHERE run = id AND attempt = last_attempt AND kind = 'parameter' AND l.name = {})",
+            "(SELECT value FROM labels l
+              WHERE run = id AND attempt = last_attempt AND kind = 'parameter' AND l.name = {})",
             self.add(key.as_bytes())
         )
     }
@@ -114,18 +119,14 @@ impl Values {
             },
         ];
         if !request.parent.is_empty() {
-            all.push(format!(
-                "parent <> '' AND parent = {}",
-                self.text(&request.parent)
-            ));
+            let parent = self.text(&request.parent);
+            all.push(format!("parent <> '' AND parent = {parent}"));
         } else if !request.include_children {
             all.push("parent = ''".into());
         }
         if let Some(name) = &request.experiment {
-            all.push(format!(
-                "experiment = {}",
-                self.text(&runyard_mlflow::experiment_id(name))
-            ));
+            let experiment = self.text(&runyard_mlflow::experiment_id(name));
+            all.push(format!("experiment = {experiment}"));
         }
         if !request.owner.is_empty() {
             all.push(format!("owner = {}", self.text(&request.owner)));
@@ -135,42 +136,44 @@ impl Values {
             all.push(format!("status IN ({})", statuses.join(", ")));
         }
         for word in &request.words {
-            let escaped = folded(word, MAX_WORDS_LENGTH)
-                .replace('!', "!!")
-                .replace('%', "!%")
-                .replace('_', "!_");
-            let pattern = self.text(&format!("%{escaped}%"));
-            all.push(format!(
-                "(title LIKE {pattern} ESCAPE '!' OR words LIKE {pattern} ESCAPE '!')"
-            ));
+            all.push(self.contains_word(word));
         }
         for condition in conditions {
-            all.push(match condition {
-                Condition::Metric {
-                    key,
-                    operator,
-                    value,
-                } => {
-                    format!(
-                        "{} {operator} {}",
-                        self.metric(key),
-                        self.add(metric_order(*value))
-                    )
-                }
-                Condition::Parameter {
-                    key,
-                    operator,
-                    value,
-                } => {
-                    format!(
-                        "{} {operator} {}",
-                        self.parameter(key),
-                        self.add(value.as_bytes())
-                    )
-                }
-            });
+            all.push(self.condition(condition));
         }
         all.join(" AND ")
+    }
+
+    fn contains_word(&mut self, word: &str) -> String {
+        let escaped = folded(word, MAX_WORDS_LENGTH)
+            .replace('!', "!!")
+            .replace('%', "!%")
+            .replace('_', "!_");
+        let pattern = self.text(&format!("%{escaped}%"));
+        format!("(title LIKE {pattern} ESCAPE '!' OR words LIKE {pattern} ESCAPE '!')")
+    }
+
+    fn condition(&mut self, condition: &Condition) -> String {
+        match condition {
+            Condition::Metric {
+                key,
+                operator,
+                value,
+            } => {
+                let metric = self.metric(key);
+                let value = self.add(metric_order(*value));
+                format!("{metric} {operator} {value}")
+            }
+            Condition::Parameter {
+                key,
+                operator,
+                value,
+            } => {
+                let parameter = self.parameter(key);
+                let value = self.add(value.as_bytes());
+                format!("{parameter} {operator} {value}")
+            }
+        }
     }
 }
 
@@ -188,45 +191,35 @@ impl Store {
     ) -> anyhow::Result<(Vec<RunId>, u64)> {
         let mut values = Values::default();
         let matching = format!("FROM runs WHERE {}", values.filter(request, conditions));
-        let (key, direction) = (
-            &request.order_key,
-            if request.ascending { "ASC" } else { "DESC" },
-        );
+        let key = &request.order_key;
         if request.order_by() == RunField::Parameter {
-            let sql = format!(
-                "SELECT id, {} {matching} ORDER BY id DESC",
-                values.parameter(key)
-            );
+            let parameter = values.parameter(key);
+            let sql = format!("SELECT id, {parameter} {matching} ORDER BY id DESC");
             return by_parameter(&self.select(sql, &values).await?, request);
         }
-        let total: i64 = self
-            .select(format!("SELECT COUNT(*) {matching}"), &values)
-            .await?[0]
-            .try_get(0)?;
+
+        let sql = format!("SELECT COUNT(*) {matching}");
+        let total: i64 = self.select(sql, &values).await?[0].try_get(0)?;
+
+        let direction = if request.ascending { "ASC" } else { "DESC" };
         let by = |value: &str| format!("{value} {direction} NULLS LAST, id DESC");
         let order = match request.order_by() {
             RunField::Unspecified | RunField::Parameter => format!("id {direction}"),
             RunField::DisplayName => by("title"),
             RunField::Status => by("status"),
             RunField::Owner => by("owner"),
-            RunField::Duration => by(&format!(
-                "COALESCE(ended_at, {}) - created_at",
-                values.add(unix_millis())
-            )),
+            RunField::Duration => {
+                let now = values.add(unix_millis());
+                by(&format!("COALESCE(ended_at, {now}) - created_at"))
+            }
             RunField::Metric => by(&values.metric(key)),
         };
-        let (limit, offset) = (
-            values.add(i64::from(request.page_size)),
-            values.add(request.offset.min(total as u64) as i64),
-        );
-        let page = self.select(
-            format!("SELECT id {matching} ORDER BY {order} LIMIT {limit} OFFSET {offset}"),
-            &values,
-        );
-        Ok((
-            page.await?.iter().map(run_id).collect::<Result<_, _>>()?,
-            total as u64,
-        ))
+        let limit = values.add(i64::from(request.page_size));
+        let offset = values.add(request.offset.min(total as u64) as i64);
+        let sql = format!("SELECT id {matching} ORDER BY {order} LIMIT {limit} OFFSET {offset}");
+        let page = self.select(sql, &values).await?;
+        let ids = page.iter().map(run_id).collect::<Result<_, _>>()?;
+        Ok((ids, total as u64))
     }
 
     async fn select(&self, sql: String, values: &Values) -> sqlx::Result<Vec<AnyRow>> {
@@ -240,9 +233,11 @@ impl Store {
         workspace: &str,
     ) -> anyhow::Result<Vec<ExperimentCounts>> {
         let sql = concat!(
-            "SELECT experiment, COUNT(*), COUNT(*) - COUNT(ended_at), MAX(created_at) FROM runs WHERE ",
+            "SELECT experiment, COUNT(*), COUNT(*) - COUNT(ended_at), MAX(created_at) FROM runs
+             WHERE ",
             is_users_run!(),
-            " AND workspace = $1 AND parent = '' AND archived = 0 GROUP BY experiment ORDER BY 4 DESC LIMIT 1000"
+            " AND workspace = $1 AND parent = '' AND archived = 0
+             GROUP BY experiment ORDER BY 4 DESC LIMIT 1000"
         );
         let rows: Vec<(String, i64, i64, i64)> = sqlx::query_as(sql)
             .bind(workspace)
@@ -262,16 +257,28 @@ fn run_id(row: &AnyRow) -> sqlx::Result<RunId> {
     row.try_get(0).map(|id: i64| RunId(id as u64))
 }
 
-/// Here, since the two databases do not agree on which texts are numbers.
+struct ParameterRow<'a> {
+    id: RunId,
+    /// From [`metric_order`], if the text is a number.
+    number: Option<i64>,
+    text: Option<&'a [u8]>,
+}
+
+/// Sorts by a parameter in memory, since the two databases do not agree on which texts are numbers.
 fn by_parameter(rows: &[AnyRow], request: &SearchRunsRequest) -> anyhow::Result<(Vec<RunId>, u64)> {
     let mut runs = Vec::with_capacity(rows.len());
     for row in rows {
         let text: Option<&[u8]> = row.try_get(1)?;
         let number = text
             .and_then(|text| str::from_utf8(text).ok()?.parse::<f64>().ok())
-            .filter(|it| !it.is_nan());
-        runs.push((run_id(row)?, number.map(metric_order), text));
+            .filter(|number| !number.is_nan());
+        runs.push(ParameterRow {
+            id: run_id(row)?,
+            number: number.map(metric_order),
+            text,
+        });
     }
+
     let directed = |order: Ordering| {
         if request.ascending {
             order
@@ -279,19 +286,21 @@ fn by_parameter(rows: &[AnyRow], request: &SearchRunsRequest) -> anyhow::Result<
             order.reverse()
         }
     };
-    runs.sort_by(|(_, a, a_text), (_, b, b_text)| {
-        let kinds = (a_text.is_none(), a.is_none()).cmp(&(b_text.is_none(), b.is_none()));
-        kinds.then_with(|| {
-            directed(if a.is_some() {
-                a.cmp(b)
+    // In either direction: numbers, then other texts, then the runs without the parameter.
+    let group = |run: &ParameterRow<'_>| (run.text.is_none(), run.number.is_none());
+    runs.sort_by(|a, b| {
+        group(a).cmp(&group(b)).then_with(|| {
+            if a.number.is_some() {
+                directed(a.number.cmp(&b.number))
             } else {
-                a_text.cmp(b_text)
-            })
+                directed(a.text.cmp(&b.text))
+            }
         })
     });
+
     let page = runs
         .iter()
         .skip(request.offset as usize)
         .take(request.page_size as usize);
-    Ok((page.map(|(id, ..)| *id).collect(), runs.len() as u64))
+    Ok((page.map(|run| run.id).collect(), runs.len() as u64))
 }

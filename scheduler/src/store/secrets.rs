@@ -7,13 +7,14 @@ use sqlx::{query, query_as, query_scalar};
 use super::Store;
 
 impl Store {
-    /// Every one, or the named one.
+    /// All of the workspace's secrets, or the named one, each with its sealed value.
     pub async fn secrets(
         &self,
         workspace: &str,
         name: Option<&str>,
     ) -> anyhow::Result<Vec<(Secret, Vec<u8>)>> {
-        let sql = "SELECT spec, sealed FROM secrets WHERE workspace = $1 AND ($2 IS NULL OR name = $2) ORDER BY name";
+        let sql = "SELECT spec, sealed FROM secrets
+                   WHERE workspace = $1 AND ($2 IS NULL OR name = $2) ORDER BY name";
         let rows: Vec<(Vec<u8>, Vec<u8>)> = query_as(sql)
             .bind(workspace)
             .bind(name)
@@ -32,28 +33,24 @@ impl Store {
     ) -> anyhow::Result<()> {
         let sql = "INSERT INTO secrets (workspace, name, spec, sealed) VALUES ($1, $2, $3, $4)
                    ON CONFLICT (workspace, name) DO UPDATE SET spec = $3, sealed = $4";
-        self.write(
-            query(sql)
-                .bind(workspace)
-                .bind(&secret.name)
-                .bind(secret.encode_to_vec())
-                .bind(sealed),
-        )
-        .await
-        .map(drop)
+        let statement = query(sql)
+            .bind(workspace)
+            .bind(&secret.name)
+            .bind(secret.encode_to_vec())
+            .bind(sealed);
+        self.write(statement).await?;
+        Ok(())
     }
 
     pub async fn delete_secret(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
-        self.write(
-            query("DELETE FROM secrets WHERE workspace = $1 AND name = $2")
-                .bind(workspace)
-                .bind(name),
-        )
-        .await
-        .map(drop)
+        let statement = query("DELETE FROM secrets WHERE workspace = $1 AND name = $2")
+            .bind(workspace)
+            .bind(name);
+        self.write(statement).await?;
+        Ok(())
     }
 
-    /// Any one thing that has been sealed, by which a key can be checked.
+    /// Any one sealed value, against which a key can be checked.
     pub async fn something_sealed(&self) -> anyhow::Result<Option<Vec<u8>>> {
         let sql = "SELECT sealed FROM secrets UNION ALL SELECT sealed FROM webhooks
                    UNION ALL SELECT sealed FROM endpoints WHERE sealed IS NOT NULL LIMIT 1";

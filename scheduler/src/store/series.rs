@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    num::ParseIntError,
     ops::RangeInclusive,
 };
 
@@ -31,7 +32,16 @@ fn point((step, bits, timestamp): (i64, i64, i64)) -> MetricPoint {
     }
 }
 
-/// How far a metric has been read: the last sequence of each band, since each rank's points rise within its own.
+/// Parses the result of a `string_agg`, which is NULL if there were no rows.
+fn parse_numbers(text: Option<String>) -> Result<Vec<i64>, ParseIntError> {
+    text.unwrap_or_default()
+        .split_ascii_whitespace()
+        .map(str::parse)
+        .collect()
+}
+
+/// How far a metric has been read: the last sequence of each band, since each rank's points rise
+/// within its own.
 pub(crate) struct MetricCursor(Vec<i64>);
 
 fn band_start(sequence: i64) -> i64 {
@@ -45,16 +55,18 @@ impl MetricCursor {
             .filter(|mark| *mark >= INHERITED)
             .collect();
         given.sort_unstable();
-        let mut marks = Self(Vec::new());
-        given.into_iter().for_each(|mark| marks.pass(mark));
-        marks
+        let mut cursor = Self(Vec::new());
+        for mark in given {
+            cursor.advance(mark);
+        }
+        cursor
     }
 
     pub fn into_list(self) -> Vec<i64> {
         self.0
     }
 
-    fn pass(&mut self, sequence: i64) {
+    fn advance(&mut self, sequence: i64) {
         match self
             .0
             .binary_search_by_key(&band_start(sequence), |mark| band_start(*mark))
@@ -64,16 +76,15 @@ impl MetricCursor {
         }
     }
 
-    /// Neither end belongs to a gap.
+    /// The ranges of sequences that have not been read. Both ends of each range are exclusive.
     fn gaps(&self) -> Vec<(i64, i64)> {
         let ends = self
             .0
             .iter()
             .map(|mark| band_start(*mark))
             .chain([i64::MAX]);
-        [INHERITED - 1]
-            .into_iter()
-            .chain(self.0.iter().copied())
+        let starts = [INHERITED - 1].into_iter().chain(self.0.iter().copied());
+        starts
             .zip(ends)
             .filter(|(after, before)| *after < before - 1)
             .collect()
@@ -115,32 +126,29 @@ impl Store {
         id: AttemptId,
         name: &str,
         times: RangeInclusive<i64>,
-        (skip, most): (i64, i64),
+        (skip, limit): (i64, i64),
     ) -> anyhow::Result<Vec<MetricPoint>> {
         // As one text, since fetching a row costs several times as much as finding it.
-        let sql = "SELECT string_agg(step || ' ' || value_bits || ' ' || logged_at, ' ' ORDER BY sequence) FROM (
+        let sql = "SELECT string_agg(step || ' ' || value_bits || ' ' || logged_at,
+                                     ' ' ORDER BY sequence)
+                   FROM (
                        SELECT sequence, step, value_bits, logged_at FROM metrics
-                       WHERE run = $1 AND attempt = $2 AND system = 0 AND name = $3 AND logged_at BETWEEN $4 AND $5
+                       WHERE run = $1 AND attempt = $2 AND system = 0 AND name = $3
+                       AND logged_at BETWEEN $4 AND $5
                        ORDER BY sequence LIMIT $6 OFFSET $7
                    ) AS page";
         let query = sqlx::query_scalar(sql)
             .bind(id.run as i64)
             .bind(i64::from(id.number))
-            .bind(name.as_bytes());
-        let query = query
+            .bind(name.as_bytes())
             .bind(times.start())
             .bind(times.end())
-            .bind(most)
+            .bind(limit)
             .bind(skip);
         let text: Option<String> = query.fetch_one(&self.readers).await?;
-        let numbers = text
-            .unwrap_or_default()
-            .split_ascii_whitespace()
-            .map(str::parse)
-            .collect::<Result<Vec<_>, _>>()?;
-        Ok(numbers
-            .as_chunks()
-            .0
+        let numbers = parse_numbers(text)?;
+        let (points, _) = numbers.as_chunks();
+        Ok(points
             .iter()
             .map(|&[step, bits, timestamp]| point((step, bits, timestamp)))
             .collect())
@@ -150,7 +158,8 @@ impl Store {
         &self,
         ids: &[AttemptId],
     ) -> anyhow::Result<HashMap<AttemptId, BTreeMap<String, MetricPoint>>> {
-        let sql = "SELECT run, attempt, name, step, value_bits, logged_at FROM latest_metrics WHERE run IN (?)";
+        let sql = "SELECT run, attempt, name, step, value_bits, logged_at FROM latest_metrics
+                   WHERE run IN (?)";
         let mut all = HashMap::<_, BTreeMap<_, _>>::new();
         for row in self.rows_of_runs(sql, ids).await? {
             let (run, attempt, name, step, bits, timestamp) = FromRow::from_row(&row)?;
@@ -164,9 +173,11 @@ impl Store {
     pub async fn metric_names(&self, id: AttemptId, system: bool) -> anyhow::Result<Vec<String>> {
         // From each name to the next, so that the number of points does not count.
         let sql = "WITH RECURSIVE names (name) AS (
-                SELECT (SELECT name FROM metrics WHERE run = $1 AND attempt = $2 AND system = $3 ORDER BY name LIMIT 1)
+                SELECT (SELECT name FROM metrics
+                        WHERE run = $1 AND attempt = $2 AND system = $3 ORDER BY name LIMIT 1)
                 UNION ALL
-                SELECT (SELECT m.name FROM metrics m WHERE run = $1 AND attempt = $2 AND system = $3 AND m.name > names.name
+                SELECT (SELECT m.name FROM metrics m
+                        WHERE run = $1 AND attempt = $2 AND system = $3 AND m.name > names.name
                         ORDER BY m.name LIMIT 1)
                 FROM names WHERE name IS NOT NULL
             ) SELECT name FROM names WHERE name IS NOT NULL";
@@ -181,42 +192,37 @@ impl Store {
             .collect())
     }
 
-    /// Those that `marks` has not passed, in the order logged.
+    /// Calls `each` with the points that `cursor` has not passed, in the order logged.
     pub async fn each_new_point(
         &self,
         (id, system, name): (AttemptId, bool, &str),
-        marks: &mut MetricCursor,
+        cursor: &mut MetricCursor,
         mut each: impl FnMut(MetricPoint),
     ) -> anyhow::Result<()> {
         // As one text, since fetching a row costs several times as much as finding it.
-        let sql = "SELECT string_agg(sequence || ' ' || step || ' ' || value_bits || ' ' || logged_at, ' ' ORDER BY sequence) FROM (
+        let sql = "SELECT string_agg(sequence || ' ' || step || ' ' || value_bits || ' ' ||
+                                     logged_at, ' ' ORDER BY sequence)
+                   FROM (
                        SELECT sequence, step, value_bits, logged_at FROM metrics
-                       WHERE run = $1 AND attempt = $2 AND system = $3 AND name = $4 AND sequence > $5 AND sequence < $6
+                       WHERE run = $1 AND attempt = $2 AND system = $3 AND name = $4
+                       AND sequence > $5 AND sequence < $6
                        ORDER BY sequence LIMIT $7
                    ) AS page";
-        for (mut after, before) in marks.gaps() {
+        for (mut after, before) in cursor.gaps() {
             loop {
                 let query = sqlx::query_scalar(sql)
                     .bind(id.run as i64)
-                    .bind(i64::from(id.number));
-                let query = query
+                    .bind(i64::from(id.number))
                     .bind(i64::from(system))
                     .bind(name.as_bytes())
                     .bind(after)
-                    .bind(before);
-                let text: Option<String> = query
-                    .bind(PAGE_POINTS as i64)
-                    .fetch_one(&self.readers)
-                    .await?;
-                let numbers: Vec<i64> = text
-                    .unwrap_or_default()
-                    .split_ascii_whitespace()
-                    .map(str::parse)
-                    .collect::<Result<_, _>>()?;
+                    .bind(before)
+                    .bind(PAGE_POINTS as i64);
+                let numbers = parse_numbers(query.fetch_one(&self.readers).await?)?;
                 let (page, _) = numbers.as_chunks();
                 for &[sequence, step, bits, timestamp] in page {
                     after = sequence;
-                    marks.pass(sequence);
+                    cursor.advance(sequence);
                     each(point((step, bits, timestamp)));
                 }
                 if page.len() < PAGE_POINTS {

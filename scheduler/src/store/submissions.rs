@@ -1,4 +1,5 @@
-//! The new runs of one commit. They are looked for and inserted together, since each statement is a round trip.
+//! The new runs of one commit. They are looked for and inserted together, since each statement is a
+//! round trip.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry};
 
@@ -13,6 +14,11 @@ use super::{
     rows::{self, SqlValue},
     search,
 };
+
+const INSERT_RUNS: &str =
+    "INSERT INTO runs (id, workspace, owner, name, type, job, warnings, state,
+    experiment, parent, idempotency_key, created_at, ended_at, status, last_attempt, title, words)
+    VALUES ?";
 
 #[derive(Clone)]
 pub(crate) struct NewRun {
@@ -49,18 +55,52 @@ impl NewRun {
             archived: false,
         }
     }
+
+    /// The values for [`INSERT_RUNS`].
+    fn row(
+        &self,
+        state: &Run,
+        run_type: RunType,
+        job_hash: &str,
+        experiment: &str,
+    ) -> anyhow::Result<Vec<SqlValue>> {
+        let ended_at = state.end.as_ref().map(|end| end.at.0);
+        let [status, last_attempt] = search::state_cells(state);
+        let [title, words] =
+            search::text_cells(&self.name, &self.owner, state.compute.as_str(), &self.job);
+        Ok(vec![
+            (state.id.0 as i64).into(),
+            self.workspace.as_str().into(),
+            self.owner.as_str().into(),
+            self.name.as_str().into(),
+            run_type.name().into(),
+            job_hash.into(),
+            SqlValue::Text(Some(json(&self.warnings)?)),
+            SqlValue::Text(Some(json(state)?)),
+            experiment.into(),
+            self.parent.as_str().into(),
+            SqlValue::Text(self.idempotency_key.clone()),
+            self.created_at.into(),
+            SqlValue::Number(ended_at),
+            status,
+            last_attempt,
+            title,
+            words,
+        ])
+    }
 }
 
 pub(crate) enum Existing {
     SameKey(RunId),
     SameName,
-    /// It was deleted while the run was on its way.
+    /// The workspace was deleted while the run was being submitted.
     NoWorkspace,
 }
 
 #[derive(Default)]
 pub(crate) struct Submissions {
-    /// Each after its workspace. They hold what has been looked up, and what has been added.
+    /// `by_key` and `names` are keyed by workspace first. They hold the runs that were looked up or
+    /// added.
     by_key: HashMap<(String, String), RunId>,
     names: BTreeSet<(String, String)>,
     deleted_workspaces: BTreeSet<String>,
@@ -76,27 +116,30 @@ impl Submissions {
         let workspaces: BTreeSet<_> = runs
             .iter()
             .map(|run| &run.workspace)
-            .filter(|it| *it != super::DEFAULT_WORKSPACE)
+            .filter(|workspace| *workspace != super::DEFAULT_WORKSPACE)
             .collect();
         for workspace in workspaces {
-            let hold = match rows::is_postgres(connection) {
-                true => "SELECT 1 FROM workspaces WHERE name = $1 FOR KEY SHARE",
-                false => "SELECT 1 FROM workspaces WHERE name = $1",
+            let sql = if rows::is_postgres(connection) {
+                "SELECT 1 FROM workspaces WHERE name = $1 FOR KEY SHARE"
+            } else {
+                "SELECT 1 FROM workspaces WHERE name = $1"
             };
-            if query(hold)
+            let found = query(sql)
                 .bind(workspace)
                 .fetch_optional(&mut *connection)
-                .await?
-                .is_none()
-            {
+                .await?;
+            if found.is_none() {
                 self.deleted_workspaces.insert(workspace.clone());
             }
         }
+
         // A cross join keeps SQLite from making `runs` the outer loop.
         let sql = "WITH new AS (VALUES ?)
-            SELECT id, workspace, name, idempotency_key FROM new CROSS JOIN runs WHERE workspace = column1 AND name = column2
+            SELECT id, workspace, name, idempotency_key FROM new CROSS JOIN runs
+            WHERE workspace = column1 AND name = column2
             UNION ALL
-            SELECT id, workspace, name, idempotency_key FROM new CROSS JOIN runs WHERE workspace = column1 AND idempotency_key = column3";
+            SELECT id, workspace, name, idempotency_key FROM new CROSS JOIN runs
+            WHERE workspace = column1 AND idempotency_key = column3";
         let wanted = |run: &&NewRun| {
             vec![
                 run.workspace.as_str().into(),
@@ -104,43 +147,37 @@ impl Submissions {
                 SqlValue::Text(run.idempotency_key.clone()),
             ]
         };
-        for row in rows::fetch(
-            connection,
-            sql,
-            &runs.iter().map(wanted).collect::<Vec<_>>(),
-        )
-        .await?
-        {
+        let wanted: Vec<_> = runs.iter().map(wanted).collect();
+        for row in rows::fetch(connection, sql, &wanted).await? {
             let (id, workspace, name, key): (i64, _, _, _) = FromRow::from_row(&row)?;
-            self.note(RunId(id as u64), workspace, name, key);
+            self.remember(RunId(id as u64), workspace, name, key);
         }
         Ok(())
     }
 
-    fn note(&mut self, id: RunId, workspace: String, name: String, key: Option<String>) {
-        self.by_key
-            .extend(key.map(|key| ((workspace.clone(), key), id)));
+    fn remember(&mut self, id: RunId, workspace: String, name: String, key: Option<String>) {
+        if let Some(key) = key {
+            self.by_key.insert((workspace.clone(), key), id);
+        }
         self.names.insert((workspace, name));
     }
 
-    /// For a run that has been looked up.
+    /// `run` must have been looked up.
     pub fn existing(&self, run: &NewRun) -> Option<Existing> {
-        let same_key = run
-            .idempotency_key
-            .clone()
-            .and_then(|key| self.by_key.get(&(run.workspace.clone(), key)));
-        match same_key {
-            _ if self.deleted_workspaces.contains(&run.workspace) => Some(Existing::NoWorkspace),
-            Some(id) => Some(Existing::SameKey(*id)),
-            None => self
-                .names
-                .contains(&(run.workspace.clone(), run.name.clone()))
-                .then_some(Existing::SameName),
+        if self.deleted_workspaces.contains(&run.workspace) {
+            return Some(Existing::NoWorkspace);
         }
+        if let Some(key) = &run.idempotency_key
+            && let Some(id) = self.by_key.get(&(run.workspace.clone(), key.clone()))
+        {
+            return Some(Existing::SameKey(*id));
+        }
+        let name = (run.workspace.clone(), run.name.clone());
+        self.names.contains(&name).then_some(Existing::SameName)
     }
 
     pub fn add(&mut self, id: RunId, run: NewRun) {
-        self.note(
+        self.remember(
             id,
             run.workspace.clone(),
             run.name.clone(),
@@ -157,74 +194,52 @@ impl Submissions {
         self.added.contains_key(&id)
     }
 
-    /// `decided` is in order of id. A run that is not in it is an MLflow client's, of which the planner knows nothing.
+    /// `decided` is in order of id. A run that is not in it is an MLflow client's, of which the
+    /// planner knows nothing.
     pub(super) async fn insert(
         &self,
         connection: &mut AnyConnection,
         decided: &[Run],
     ) -> anyhow::Result<()> {
-        let (mut experiments, mut jobs, mut runs) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+        let mut experiments = BTreeMap::new();
+        let mut jobs = BTreeMap::new();
+        let mut runs = Vec::new();
         for (id, run) in &self.added {
-            let (of, record) = match decided.binary_search_by_key(id, |it| it.id) {
-                Ok(at) => (run.job.listed_type(), &decided[at]),
+            let (run_type, state) = match decided.binary_search_by_key(id, |state| state.id) {
+                Ok(index) => (run.job.listed_type(), &decided[index]),
                 Err(_) => (
                     RunType::Mlflow,
                     &Run::new(*id, run.name.as_str().into(), "".into(), RunKind::Mlflow),
                 ),
             };
-            let (state, ended_at) = (json(record)?, record.end.as_ref().map(|end| end.at.0));
-            let (workspace, name) = (&run.workspace, &run.job.experiment_name);
-            if let Entry::Vacant(unknown) = experiments.entry((workspace, name)) {
-                unknown
-                    .insert(mlflow_entities::ensure_experiment(connection, workspace, name).await?);
-            }
-            let (spec, experiment) = (run.job.encode_to_vec(), &experiments[&(workspace, name)]);
-            let (hash, warnings) = (blob::hash(&spec), json(&run.warnings)?);
-            let texts = [
-                workspace,
-                &run.owner,
-                &run.name,
-                of.name(),
-                &hash,
-                &warnings,
-                &state,
-                experiment,
-                &run.parent,
-            ];
-            let rest = [
-                SqlValue::Text(run.idempotency_key.clone()),
-                run.created_at.into(),
-                SqlValue::Number(ended_at),
-            ];
-            let words =
-                search::text_cells(&run.name, &run.owner, record.compute.as_str(), &run.job);
-            let rest = rest
-                .into_iter()
-                .chain(search::state_cells(record))
-                .chain(words);
-            runs.push(
-                [(id.0 as i64).into()]
-                    .into_iter()
-                    .chain(texts.map(SqlValue::from))
-                    .chain(rest)
-                    .collect(),
-            );
-            jobs.insert(
-                hash.clone(),
-                vec![hash.as_str().into(), SqlValue::Bytes(Some(spec))],
-            );
+            let workspace = &run.workspace;
+            let name = &run.job.experiment_name;
+            let experiment = match experiments.entry((workspace, name)) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(unknown) => {
+                    let id =
+                        mlflow_entities::ensure_experiment(connection, workspace, name).await?;
+                    unknown.insert(id)
+                }
+            };
+            let spec = run.job.encode_to_vec();
+            let hash = blob::hash(&spec);
+            runs.push(run.row(state, run_type, &hash, experiment)?);
+            let job = vec![hash.as_str().into(), SqlValue::Bytes(Some(spec))];
+            jobs.insert(hash, job);
         }
-        let sql = match rows::is_postgres(connection) {
-            // Unlike doing nothing, this locks a row that the deletion of its last run is about to take.
-            true => {
-                "INSERT INTO jobs (hash, spec) VALUES ? ON CONFLICT (hash) DO UPDATE SET hash = excluded.hash"
-            }
-            // There, that would check the key of every run of the job.
-            false => "INSERT INTO jobs (hash, spec) VALUES ? ON CONFLICT DO NOTHING",
+
+        let sql = if rows::is_postgres(connection) {
+            // Unlike `DO NOTHING`, this locks a job that the deletion of its last run is about to
+            // remove.
+            "INSERT INTO jobs (hash, spec) VALUES ?
+             ON CONFLICT (hash) DO UPDATE SET hash = excluded.hash"
+        } else {
+            // On SQLite, an update would check the foreign key of every run of the job.
+            "INSERT INTO jobs (hash, spec) VALUES ? ON CONFLICT DO NOTHING"
         };
-        rows::execute(connection, sql, &jobs.into_values().collect::<Vec<_>>()).await?;
-        let sql = "INSERT INTO runs (id, workspace, owner, name, type, job, warnings, state, experiment, parent,
-                                     idempotency_key, created_at, ended_at, status, last_attempt, title, words) VALUES ?";
-        Ok(rows::execute(connection, sql, &runs).await?)
+        let rows: Vec<_> = jobs.into_values().collect();
+        rows::execute(connection, sql, &rows).await?;
+        Ok(rows::execute(connection, INSERT_RUNS, &runs).await?)
     }
 }

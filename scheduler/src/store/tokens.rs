@@ -1,4 +1,5 @@
-//! Nodes' credentials and join tokens, of which only hashes are stored. Each goes with its node or its compute.
+//! Nodes' credentials and join tokens, of which only hashes are stored. Each goes with its node or
+//! its compute.
 
 use runyard_planner::{ComputeName, NodeName};
 use runyard_proto::unix_millis;
@@ -17,7 +18,7 @@ impl Store {
     pub async fn add_token(
         &self,
         hash: &str,
-        holder: &TokenOwner,
+        owner: &TokenOwner,
         expires_at: Option<i64>,
     ) -> anyhow::Result<()> {
         let mut transaction = self.begin().await?;
@@ -25,7 +26,7 @@ impl Store {
             .bind(unix_millis())
             .execute(&mut *transaction)
             .await?;
-        add(&mut transaction, hash, holder, expires_at).await?;
+        add(&mut transaction, hash, owner, expires_at).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -35,17 +36,12 @@ impl Store {
             .bind(node.as_str())
             .execute(&mut *transaction)
             .await?;
-        add(
-            &mut transaction,
-            hash,
-            &TokenOwner::Node(node.clone()),
-            None,
-        )
-        .await?;
+        let owner = TokenOwner::Node(node.clone());
+        add(&mut transaction, hash, &owner, None).await?;
         Ok(transaction.commit().await?)
     }
 
-    /// Returns how many were still good.
+    /// Returns how many of them had not expired yet.
     pub async fn revoke_join_tokens(&self, compute: &str) -> anyhow::Result<u64> {
         let sql =
             "DELETE FROM tokens WHERE compute = $1 AND (expires_at IS NULL OR expires_at > $2)";
@@ -61,10 +57,10 @@ impl Store {
 pub(super) async fn add(
     connection: &mut AnyConnection,
     hash: &str,
-    holder: &TokenOwner,
+    owner: &TokenOwner,
     expires_at: Option<i64>,
 ) -> anyhow::Result<()> {
-    let (sql, name) = match holder {
+    let (sql, name) = match owner {
         TokenOwner::Node(node) => (
             "INSERT INTO tokens (hash, node, expires_at) VALUES ($1, $2, $3)",
             node.as_str(),
@@ -87,14 +83,16 @@ pub(super) async fn find(
     connection: &mut AnyConnection,
     hash: &str,
 ) -> anyhow::Result<Option<TokenOwner>> {
-    let sql = "SELECT node, compute FROM tokens WHERE hash = $1 AND (expires_at IS NULL OR expires_at > $2)";
+    let sql = "SELECT node, compute FROM tokens
+               WHERE hash = $1 AND (expires_at IS NULL OR expires_at > $2)";
     let row: Option<(Option<String>, Option<String>)> = query_as(sql)
         .bind(hash)
         .bind(unix_millis())
         .fetch_optional(connection)
         .await?;
-    let (node, compute) = row.unwrap_or_default();
-    Ok(node
-        .map(|node| TokenOwner::Node(node.into()))
-        .or(compute.map(|compute| TokenOwner::Joining(compute.into()))))
+    Ok(match row {
+        Some((Some(node), _)) => Some(TokenOwner::Node(node.into())),
+        Some((None, Some(compute))) => Some(TokenOwner::Joining(compute.into())),
+        _ => None,
+    })
 }

@@ -24,14 +24,15 @@ pub(crate) struct Delivery {
 impl Delivery {
     /// `text` is what chat programs show, so it holds nothing but names and Runyard's own words.
     pub fn of(event: &str, text: String, details: Value) -> Self {
-        let (id, created_at) = (format!("{:032x}", rand::random::<u128>()), unix_millis());
+        let id = format!("{:032x}", rand::random::<u128>());
+        let created_at = unix_millis();
         let at = jiff::Timestamp::from_millisecond(created_at).unwrap_or_default();
         let mut body = json!({"id": id, "event": event, "at": format!("{at:.3}"), "text": text});
-        details
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(key, value)| body[key] = value.clone());
+        if let Some(details) = details.as_object() {
+            for (key, value) in details {
+                body[key] = value.clone();
+            }
+        }
         Self {
             workspace: String::new(),
             webhook: String::new(),
@@ -42,7 +43,7 @@ impl Delivery {
     }
 }
 
-/// To the webhooks of one workspace, or of all.
+/// Queues the event for the webhooks of one workspace, or of all.
 async fn announce(
     connection: &mut AnyConnection,
     workspace: Option<&str>,
@@ -57,7 +58,8 @@ async fn announce(
         ..
     } = Delivery::of(event, text, details);
     let sql = "INSERT INTO deliveries (workspace, webhook, id, body, created_at, due_at, error)
-               SELECT workspace, name, $1, $2, $3, $3, '' FROM webhooks WHERE ($4 IS NULL OR workspace = $4) AND events LIKE $5";
+               SELECT workspace, name, $1, $2, $3, $3, '' FROM webhooks
+               WHERE ($4 IS NULL OR workspace = $4) AND events LIKE $5";
     query(sql)
         .bind(id)
         .bind(body)
@@ -65,20 +67,21 @@ async fn announce(
         .bind(workspace)
         .bind(format!("%{event}%"))
         .execute(connection)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }
 
 pub(super) async fn announce_ends(
     connection: &mut AnyConnection,
     ended: &[&StoredRun],
 ) -> sqlx::Result<()> {
-    if !ended.is_empty()
-        && query("SELECT 1 FROM webhooks LIMIT 1")
-            .fetch_optional(&mut *connection)
-            .await?
-            .is_some()
-    {
+    if ended.is_empty() {
+        return Ok(());
+    }
+    let any_webhook = query("SELECT 1 FROM webhooks LIMIT 1")
+        .fetch_optional(&mut *connection)
+        .await?;
+    if any_webhook.is_some() {
         for run in ended {
             announce_end(connection, run).await?;
         }
@@ -86,49 +89,55 @@ pub(super) async fn announce_ends(
     Ok(())
 }
 
-/// Children and builds are left out: their parents' ends tell of them. So is a service, unless it has failed.
+/// Skips children and builds, which their parents' events cover, and services that have not failed.
 async fn announce_end(connection: &mut AnyConnection, run: &StoredRun) -> sqlx::Result<()> {
     let is_submitted = run.state.child_of.is_none()
         && !matches!(run.state.kind, RunKind::Build { .. })
         && !run.job.publishes();
-    let is_news = |status| run.job.keeper().is_none() || status == RunStatus::Failed;
-    let Some(end) = run
-        .state
-        .end
-        .as_ref()
-        .filter(|end| is_submitted && is_news(end.status))
-    else {
+    let Some(end) = &run.state.end else {
         return Ok(());
     };
-    let (name, status, schedule) = (
-        &run.state.name,
-        end.status.name(),
-        run.job.properties.get(super::SCHEDULE_PROPERTY),
-    );
-    let details = json!({"workspace": run.workspace, "schedule": schedule, "run": {
-        "name": name, "display_name": run.job.display_name, "experiment_name": run.job.experiment_name, "owner": run.owner,
-        "compute": run.state.compute, "status": status, "exit_code": end.exit_code, "reason": end.reason,
-    }});
-    let schedule = schedule.filter(|schedule| runyard_spec::names::asset(schedule).is_ok());
-    if let Some(schedule) = schedule.filter(|_| end.status == RunStatus::Failed) {
+    let has_failed = end.status == RunStatus::Failed;
+    let is_service = run.job.keeper().is_some();
+    if !is_submitted || (is_service && !has_failed) {
+        return Ok(());
+    }
+
+    let name = &run.state.name;
+    let status = end.status.name();
+    let schedule = run.job.properties.get(super::SCHEDULE_PROPERTY);
+    let details = json!({
+        "workspace": run.workspace,
+        "schedule": schedule,
+        "run": {
+            "name": name,
+            "display_name": run.job.display_name,
+            "experiment_name": run.job.experiment_name,
+            "owner": run.owner,
+            "compute": run.state.compute,
+            "status": status,
+            "exit_code": end.exit_code,
+            "reason": end.reason,
+        },
+    });
+
+    let workspace = Some(run.workspace.as_str());
+    if has_failed
+        && let Some(schedule) = schedule
+        && runyard_spec::names::asset(schedule).is_ok()
+    {
         let text = format!("The schedule {schedule} has failed, in the run {name}.");
         announce(
             connection,
-            Some(&run.workspace),
+            workspace,
             SCHEDULE_FAILED,
             text,
             details.clone(),
         )
         .await?;
     }
-    announce(
-        connection,
-        Some(&run.workspace),
-        RUN_ENDED,
-        format!("The run {name} has ended: {status}."),
-        details,
-    )
-    .await
+    let text = format!("The run {name} has ended: {status}.");
+    announce(connection, workspace, RUN_ENDED, text, details).await
 }
 
 pub(super) async fn announce_lost(
@@ -136,24 +145,19 @@ pub(super) async fn announce_lost(
     LostNode { node, compute, why }: &LostNode,
 ) -> sqlx::Result<()> {
     let details = json!({"node": {"name": node, "compute": compute, "reason": why}});
-    announce(
-        connection,
-        None,
-        NODE_LOST,
-        format!("Node {node} of {compute} was lost: {why}."),
-        details,
-    )
-    .await
+    let text = format!("Node {node} of {compute} was lost: {why}.");
+    announce(connection, None, NODE_LOST, text, details).await
 }
 
 impl Store {
-    /// Every one, or the named one, each with its sealed address.
+    /// All of the workspace's webhooks, or the named one, each with its sealed address.
     pub async fn webhooks(
         &self,
         workspace: &str,
         name: Option<&str>,
     ) -> anyhow::Result<Vec<(Webhook, Vec<u8>)>> {
-        let sql = "SELECT spec, sealed FROM webhooks WHERE workspace = $1 AND ($2 IS NULL OR name = $2) ORDER BY name";
+        let sql = "SELECT spec, sealed FROM webhooks
+                   WHERE workspace = $1 AND ($2 IS NULL OR name = $2) ORDER BY name";
         let rows: Vec<(Vec<u8>, Vec<u8>)> = query_as(sql)
             .bind(workspace)
             .bind(name)
@@ -164,9 +168,10 @@ impl Store {
             .collect()
     }
 
-    /// How many events wait for it, and one of their errors.
+    /// How many events wait for the webhook, and one of their errors.
     pub async fn backlog(&self, workspace: &str, webhook: &str) -> anyhow::Result<(i64, String)> {
-        let sql = "SELECT COUNT(*), COALESCE(MAX(error), '') FROM deliveries WHERE workspace = $1 AND webhook = $2";
+        let sql = "SELECT COUNT(*), COALESCE(MAX(error), '') FROM deliveries
+                   WHERE workspace = $1 AND webhook = $2";
         Ok(query_as(sql)
             .bind(workspace)
             .bind(webhook)
@@ -181,31 +186,32 @@ impl Store {
         webhook: &Webhook,
         sealed: &[u8],
     ) -> anyhow::Result<()> {
-        let sql = "INSERT INTO webhooks (workspace, name, events, spec, sealed) VALUES ($1, $2, $3, $4, $5)
+        let sql = "INSERT INTO webhooks (workspace, name, events, spec, sealed)
+                   VALUES ($1, $2, $3, $4, $5)
                    ON CONFLICT (workspace, name) DO UPDATE SET events = $3, spec = $4, sealed = $5";
         let insert = query(sql)
             .bind(workspace)
             .bind(&webhook.name)
-            .bind(webhook.events.join(" "));
-        self.write(insert.bind(webhook.encode_to_vec()).bind(sealed))
-            .await?;
+            .bind(webhook.events.join(" "))
+            .bind(webhook.encode_to_vec())
+            .bind(sealed);
+        self.write(insert).await?;
         let sql = "UPDATE deliveries SET due_at = 0 WHERE workspace = $1 AND webhook = $2";
         self.write(query(sql).bind(workspace).bind(&webhook.name))
-            .await
-            .map(drop)
+            .await?;
+        Ok(())
     }
 
     pub async fn delete_webhook(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
-        self.write(
-            query("DELETE FROM webhooks WHERE workspace = $1 AND name = $2")
-                .bind(workspace)
-                .bind(name),
-        )
-        .await
-        .map(drop)
+        let statement = query("DELETE FROM webhooks WHERE workspace = $1 AND name = $2")
+            .bind(workspace)
+            .bind(name);
+        self.write(statement).await?;
+        Ok(())
     }
 
-    /// Each webhook that has events waiting, as its workspace and its name, with when the first is due.
+    /// Each webhook that has events waiting, as its workspace and its name, with when the first is
+    /// due.
     pub async fn next_deliveries(&self) -> anyhow::Result<Vec<((String, String), i64)>> {
         let sql =
             "SELECT workspace, webhook, MIN(due_at) FROM deliveries GROUP BY workspace, webhook";
@@ -228,9 +234,9 @@ impl Store {
             .bind(webhook)
             .bind(unix_millis())
             .fetch_all(&self.readers)
-            .await?
-            .into_iter();
+            .await?;
         Ok(rows
+            .into_iter()
             .map(|(workspace, webhook, id, body, created_at)| Delivery {
                 workspace,
                 webhook,
@@ -241,26 +247,31 @@ impl Store {
             .collect())
     }
 
-    /// With no next time and error, it is removed.
+    /// `again` is the time of the next try and the last error. Without it, the delivery is removed.
     pub async fn settle_delivery(
         &self,
         delivery: &Delivery,
         again: Option<(i64, String)>,
     ) -> anyhow::Result<()> {
-        let about = |sql| {
+        let for_delivery = |sql| {
             query(sql)
                 .bind(&delivery.workspace)
                 .bind(&delivery.webhook)
                 .bind(&delivery.id)
         };
         let statement = match again {
-            None => about("DELETE FROM deliveries WHERE workspace = $1 AND webhook = $2 AND id = $3"),
+            None => {
+                let sql = "DELETE FROM deliveries
+                           WHERE workspace = $1 AND webhook = $2 AND id = $3";
+                for_delivery(sql)
+            }
             Some((at, error)) => {
-                about("UPDATE deliveries SET due_at = $4, error = $5 WHERE workspace = $1 AND webhook = $2 AND id = $3")
-                    .bind(at)
-                    .bind(error)
+                let sql = "UPDATE deliveries SET due_at = $4, error = $5
+                           WHERE workspace = $1 AND webhook = $2 AND id = $3";
+                for_delivery(sql).bind(at).bind(error)
             }
         };
-        self.write(statement).await.map(drop)
+        self.write(statement).await?;
+        Ok(())
     }
 }

@@ -9,7 +9,7 @@ use super::Store;
 pub(crate) const DEFAULT_WORKSPACE: &str = "default";
 
 impl Store {
-    /// Every one, or the named one.
+    /// All workspaces, or the named one.
     pub async fn workspaces(&self, name: Option<&str>) -> anyhow::Result<Vec<Workspace>> {
         let sql = "SELECT name, spec FROM workspaces WHERE $1 IS NULL OR name = $1 ORDER BY name";
         let rows: Vec<(String, Option<Vec<u8>>)> =
@@ -25,35 +25,37 @@ impl Store {
     }
 
     pub async fn put_workspace(&self, workspace: &Workspace) -> anyhow::Result<()> {
-        let sql = "INSERT INTO workspaces (name, spec) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET spec = $2";
-        self.write(
-            query(sql)
-                .bind(&workspace.name)
-                .bind(workspace.encode_to_vec()),
-        )
-        .await
-        .map(drop)
+        let sql = "INSERT INTO workspaces (name, spec) VALUES ($1, $2)
+                   ON CONFLICT (name) DO UPDATE SET spec = $2";
+        let statement = query(sql)
+            .bind(&workspace.name)
+            .bind(workspace.encode_to_vec());
+        self.write(statement).await?;
+        Ok(())
     }
 
-    /// Returns whether it was empty, and so is gone.
+    /// Returns whether the workspace was empty, and so is deleted.
     pub async fn delete_workspace(&self, name: &str) -> anyhow::Result<bool> {
         let mut transaction = self.begin().await?;
         let sql = "DELETE FROM tracked WHERE workspace = $1 AND kind = 'experiment'";
         query(sql).bind(name).execute(&mut *transaction).await?;
         super::grants::remove_all_of(&mut transaction, name).await?;
-        // The other tables' references refuse it.
-        match query("DELETE FROM workspaces WHERE name = $1")
+        // The other tables' foreign keys refuse this unless the workspace is empty.
+        let deleted = query("DELETE FROM workspaces WHERE name = $1")
             .bind(name)
             .execute(&mut *transaction)
-            .await
-        {
+            .await;
+        match deleted {
             Err(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => Ok(false),
             Err(error) => Err(error.into()),
-            Ok(_) => Ok(transaction.commit().await.map(|()| true)?),
+            Ok(_) => {
+                transaction.commit().await?;
+                Ok(true)
+            }
         }
     }
 
-    /// With their sealed credentials. Those of one workspace, or of all.
+    /// The datastores of one workspace, or of all, with their sealed credentials.
     pub async fn datastores(&self, workspace: Option<&str>) -> anyhow::Result<Vec<Datastore>> {
         let sql = "SELECT spec FROM datastores WHERE $1 IS NULL OR workspace = $1 ORDER BY name";
         let rows: Vec<Vec<u8>> = query_scalar(sql)
@@ -72,20 +74,17 @@ impl Store {
     ) -> anyhow::Result<()> {
         let sql = "INSERT INTO datastores (workspace, name, spec) VALUES ($1, $2, $3)
                    ON CONFLICT (workspace, name) DO UPDATE SET spec = $3";
-        self.write(
-            query(sql)
-                .bind(workspace)
-                .bind(&datastore.name)
-                .bind(datastore.encode_to_vec()),
-        )
-        .await
-        .map(drop)
+        let statement = query(sql)
+            .bind(workspace)
+            .bind(&datastore.name)
+            .bind(datastore.encode_to_vec());
+        self.write(statement).await?;
+        Ok(())
     }
 
     pub async fn delete_datastore(&self, workspace: &str, name: &str) -> anyhow::Result<()> {
         let sql = "DELETE FROM datastores WHERE workspace = $1 AND name = $2";
-        self.write(query(sql).bind(workspace).bind(name))
-            .await
-            .map(drop)
+        self.write(query(sql).bind(workspace).bind(name)).await?;
+        Ok(())
     }
 }

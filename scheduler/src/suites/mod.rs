@@ -6,7 +6,7 @@ mod logs;
 mod services;
 mod store;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use runyard_planner::{Input, Planner, Policy, Request, RunId, Snapshot};
 use runyard_proto::{AttemptId, ComputeSpec, JobSpec};
@@ -15,12 +15,12 @@ use tempfile::TempDir;
 use self::services::{Minio, Postgres};
 use crate::{
     Config,
-    blobs::{BlobLocation, Blobs},
+    blobs::{Backend, BlobLocation, Blobs},
     now,
     store::{NewRun, Peer, Store, StoreLocation},
 };
 
-/// Makes a module of tests from each `async fn(Bed)`.
+/// Makes a module of tests from each `async fn(Fixture)`.
 macro_rules! on_every_backend {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
@@ -78,26 +78,24 @@ impl Fixture {
             token_hash: String::new(),
         };
         store.announce(&own).await.unwrap();
+
         let mut planner = Planner::restore(
             now(),
             Config::default().planner_settings(),
             Snapshot::default(),
         );
-        planner
-            .apply(
-                now(),
-                Input::PutCompute {
-                    name: "pool".into(),
-                    policy: Policy::ATTACHED,
-                },
-            )
-            .unwrap();
+        let put_compute = Input::PutCompute {
+            name: "pool".into(),
+            policy: Policy::ATTACHED,
+        };
+        planner.apply(now(), put_compute).unwrap();
         let mut batch = store.batch();
         batch.put_compute_spec(ComputeSpec {
             name: "pool".into(),
             ..ComputeSpec::default()
         });
         batch.commit(&planner.decide(now())).await.unwrap();
+
         let blobs = Blobs::new(
             blob_location.open(home.path()).unwrap(),
             store.clone(),
@@ -116,14 +114,12 @@ impl Fixture {
 
     /// Its idempotency key is its name in capitals.
     fn new_run(name: &str, job: JobSpec) -> NewRun {
-        let (workspace, owner, idempotency_key) =
-            ("default".into(), "user".into(), Some(name.to_uppercase()));
         NewRun {
-            workspace,
-            owner,
+            workspace: "default".into(),
+            owner: "user".into(),
             name: name.into(),
             job,
-            idempotency_key,
+            idempotency_key: Some(name.to_uppercase()),
             warnings: vec!["it's \0 odd".into()],
             parent: String::new(),
             created_at: runyard_proto::unix_millis(),
@@ -131,14 +127,14 @@ impl Fixture {
     }
 
     async fn submit(&mut self, name: &str, job: JobSpec) -> RunId {
-        let (id, request) = (self.planner.next_run_id(), Request::WholeNode);
+        let id = self.planner.next_run_id();
         let submit = Input::Submit {
             child_of: None,
             name: name.into(),
             compute: "pool".into(),
-            request,
-            needs: <_>::default(),
-            terms: <_>::default(),
+            request: Request::WholeNode,
+            needs: Default::default(),
+            terms: Default::default(),
             uses: Vec::new(),
             environment: None,
             timeout_seconds: None,
@@ -148,6 +144,14 @@ impl Fixture {
         batch.submissions.add(id, Self::new_run(name, job));
         batch.commit(&self.planner.decide(now())).await.unwrap();
         id
+    }
+
+    async fn add_records(&self, id: AttemptId, records: &[runyard_proto::Record]) {
+        self.store.add_records(id, records).await.unwrap();
+    }
+
+    fn backend(&self) -> Arc<dyn Backend> {
+        self.blob_location.open(self.home.path()).unwrap()
     }
 
     async fn attempt(&mut self, name: &str) -> AttemptId {
@@ -189,10 +193,10 @@ fn file_record(path: &str, hash: &str) -> runyard_proto::record::Record {
         hash: hash.into(),
         size: 1 << 40,
         executable: true,
-        ..<_>::default()
+        ..Default::default()
     };
     runyard_proto::record::Record::File(runyard_proto::FileRecord {
         file: Some(file),
-        ..<_>::default()
+        ..Default::default()
     })
 }

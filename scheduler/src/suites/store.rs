@@ -3,8 +3,8 @@ use runyard_proto::{record::Record, *};
 
 use super::{Fixture, file_record, numbered, on_every_backend};
 use crate::store::{
-    AssetCreation, Existing, LeaseLost, MetricCursor, OnRepeat, RunFilter, Store, StoreLocation,
-    TokenOwner,
+    AssetCreation, Existing, LeaseLost, MetricCursor, NewRun, OnRepeat, RunFilter, Store,
+    StoreLocation, TokenOwner,
 };
 
 on_every_backend!(
@@ -38,21 +38,20 @@ fn tag(value: &str) -> Record {
     })
 }
 
-async fn a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing(mut bed: Fixture) {
-    let (ended, live) = (
-        bed.submit("ended", JobSpec::default()).await,
-        bed.submit("live", JobSpec::default()).await,
-    );
-    bed.apply(Input::Cancel(ended)).await;
-    let (mut batch, unfinished) = (
-        bed.store.batch(),
-        Fixture::new_run("unfinished", JobSpec::default()),
-    );
-    let same_name = crate::store::NewRun {
+async fn a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing(
+    mut fixture: Fixture,
+) {
+    let ended = fixture.submit("ended", JobSpec::default()).await;
+    let live = fixture.submit("live", JobSpec::default()).await;
+    fixture.apply(Input::Cancel(ended)).await;
+
+    let mut batch = fixture.store.batch();
+    let unfinished = Fixture::new_run("unfinished", JobSpec::default());
+    let same_name = NewRun {
         idempotency_key: None,
         ..Fixture::new_run("live", JobSpec::default())
     };
-    let same_key = crate::store::NewRun {
+    let same_key = NewRun {
         name: "other".into(),
         ..Fixture::new_run("ended", JobSpec::default())
     };
@@ -75,49 +74,49 @@ async fn a_snapshot_has_the_live_runs_and_a_batch_that_is_dropped_leaves_nothing
     );
     drop(batch);
 
-    let snapshot = bed.store.load_snapshot().await.unwrap();
-    assert_eq!(
-        (snapshot.runs, snapshot.computes.len()),
-        (vec![bed.planner.run(live).unwrap().clone()], 1)
-    );
+    let snapshot = fixture.store.load_snapshot().await.unwrap();
+    assert_eq!(snapshot.runs, [fixture.planner.run(live).unwrap().clone()]);
+    assert_eq!(snapshot.computes.len(), 1);
     assert!(
-        bed.store
+        fixture
+            .store
             .find_run("default", "unfinished")
             .await
             .unwrap()
             .is_none()
     );
     assert_eq!(
-        bed.store.run(ended).await.unwrap().warnings,
+        fixture.store.run(ended).await.unwrap().warnings,
         ["it's \0 odd"]
     );
 }
 
-async fn a_chart_has_the_points_from_before_a_resume_once(mut bed: Fixture) {
-    let first = bed.attempt("run").await;
+async fn a_chart_has_the_points_from_before_a_resume_once(mut fixture: Fixture) {
+    let first = fixture.attempt("run").await;
     let second = AttemptId { number: 2, ..first };
-    bed.store
+    fixture
         .add_records(
             first,
             &numbered([1.0, 2.0].map(|value| metric("loss", value))),
         )
-        .await
-        .unwrap();
-    bed.store.inherit(second).await.unwrap();
-    let (mut marks, mut values) = (MetricCursor::new([]), Vec::new());
-    bed.store
-        .each_new_point((second, false, "loss"), &mut marks, |point| {
+        .await;
+    fixture.store.inherit(second).await.unwrap();
+    let mut cursor = MetricCursor::new([]);
+    let mut values = Vec::new();
+    fixture
+        .store
+        .each_new_point((second, false, "loss"), &mut cursor, |point| {
             values.push(point.value)
         })
         .await
         .unwrap();
-    bed.store
+    fixture
         .add_records(second, &numbered([metric("loss", 3.0)]))
-        .await
-        .unwrap();
-    marks = MetricCursor::new(marks.into_list());
-    bed.store
-        .each_new_point((second, false, "loss"), &mut marks, |point| {
+        .await;
+    cursor = MetricCursor::new(cursor.into_list());
+    fixture
+        .store
+        .each_new_point((second, false, "loss"), &mut cursor, |point| {
             values.push(point.value)
         })
         .await
@@ -125,8 +124,8 @@ async fn a_chart_has_the_points_from_before_a_resume_once(mut bed: Fixture) {
     assert_eq!(values, [1.0, 2.0, 3.0]);
 }
 
-async fn records_sent_again_change_nothing_and_values_come_back_exactly(mut bed: Fixture) {
-    let id = bed.attempt("run").await;
+async fn records_sent_again_change_nothing_and_values_come_back_exactly(mut fixture: Fixture) {
+    let id = fixture.attempt("run").await;
     let values = [
         f64::NAN,
         f64::NAN,
@@ -141,70 +140,58 @@ async fn records_sent_again_change_nothing_and_values_come_back_exactly(mut bed:
             .into_iter()
             .chain([tag("old"), tag("new\0")]),
     );
-    bed.store.add_records(id, &records).await.unwrap();
-    bed.store.add_records(id, &records[..7]).await.unwrap();
+    fixture.add_records(id, &records).await;
+    fixture.add_records(id, &records[..7]).await;
 
-    let rows = bed.store.metrics_after(id, false, None).await.unwrap();
+    let rows = fixture.store.metrics_after(id, false, None).await.unwrap();
     assert!(
         rows.iter()
             .map(|row| row.point.value.to_bits())
             .eq(values.map(f64::to_bits))
     );
-    assert_eq!(
-        (rows[0].name.as_str(), rows[0].point.step),
-        ("é\0'?", i64::MIN)
-    );
+    assert_eq!(rows[0].name, "é\0'?");
+    assert_eq!(rows[0].point.step, i64::MIN);
     assert!(
-        bed.store
+        fixture
+            .store
             .metrics_after(id, false, rows.last())
             .await
             .unwrap()
             .is_empty()
     );
-    assert_eq!(bed.store.labels(id).await.unwrap().tags["t\0"], "new\0");
+    assert_eq!(fixture.store.labels(id).await.unwrap().tags["t\0"], "new\0");
 
     for (sequence, value) in [
         (crate::store::outside_sequence(1), "from a notebook"),
         (99, "from the job again"),
     ] {
-        bed.store
-            .add_records(
-                id,
-                &[runyard_proto::Record {
-                    sequence,
-                    record: Some(tag(value)),
-                }],
-            )
-            .await
-            .unwrap();
-        assert_eq!(bed.store.labels(id).await.unwrap().tags["t\0"], value);
+        let record = runyard_proto::Record {
+            sequence,
+            record: Some(tag(value)),
+        };
+        fixture.add_records(id, &[record]).await;
+        assert_eq!(fixture.store.labels(id).await.unwrap().tags["t\0"], value);
     }
 }
 
-async fn runs_and_files_come_in_pages_in_one_order(mut bed: Fixture) {
-    let (id, ..) = (
-        bed.attempt("first").await,
-        bed.attempt("second").await,
-        bed.attempt("third").await,
-    );
+async fn runs_and_files_come_in_pages_in_one_order(mut fixture: Fixture) {
+    let id = fixture.attempt("first").await;
+    fixture.attempt("second").await;
+    fixture.attempt("third").await;
     let commands = || RunFilter {
         of: RunType::Command,
         parent: "",
         archived_too: false,
     };
-    let (page, may_have_more) = bed
+    let (page, may_have_more) = fixture
         .store
         .list_runs("default", commands(), i64::MAX, 2)
         .await
         .unwrap();
-    assert!(
-        may_have_more
-            && page
-                .iter()
-                .map(|run| run.state.name.as_str())
-                .eq(["third", "second"])
-    );
-    let (page, may_have_more) = bed
+    let names: Vec<_> = page.iter().map(|run| run.state.name.as_str()).collect();
+    assert_eq!(names, ["third", "second"]);
+    assert!(may_have_more);
+    let (page, may_have_more) = fixture
         .store
         .list_runs("default", commands(), 2, 2)
         .await
@@ -217,17 +204,18 @@ async fn runs_and_files_come_in_pages_in_one_order(mut bed: Fixture) {
         .map(|number| format!("{}{number}", ["a", "B", "_", "é"][number % 4]))
         .chain([longest])
         .collect();
-    bed.store
+    fixture
         .add_records(
             id,
             &numbered(paths.iter().map(|path| file_record(path, "hash"))),
         )
-        .await
-        .unwrap();
+        .await;
     let mut listed = Vec::new();
-    while let page = bed.store.files_after(id, listed.last()).await.unwrap()
-        && !page.is_empty()
-    {
+    loop {
+        let page = fixture.store.files_after(id, listed.last()).await.unwrap();
+        if page.is_empty() {
+            break;
+        }
         listed.extend(page);
     }
     paths.sort();
@@ -235,11 +223,11 @@ async fn runs_and_files_come_in_pages_in_one_order(mut bed: Fixture) {
     assert!(listed[0].1.size == 1 << 40 && listed[0].1.executable);
 }
 
-async fn an_asset_gets_a_new_version_only_for_new_content(bed: Fixture) {
+async fn an_asset_gets_a_new_version_only_for_new_content(fixture: Fixture) {
     let create = async |version: &str, image: &str| {
         let spec = Some(asset::Spec::Environment(EnvironmentSpec {
             image: image.into(),
-            ..<_>::default()
+            ..Default::default()
         }));
         let asset = Asset {
             name: "e".into(),
@@ -247,7 +235,7 @@ async fn an_asset_gets_a_new_version_only_for_new_content(bed: Fixture) {
             spec,
             ..Asset::default()
         };
-        match bed
+        match fixture
             .store
             .create_asset("default", "user", asset, OnRepeat::Keep)
             .await
@@ -265,15 +253,19 @@ async fn an_asset_gets_a_new_version_only_for_new_content(bed: Fixture) {
         create("", "b").await,
     ];
     assert_eq!(results, ["new 9", "old 9", "conflict", "new 10"]);
-    let (kind, newest) = (AssetKind::Environment, AssetRef::new("e", "10"));
+
+    let kind = AssetKind::Environment;
+    let newest = AssetRef::new("e", "10");
     assert!(
-        bed.store
+        fixture
+            .store
             .set_archived("default", kind, &newest, true)
             .await
             .unwrap()
     );
     assert_eq!(
-        bed.store
+        fixture
+            .store
             .list_assets("default", kind, "", false)
             .await
             .unwrap()[0]
@@ -281,7 +273,8 @@ async fn an_asset_gets_a_new_version_only_for_new_content(bed: Fixture) {
         "9"
     );
     assert_eq!(
-        bed.store
+        fixture
+            .store
             .list_assets("default", kind, "e", true)
             .await
             .unwrap()
@@ -290,22 +283,23 @@ async fn an_asset_gets_a_new_version_only_for_new_content(bed: Fixture) {
     );
 }
 
-async fn a_token_goes_with_its_node_or_compute(mut bed: Fixture) {
+async fn a_token_goes_with_its_node_or_compute(mut fixture: Fixture) {
     let machine = Machine {
         id: "m".into(),
         cpu_millis: 1000,
         memory: 1,
         disk: 1,
         gpus: Vec::new(),
-        gpu_kinds: <_>::default(),
+        gpu_kinds: Default::default(),
     };
-    bed.apply(Input::Join {
-        node: "box".into(),
-        compute: "pool".into(),
-        machine,
-    })
-    .await;
-    let holders = [
+    fixture
+        .apply(Input::Join {
+            node: "box".into(),
+            compute: "pool".into(),
+            machine,
+        })
+        .await;
+    let owners = [
         ("of the node", TokenOwner::Node("box".into())),
         ("of the pool", TokenOwner::Joining("pool".into())),
     ];
@@ -317,21 +311,19 @@ async fn a_token_goes_with_its_node_or_compute(mut bed: Fixture) {
         },
         Input::DeleteCompute("pool".into()),
     ];
-    for ((hash, holder), removal) in holders.into_iter().zip(removals) {
-        bed.store.add_token(hash, &holder, None).await.unwrap();
-        assert_eq!(bed.store.find_token(hash).await.unwrap(), Some(holder));
-        bed.apply(removal).await;
-        assert_eq!(bed.store.find_token(hash).await.unwrap(), None);
+    for ((hash, owner), removal) in owners.into_iter().zip(removals) {
+        fixture.store.add_token(hash, &owner, None).await.unwrap();
+        assert_eq!(fixture.store.find_token(hash).await.unwrap(), Some(owner));
+        fixture.apply(removal).await;
+        assert_eq!(fixture.store.find_token(hash).await.unwrap(), None);
     }
 }
 
-async fn a_deposed_leader_cannot_write(mut bed: Fixture) {
-    let (id, standby) = (
-        bed.attempt("run").await,
-        Store::open(&bed.location).await.unwrap(),
-    );
+async fn a_deposed_leader_cannot_write(mut fixture: Fixture) {
+    let id = fixture.attempt("run").await;
+    let standby = Store::open(&fixture.location).await.unwrap();
     let stale = standby.lease().await.unwrap();
-    bed.store.renew_lease().await.unwrap();
+    fixture.store.renew_lease().await.unwrap();
     assert!(
         standby
             .take_lease(&stale, "standby")
@@ -340,9 +332,10 @@ async fn a_deposed_leader_cannot_write(mut bed: Fixture) {
             .is_none()
     );
 
-    // Paused inside a transaction, it must neither hold up its successor nor commit afterwards.
-    let mut paused = bed.store.batch();
-    if bed.location.is_postgres() {
+    // A leader that is paused inside a transaction must neither hold up its successor nor commit
+    // afterwards.
+    let mut paused = fixture.store.batch();
+    if fixture.location.is_postgres() {
         paused
             .look_up(&[&Fixture::new_run("late", JobSpec::default())])
             .await
@@ -353,16 +346,17 @@ async fn a_deposed_leader_cannot_write(mut bed: Fixture) {
         .await
         .unwrap()
         .unwrap();
-    bed.planner
+    fixture
+        .planner
         .apply(crate::now(), Input::Cancel(RunId(id.run)))
         .unwrap();
     assert!(
         paused
-            .commit(&bed.planner.decide(crate::now()))
+            .commit(&fixture.planner.decide(crate::now()))
             .await
             .is_err()
     );
-    let old = &bed.store;
+    let old = &fixture.store;
     let writes = [
         old.renew_lease().await,
         old.give_up_lease().await,
@@ -384,32 +378,36 @@ async fn a_deposed_leader_cannot_write(mut bed: Fixture) {
         .unwrap();
 }
 
-async fn a_deleted_run_leaves_no_row_and_frees_its_name(mut bed: Fixture) {
-    let (doomed, kept) = (bed.attempt("doomed").await, bed.attempt("kept").await);
+async fn a_deleted_run_leaves_no_row_and_frees_its_name(mut fixture: Fixture) {
+    let doomed = fixture.attempt("doomed").await;
+    let kept = fixture.attempt("kept").await;
     let records = numbered(
         (0..4500)
             .map(|value| metric("m", value.into()))
             .chain([tag("t"), file_record("f", "hash")]),
     );
     for id in [doomed, kept] {
-        bed.store.add_records(id, &records).await.unwrap();
+        fixture.add_records(id, &records).await;
     }
-    bed.store.delete_run(RunId(kept.run)).await.unwrap();
-    bed.store
+    fixture.store.delete_run(RunId(kept.run)).await.unwrap();
+    fixture
+        .store
         .delete_runs_ended_before(i64::MAX, &[])
         .await
         .unwrap();
-    bed.delete(RunId(doomed.run)).await;
+    fixture.delete(RunId(doomed.run)).await;
 
     assert!(
-        bed.store
+        fixture
+            .store
             .metrics_after(doomed, false, None)
             .await
             .unwrap()
             .is_empty()
     );
     assert_eq!(
-        bed.store
+        fixture
+            .store
             .metrics_after(kept, false, None)
             .await
             .unwrap()
@@ -417,25 +415,25 @@ async fn a_deleted_run_leaves_no_row_and_frees_its_name(mut bed: Fixture) {
         4500
     );
     assert!(
-        bed.store
+        fixture
+            .store
             .find_run("default", "kept")
             .await
             .unwrap()
             .is_some(),
         "a live run is never deleted"
     );
-    assert_ne!(bed.attempt("doomed").await, doomed);
+    assert_ne!(fixture.attempt("doomed").await, doomed);
 }
 
-async fn a_copy_has_everything_or_nothing(mut bed: Fixture) {
-    let id = bed.attempt("run").await;
-    bed.store
+async fn a_copy_has_everything_or_nothing(mut fixture: Fixture) {
+    let id = fixture.attempt("run").await;
+    fixture
         .add_records(
             id,
             &numbered([metric("m", f64::NAN), tag("t"), file_record("f", "hash")]),
         )
-        .await
-        .unwrap();
+        .await;
     let folder = tempfile::tempdir().unwrap();
     let copy = Store::open(&StoreLocation::in_home(folder.path()))
         .await
@@ -443,18 +441,19 @@ async fn a_copy_has_everything_or_nothing(mut bed: Fixture) {
         .take_lease_at_once()
         .await
         .unwrap();
-    bed.store
+    fixture
+        .store
         .copy_to(&copy, &[("added", "yes".into())])
         .await
         .unwrap();
 
     assert_eq!(
         copy.load_snapshot().await.unwrap().runs,
-        bed.store.load_snapshot().await.unwrap().runs
+        fixture.store.load_snapshot().await.unwrap().runs
     );
     assert_eq!(
         copy.files_after(id, None).await.unwrap(),
-        bed.store.files_after(id, None).await.unwrap()
+        fixture.store.files_after(id, None).await.unwrap()
     );
     assert!(
         copy.metrics_after(id, false, None).await.unwrap()[0]
@@ -462,14 +461,10 @@ async fn a_copy_has_everything_or_nothing(mut bed: Fixture) {
             .value
             .is_nan()
     );
-    assert_eq!(
-        (
-            copy.labels(id).await.unwrap().tags.len(),
-            copy.setting("added").await.unwrap().unwrap()
-        ),
-        (1, "yes".into())
-    );
+    assert_eq!(copy.labels(id).await.unwrap().tags.len(), 1);
+    assert_eq!(copy.setting("added").await.unwrap().unwrap(), "yes");
+
     // Into a store that is not empty, nothing at all is copied.
-    assert!(copy.copy_to(&bed.store, &[]).await.is_err());
-    assert_eq!(bed.store.setting("added").await.unwrap(), None);
+    assert!(copy.copy_to(&fixture.store, &[]).await.is_err());
+    assert_eq!(fixture.store.setting("added").await.unwrap(), None);
 }
