@@ -1,8 +1,10 @@
 //! AutoML: one child prepares the data, trials search, and one child makes the model from the best of them.
 //!
-//! A trial chooses its own algorithm from what earlier ones found, so no driver has to hold a node or survive.
+//! A trial chooses its own algorithm from what earlier trials found, so no driver has to hold a node or survive.
 
-use runyard_proto::{AutoMlJob, CommandJob, Content, DataInput, Input, Output, RunStatus, text};
+use runyard_proto::{
+    AutoMlJob, CommandJob, Content, DataInput, Input, Objective, Output, RunStatus, text,
+};
 
 use crate::{Child, Decision, ParentState, after, next_trials, ranked, signed_score};
 
@@ -11,21 +13,20 @@ pub const FINISH: &str = "finish";
 pub const MODEL_OUTPUT: &str = "best_model";
 
 /// The search ends once so many trials in a row have not beaten the best.
-const TIMEOUT: usize = 20;
-const HOPELESS_FAILURES: usize = 5;
+const MAX_TRIALS_WITHOUT_IMPROVEMENT: usize = 20;
+const MAX_TRIALS_WITHOUT_MODEL: usize = 5;
 /// For a trial to start and to write its results, beyond the time that it may search.
 const SPARE_SECONDS: u64 = 120;
 const MAX_TRIAL_SECONDS: u64 = 30 * 24 * 3600;
 
-pub(crate) fn decide(automl: &AutoMlJob, situation: ParentState) -> Decision {
-    if let Some(decision) = Decision::awaiting(PREPARE, situation) {
+pub(crate) fn decide(automl: &AutoMlJob, parent: ParentState) -> Decision {
+    if let Some(decision) = Decision::awaiting(PREPARE, parent) {
         return decision;
     }
-    let (limits, objective) = (
-        automl.limits.unwrap_or_default(),
-        automl.objective.clone().unwrap_or_default(),
-    );
-    let trials = situation.numbered();
+
+    let limits = automl.limits.unwrap_or_default();
+    let objective = automl.objective.clone().unwrap_or_default();
+    let trials = parent.numbered();
     let scored = trials
         .iter()
         .copied()
@@ -36,74 +37,108 @@ pub(crate) fn decide(automl: &AutoMlJob, situation: ParentState) -> Decision {
         .copied()
         .filter(|trial| trial.status.is_final())
         .collect();
-    let deadline = deadline(automl, situation);
-    let reaches = |best: &Child, goal| {
-        best.score()
-            .is_some_and(|score| signed_score(&objective, score) >= signed_score(&objective, goal))
-    };
-    let (cause, stops_running) = match best {
-        None if ended.len() >= HOPELESS_FAILURES.min(limits.max_total as usize) => {
-            let first = ended.first().map(|trial| trial.blame()).unwrap_or_default();
+
+    let search_end = match best {
+        Some(best) => search_end(automl, &objective, best, &ended, parent),
+        None if ended.len() >= MAX_TRIALS_WITHOUT_MODEL.min(limits.max_total as usize) => {
+            let first = ended
+                .first()
+                .map(|trial| trial.describe_failure())
+                .unwrap_or_default();
             return Decision::end(RunStatus::Failed, format!("No trial gave a model. {first}"));
         }
-        Some(best) if automl.exit_score.is_some_and(|goal| reaches(best, goal)) => {
-            ("it reached exit_score", true)
-        }
-        Some(_) if ended.len() >= limits.max_total as usize => ("it reached max_trials", false),
-        // Trials know how much time is left, so those that run are about to end.
-        Some(_) if deadline.is_some_and(|deadline| situation.now >= deadline) => {
-            ("it reached timeout_minutes", false)
-        }
-        Some(best)
-            if automl.early_termination
-                && ended
-                    .iter()
-                    .filter(|trial| trial.ended_at > best.ended_at)
-                    .count()
-                    >= TIMEOUT =>
-        {
-            ("the score no longer improved", false)
-        }
-        _ => {
-            let start = next_trials(&trials, limits.max_total.into(), limits.max_concurrent);
-            return Decision {
-                wake_at: deadline.filter(|deadline| *deadline > situation.now),
-                ..Decision::start(start)
-            };
-        }
+        None => None,
     };
+    let Some(search_end) = search_end else {
+        let start = next_trials(&trials, limits.max_total.into(), limits.max_concurrent);
+        return Decision {
+            wake_at: deadline(automl, parent).filter(|deadline| *deadline > parent.now),
+            ..Decision::start(start)
+        };
+    };
+
+    let cause = search_end.cause();
     if ended.len() < trials.len() {
+        let stops_running = search_end == SearchEnd::ExitScore;
         let unwanted = trials
             .iter()
+            .copied()
             .filter(|trial| stops_running || trial.status == RunStatus::Queued);
-        let stop = unwanted.map(|trial| {
-            (
-                trial.key.clone(),
-                format!("Canceled, since the search is over: {cause}."),
-            )
-        });
-        return Decision {
-            stop: stop.collect(),
-            ..Decision::default()
-        };
+        return Decision::stop(
+            unwanted,
+            &format!("Canceled, since the search is over: {cause}."),
+        );
     }
-    Decision::awaiting(FINISH, situation).unwrap_or_else(|| {
-        let score = situation.child(FINISH).and_then(Child::score).map(text::number).unwrap_or_default();
-        let (trials, metric) = (text::counted(trials.len(), "trial"), &objective.primary_metric);
-        Decision::end(
-            RunStatus::Completed,
-            format!("The search ended after {trials}, since {cause}. {MODEL_OUTPUT} has {metric} {score}."),
-        )
-    })
+    if let Some(decision) = Decision::awaiting(FINISH, parent) {
+        return decision;
+    }
+
+    let score = parent
+        .child(FINISH)
+        .and_then(Child::score)
+        .map(text::number)
+        .unwrap_or_default();
+    let trials = text::counted(trials.len(), "trial");
+    let metric = &objective.primary_metric;
+    let reason = format!(
+        "The search ended after {trials}, since {cause}. {MODEL_OUTPUT} has {metric} {score}."
+    );
+    Decision::end(RunStatus::Completed, reason)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum SearchEnd {
+    ExitScore,
+    MaxTrials,
+    Timeout,
+    NoImprovement,
+}
+
+impl SearchEnd {
+    fn cause(self) -> &'static str {
+        match self {
+            Self::ExitScore => "it reached exit_score",
+            Self::MaxTrials => "it reached max_trials",
+            Self::Timeout => "it reached timeout_minutes",
+            Self::NoImprovement => "the score no longer improved",
+        }
+    }
+}
+
+/// `None` if the search goes on.
+fn search_end(
+    automl: &AutoMlJob,
+    objective: &Objective,
+    best: &Child,
+    ended: &[&Child],
+    parent: ParentState,
+) -> Option<SearchEnd> {
+    if let (Some(goal), Some(score)) = (automl.exit_score, best.score())
+        && signed_score(objective, score) >= signed_score(objective, goal)
+    {
+        return Some(SearchEnd::ExitScore);
+    }
+    if ended.len() >= automl.limits.unwrap_or_default().max_total as usize {
+        return Some(SearchEnd::MaxTrials);
+    }
+    // Trials know how much time is left, so those that run are about to end.
+    if deadline(automl, parent).is_some_and(|deadline| parent.now >= deadline) {
+        return Some(SearchEnd::Timeout);
+    }
+    let since_best = ended.iter().filter(|trial| trial.ended_at > best.ended_at);
+    if automl.early_termination && since_best.count() >= MAX_TRIALS_WITHOUT_IMPROVEMENT {
+        return Some(SearchEnd::NoImprovement);
+    }
+    None
 }
 
 /// Waiting for the first node and its environment does not count.
-fn deadline(automl: &AutoMlJob, situation: ParentState) -> Option<i64> {
+fn deadline(automl: &AutoMlJob, parent: ParentState) -> Option<i64> {
     let limit = automl
         .limits
         .map(|limits| limits.timeout_seconds)
         .filter(|seconds| *seconds > 0)?;
-    Some(after(situation.child(PREPARE)?.ended_at, limit))
+    Some(after(parent.child(PREPARE)?.ended_at, limit))
 }
 
 /// The folders that a child is given.
@@ -115,17 +150,10 @@ pub struct ChildInputs {
     pub trials: DataInput,
 }
 
-pub fn child(
-    automl: &AutoMlJob,
-    key: &str,
-    situation: ParentState,
-    handed: ChildInputs,
-) -> CommandJob {
+pub fn child(automl: &AutoMlJob, key: &str, parent: ParentState, given: ChildInputs) -> CommandJob {
     let mut job = automl.task.clone().unwrap_or_default();
-    let (data, model) = (
-        std::mem::take(&mut job.inputs),
-        std::mem::take(&mut job.outputs),
-    );
+    let data = std::mem::take(&mut job.inputs);
+    let model = std::mem::take(&mut job.outputs);
     let trial_seconds = std::mem::take(&mut job.timeout_seconds);
     let folders = |names: &[&str]| {
         names
@@ -135,42 +163,62 @@ pub fn child(
     };
     let inputs = |name: &str| {
         [
-            ("prepared".into(), handed.prepared.into()),
-            (name.into(), Input::from(handed.trials)),
+            ("prepared".into(), given.prepared.into()),
+            (name.into(), Input::from(given.trials)),
         ]
         .into()
     };
+
     let mut arguments = key.to_owned();
     match key {
-        PREPARE => (job.inputs, job.outputs) = (data, folders(&["prepared"])),
-        FINISH => (job.inputs, job.outputs) = (inputs("trials"), model),
+        PREPARE => {
+            job.inputs = data;
+            job.outputs = folders(&["prepared"]);
+        }
+        FINISH => {
+            job.inputs = inputs("trials");
+            job.outputs = model;
+        }
         number => {
-            let left = deadline(automl, situation)
-                .map(|deadline| (deadline - situation.now).max(10_000) as u64 / 1000);
-            let limits = left
-                .into_iter()
-                .chain(Some(trial_seconds).filter(|seconds| *seconds > 0));
-            let seconds = limits.fold(MAX_TRIAL_SECONDS, u64::min);
+            let seconds = search_seconds(automl, parent, trial_seconds);
             arguments = format!("trial --number {number} --seconds {seconds}");
             job.timeout_seconds = seconds + SPARE_SECONDS;
-            (job.inputs, job.outputs) = (inputs("earlier"), folders(&["summary", "result"]));
+            job.inputs = inputs("earlier");
+            job.outputs = folders(&["summary", "result"]);
         }
     }
-    for (side, name) in job
-        .inputs
-        .keys()
-        .map(|name| ("inputs", name))
-        .chain(job.outputs.keys().map(|name| ("outputs", name)))
-    {
-        arguments += &format!(" --{} \"${{{{{side}.{name}}}}}\"", name.replace('_', "-"));
+    for name in job.inputs.keys() {
+        arguments += &path_argument("inputs", name);
     }
+    for name in job.outputs.keys() {
+        arguments += &path_argument("outputs", name);
+    }
+
     job.environment_variables.insert(
         "RUNYARD_AUTOML".into(),
         crate::parallel::unexpandable(&automl.settings),
     );
     CommandJob {
         command: format!("python automl.py {arguments}"),
-        code: Some(handed.programs),
+        code: Some(given.programs),
         ..job
     }
+}
+
+/// How long a trial that starts now may search. A `trial_seconds` of 0 sets no limit.
+fn search_seconds(automl: &AutoMlJob, parent: ParentState, trial_seconds: u64) -> u64 {
+    let mut seconds = MAX_TRIAL_SECONDS;
+    if let Some(deadline) = deadline(automl, parent) {
+        let left = (deadline - parent.now).max(10_000) as u64 / 1000;
+        seconds = seconds.min(left);
+    }
+    if trial_seconds > 0 {
+        seconds = seconds.min(trial_seconds);
+    }
+    seconds
+}
+
+/// As in ` --best-model "${{outputs.best_model}}"`.
+fn path_argument(side: &str, name: &str) -> String {
+    format!(" --{} \"${{{{{side}.{name}}}}}\"", name.replace('_', "-"))
 }

@@ -35,7 +35,7 @@ pub enum State {
     Settled,
 }
 
-/// A worker's word on a try.
+/// A worker's report of a try.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Finished {
     pub number: u64,
@@ -60,9 +60,15 @@ pub struct Tally {
 #[derive(Default)]
 pub struct LeaseTable {
     pub tally: Tally,
-    /// Those from here on have never been handed out.
+    /// Mini-batches from this number on have never been handed out.
     next_fresh: u64,
     unsettled: BTreeMap<u64, Batch>,
+}
+
+impl Batch {
+    fn is_leased_to(&self, holder: Holder) -> bool {
+        self.state == State::Leased && self.holder == holder
+    }
 }
 
 impl Tally {
@@ -73,17 +79,17 @@ impl Tally {
 
 impl LeaseTable {
     pub fn restore(total: u64, stored: impl IntoIterator<Item = Batch>) -> Self {
-        let mut ledger = Self {
+        let mut table = Self {
             tally: Tally {
                 total,
                 ..Tally::default()
             },
             ..Self::default()
         };
-        stored
-            .into_iter()
-            .for_each(|batch| drop(ledger.enter(batch)));
-        ledger
+        for batch in stored {
+            table.record(batch);
+        }
+        table
     }
 
     pub fn holders(&self) -> impl Iterator<Item = Holder> {
@@ -98,7 +104,7 @@ impl LeaseTable {
         max_retries: u32,
     ) -> Option<Batch> {
         let held = self.unsettled.get(&finished.number)?;
-        if (held.state, held.holder, held.tries) != (State::Leased, holder, finished.r#try) {
+        if !held.is_leased_to(holder) || held.tries != finished.r#try {
             return None;
         }
         let has_failed = !finished.error.is_empty();
@@ -108,7 +114,7 @@ impl LeaseTable {
         } else {
             State::Settled
         };
-        Some(self.enter(Batch {
+        Some(self.record(Batch {
             state,
             failures,
             failed_items: finished.failed_items,
@@ -117,21 +123,22 @@ impl LeaseTable {
         }))
     }
 
-    /// `None` if nothing is free. The worker then ends, and does not hold its node in case another dies: that one's
-    /// next attempt takes up what it left.
+    /// `None` if nothing is free. The worker then ends, and does not hold its node in case another worker dies: the
+    /// dead worker's next attempt takes up what it left.
     pub fn lease(&mut self, holder: Holder, is_live: impl Fn(Holder) -> bool) -> Option<Batch> {
-        if let Some(held) = self
+        let held = self
             .unsettled
             .values()
-            .find(|batch| batch.state == State::Leased && batch.holder == holder)
-        {
+            .find(|batch| batch.is_leased_to(holder));
+        if let Some(held) = held {
             return Some(held.clone());
         }
-        let batch = match self
+
+        let free = self
             .unsettled
             .values()
-            .find(|batch| batch.state == State::ToRetry || !is_live(batch.holder))
-        {
+            .find(|batch| batch.state == State::ToRetry || !is_live(batch.holder));
+        let batch = match free {
             Some(free) => Batch {
                 tries: free.tries + 1,
                 holder,
@@ -149,18 +156,18 @@ impl LeaseTable {
                 error: String::new(),
             },
         };
-        Some(self.enter(batch))
+        Some(self.record(batch))
     }
 
-    fn enter(&mut self, batch: Batch) -> Batch {
+    fn record(&mut self, batch: Batch) -> Batch {
         self.next_fresh = self.next_fresh.max(batch.number + 1);
         self.unsettled.remove(&batch.number);
-        match (batch.state, batch.error.is_empty()) {
-            (State::Leased | State::ToRetry, _) => {
-                drop(self.unsettled.insert(batch.number, batch.clone()))
+        match batch.state {
+            State::Leased | State::ToRetry => {
+                self.unsettled.insert(batch.number, batch.clone());
             }
-            (State::Settled, true) => self.tally.succeeded += 1,
-            (State::Settled, false) => {
+            State::Settled if batch.error.is_empty() => self.tally.succeeded += 1,
+            State::Settled => {
                 if self.tally.failed == 0 {
                     self.tally.first_error.clone_from(&batch.error);
                 }

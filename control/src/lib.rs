@@ -24,10 +24,10 @@ pub struct Child {
     pub key: String,
     pub name: String,
     pub status: RunStatus,
-    /// These two say how and when it ended.
+    /// Why it ended.
     pub reason: String,
     pub ended_at: i64,
-    /// Of the primary metric, in the order in which its last attempt logged them.
+    /// The values of the primary metric, in the order in which its last attempt logged them.
     pub reports: Vec<f64>,
 }
 
@@ -43,11 +43,11 @@ pub struct ParentState<'a> {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Decision {
-    /// By key.
+    /// The keys of the children to start.
     pub start: Vec<String>,
-    /// By key, each with the reason that the child will give.
+    /// The keys of the children to stop, each with the reason that the child will give.
     pub stop: Vec<(String, String)>,
-    /// Only once no child is live.
+    /// How the parent ends. Set only once no child is live.
     pub verdict: Option<Verdict>,
     /// When to decide again, if nothing happens before.
     pub wake_at: Option<i64>,
@@ -59,44 +59,44 @@ pub struct Verdict {
     pub reason: String,
 }
 
-pub fn decide(job: &JobSpec, situation: ParentState) -> Decision {
+pub fn decide(job: &JobSpec, parent: ParentState) -> Decision {
     let mut decision = match &job.r#type {
-        _ if situation.is_canceled => Decision::end(RunStatus::Canceled, "Canceled on request."),
-        Some(Type::Sweep(sweep)) => sweep::decide(sweep, situation),
-        Some(Type::Pipeline(pipeline)) => pipeline::decide(pipeline, situation),
-        Some(Type::Parallel(parallel)) => parallel::decide(parallel, situation),
-        Some(Type::Automl(automl)) => automl::decide(automl, situation),
+        _ if parent.is_canceled => Decision::end(RunStatus::Canceled, "Canceled on request."),
+        Some(Type::Sweep(sweep)) => sweep::decide(sweep, parent),
+        Some(Type::Pipeline(pipeline)) => pipeline::decide(pipeline, parent),
+        Some(Type::Parallel(parallel)) => parallel::decide(parallel, parent),
+        Some(Type::Automl(automl)) => automl::decide(automl, parent),
         Some(Type::Command(_)) | None => {
             Decision::end(RunStatus::Failed, "A command makes no children.")
         }
     };
-    if let Some(verdict) = decision
-        .verdict
-        .take_if(|_| situation.live().next().is_some())
+
+    // The parent ends only once its children have.
+    if parent.live().next().is_some()
+        && let Some(verdict) = decision.verdict.take()
     {
         let reason = format!("Canceled, since its parent is ending. {}", verdict.reason);
-        decision.stop.extend(
-            situation
-                .live()
-                .map(|child| (child.key.clone(), reason.clone())),
-        );
+        for child in parent.live() {
+            decision.stop.push((child.key.clone(), reason.clone()));
+        }
     }
-    let needs_telling =
+
+    let can_be_stopped =
         |child: &Child| child.status != RunStatus::CancelRequested && !child.status.is_final();
     decision
         .stop
-        .retain(|(key, _)| situation.child(key).is_some_and(needs_telling));
+        .retain(|(key, _)| parent.child(key).is_some_and(can_be_stopped));
     decision
 }
 
 /// Why the result of a parent that completes is less than was asked for, as in "2 of 10 trials failed".
-pub fn shortfall(job: &JobSpec, situation: ParentState) -> Option<String> {
-    let trials = situation.numbered();
+pub fn shortfall(job: &JobSpec, parent: ParentState) -> Option<String> {
+    let trials = parent.numbered();
     let failed: Vec<_> = trials
         .iter()
         .filter(|trial| trial.status == RunStatus::Failed)
         .collect();
-    let of_trials = failed.first().map(|first| {
+    let failed_trials = failed.first().map(|first| {
         format!(
             "{} of {} trials failed, first {}",
             failed.len(),
@@ -105,9 +105,9 @@ pub fn shortfall(job: &JobSpec, situation: ParentState) -> Option<String> {
         )
     });
     match job.r#type.as_ref()? {
-        Type::Parallel(_) => parallel::shortfall(situation.batches?),
-        Type::Sweep(sweep) => of_trials.or_else(|| sweep::shortfall(sweep, situation)),
-        Type::Automl(_) => of_trials,
+        Type::Parallel(_) => parallel::shortfall(parent.batches?),
+        Type::Sweep(sweep) => failed_trials.or_else(|| sweep::shortfall(sweep, parent)),
+        Type::Automl(_) => failed_trials,
         Type::Command(_) | Type::Pipeline(_) => None,
     }
 }
@@ -131,13 +131,22 @@ impl Decision {
         }
     }
 
-    /// Sees through a child that its parent cannot do without. `None` once that has completed.
-    fn awaiting(key: &str, situation: ParentState) -> Option<Self> {
-        match situation.child(key) {
+    fn stop<'a>(children: impl Iterator<Item = &'a Child>, reason: &str) -> Self {
+        Self {
+            stop: children
+                .map(|child| (child.key.clone(), reason.into()))
+                .collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Starts and waits for a child that its parent cannot do without. `None` once the child has completed.
+    fn awaiting(key: &str, parent: ParentState) -> Option<Self> {
+        match parent.child(key) {
             None => Some(Self::start([key])),
             Some(child) if child.status == RunStatus::Completed => None,
             Some(child) if child.status.is_final() => {
-                Some(Self::end(RunStatus::Failed, child.blame()))
+                Some(Self::end(RunStatus::Failed, child.describe_failure()))
             }
             Some(_) => Some(Self::default()),
         }
@@ -169,26 +178,28 @@ impl Child {
         self.reports.last().copied().filter(|score| !score.is_nan())
     }
 
-    fn blame(&self) -> String {
-        let fate = if self.status == RunStatus::Failed {
+    fn describe_failure(&self) -> String {
+        let ending = if self.status == RunStatus::Failed {
             "failed"
         } else {
             "was canceled"
         };
-        format!("{} {fate}: {}", self.name, self.reason)
+        format!("{} {ending}: {}", self.name, self.reason)
     }
 }
 
 /// Higher is better, and NaN is worst.
 fn signed_score(objective: &Objective, value: f64) -> f64 {
-    match value {
-        _ if value.is_nan() => f64::NEG_INFINITY,
-        _ if objective.minimize => -value,
-        _ => value,
+    if value.is_nan() {
+        f64::NEG_INFINITY
+    } else if objective.minimize {
+        -value
+    } else {
+        value
     }
 }
 
-/// Best first. Of equals the earlier leads, and those with no score come last.
+/// Best first. Ties keep their order, and children with no score come last.
 pub fn ranked<'a>(
     objective: &Objective,
     children: impl IntoIterator<Item = &'a Child>,
@@ -205,13 +216,11 @@ pub fn ranked<'a>(
 
 /// The numbers of the trials that the limits leave room for.
 fn next_trials(trials: &[&Child], total: u64, at_once: u32) -> std::ops::Range<u64> {
-    let (made, live) = (
-        trials.len() as u64,
-        trials
-            .iter()
-            .filter(|trial| !trial.status.is_final())
-            .count() as u64,
-    );
+    let made = trials.len() as u64;
+    let live = trials
+        .iter()
+        .filter(|trial| !trial.status.is_final())
+        .count() as u64;
     let room = if at_once == 0 {
         total
     } else {

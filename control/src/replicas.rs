@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use runyard_proto::OnlineSettings;
 
-/// One that has not been told to stop.
+/// A replica that has not been told to stop.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Replica {
     /// It runs what the deployment should, and has not stopped answering.
@@ -18,33 +18,49 @@ pub struct Replica {
 #[derive(Debug, Default, PartialEq)]
 pub struct Step {
     pub start: usize,
-    /// By their places in the list.
+    /// Indices into the list of replicas.
     pub retire: Vec<usize>,
 }
 
-/// An old replica goes only once a new one is ready in its place. Where the compute has no room for that, one goes
-/// first, unless it is the last that answers.
+/// An old replica goes only once a new one is ready in its place. Where the compute has no room for that, an old one
+/// goes first, unless it is the last that answers.
 pub fn next_step(wanted: usize, replicas: &[Replica], any_is_stopping: bool) -> Step {
     let best_first = |is_current| {
-        let mut places: Vec<_> = (0..replicas.len())
-            .filter(|at| replicas[*at].is_current == is_current)
+        let mut indices: Vec<_> = (0..replicas.len())
+            .filter(|&index| replicas[index].is_current == is_current)
             .collect();
-        places.sort_by_key(|at| (!replicas[*at].is_ready, !replicas[*at].is_running));
-        places
+        indices.sort_by_key(|&index| (!replicas[index].is_ready, !replicas[index].is_running));
+        indices
     };
-    let (mut current, mut old) = (best_first(true), best_first(false));
+    let count_ready = |indices: &[usize]| {
+        indices
+            .iter()
+            .filter(|&&index| replicas[index].is_ready)
+            .count()
+    };
+    let mut current = best_first(true);
+    let mut old = best_first(false);
+
     let mut retire = current.split_off(wanted.min(current.len()));
-    let ready = |places: &[usize]| places.iter().filter(|at| replicas[**at].is_ready).count();
-    let running = old.iter().filter(|at| replicas[**at].is_running).count();
-    retire.extend(old.split_off(running.min(wanted - ready(&current))));
-    let lacks_room = current.iter().any(|at| replicas[*at].is_crowded_out)
+    let old_running = old
+        .iter()
+        .filter(|&&index| replicas[index].is_running)
+        .count();
+    let old_needed = old_running.min(wanted - count_ready(&current));
+    retire.extend(old.split_off(old_needed));
+
+    let lacks_room = current.iter().any(|&index| replicas[index].is_crowded_out)
         && !any_is_stopping
         && retire.is_empty();
-    let can_spare = ready(&current) + ready(&old) > 1;
-    retire.extend(old.pop_if(|at| lacks_room && (can_spare || !replicas[*at].is_ready)));
-    let most = wanted + wanted.div_ceil(4);
+    let can_spare = count_ready(&current) + count_ready(&old) > 1;
+    if lacks_room && let Some(worst) = old.pop_if(|index| can_spare || !replicas[*index].is_ready) {
+        retire.push(worst);
+    }
+
+    let max_with_surge = wanted + wanted.div_ceil(4);
+    let room = max_with_surge.saturating_sub(current.len() + old.len());
     Step {
-        start: (wanted - current.len()).min(most.saturating_sub(current.len() + old.len())),
+        start: (wanted - current.len()).min(room),
         retire,
     }
 }
@@ -65,10 +81,10 @@ impl Scaler {
 
     /// `load` is the mean number of requests that were being answered or waiting.
     pub fn observe(&mut self, settings: &OnlineSettings, now: i64, load: f64) {
-        let each = f64::from(settings.max_concurrent_requests)
+        let load_per_replica = f64::from(settings.max_concurrent_requests)
             * f64::from(settings.target_utilization_percent)
             / 100.0;
-        let count = (load / each).ceil() as u32;
+        let count = (load / load_per_replica).ceil() as u32;
         let is_recent = |at: i64| now < crate::after(at, settings.scale_down_seconds.into());
         self.needed
             .retain(|(at, earlier)| *earlier > count && is_recent(*at));

@@ -23,10 +23,10 @@ impl Fingerprint {
     pub fn of(job: &JobSpec) -> Self {
         let mut rest = without_exempt_parts(job.clone());
         let mut parts = Self(BTreeMap::new());
-        // Its programs run parallel steps and AutoML, and its agents decide what a result holds.
+        // Runyard's programs run parallel steps and AutoML, and its agents decide what a result holds.
         parts.add("Runyard's version", env!("CARGO_PKG_VERSION").as_bytes());
         parts.add("its compute", take(&mut rest.compute).as_bytes());
-        // These are taken out only to be named.
+        // These parts are hashed apart only so that a difference can be named.
         if let Some(command) = rest.template_mut() {
             parts.add("its command", take(&mut command.command).as_bytes());
             parts.add("its code", &encoded(command.code.take()));
@@ -50,9 +50,9 @@ impl Fingerprint {
 
     pub fn with(&self, observations: &Observations) -> Self {
         let mut whole = self.clone();
-        observations
-            .iter()
-            .for_each(|(what, digest)| whole.add(what, digest.as_bytes()));
+        for (what, digest) in observations {
+            whole.add(what, digest.as_bytes());
+        }
         whole
     }
 
@@ -61,13 +61,12 @@ impl Fingerprint {
     }
 
     pub fn key(&self) -> String {
-        blob::hash(
-            self.0
-                .iter()
-                .map(|(name, hash)| format!("{name}\0{hash}\0"))
-                .collect::<String>()
-                .as_bytes(),
-        )
+        let parts: String = self
+            .0
+            .iter()
+            .map(|(name, hash)| format!("{name}\0{hash}\0"))
+            .collect();
+        blob::hash(parts.as_bytes())
     }
 
     /// As in "its code, the input data". Empty if they are equal.
@@ -76,7 +75,8 @@ impl Fingerprint {
             .0
             .keys()
             .filter(|name| self.0.get(*name) != other.0.get(*name));
-        text::some_of(changed.chain(other.0.keys().filter(|name| !self.0.contains_key(*name))))
+        let only_in_other = other.0.keys().filter(|name| !self.0.contains_key(*name));
+        text::some_of(changed.chain(only_in_other))
     }
 }
 
@@ -116,11 +116,11 @@ fn without_exempt_parts(mut job: JobSpec) -> JobSpec {
             // What it is called, and the order of its conda packages.
             environment.asset = None;
             environment.curated.clear();
-            environment
-                .spec
-                .iter_mut()
-                .flat_map(|spec| &mut spec.conda)
-                .for_each(|conda| conda.dependencies.sort());
+            if let Some(spec) = &mut environment.spec
+                && let Some(conda) = &mut spec.conda
+            {
+                conda.dependencies.sort();
+            }
         }
         for data in command.inputs.values_mut().filter_map(Input::data_mut) {
             // What it is called. Its content counts.
@@ -164,7 +164,7 @@ pub fn observe_compute(compute: &ComputeSpec, setting: &Setting) -> Observations
         allow_root_on_datastores: false,
         allow_docker_args: false,
         allow_host_mounts: Vec::new(),
-        // They are in the setting.
+        // The variables are in the setting.
         environment_variables: BTreeMap::new(),
         ..compute.clone()
     };
@@ -177,13 +177,11 @@ pub fn observe_compute(compute: &ComputeSpec, setting: &Setting) -> Observations
         allowed_folders: Vec::new(),
         ..setting.clone()
     };
-    let others = blob::hash(
-        &[
-            compute.encode_length_delimited_to_vec(),
-            setting.encode_to_vec(),
-        ]
-        .concat(),
-    );
+    let encoded = [
+        compute.encode_length_delimited_to_vec(),
+        setting.encode_to_vec(),
+    ];
+    let others = blob::hash(&encoded.concat());
     let parts = [
         ("its compute's variables", variables),
         ("its user's uid", account),

@@ -6,7 +6,9 @@ use runyard_proto::{EarlyTermination, Objective, RunStatus, early_termination::P
 
 use crate::{Child, signed_score};
 
-/// Each is judged at the last evaluation point that it has reached, against every trial that has reached it too.
+/// The trials to stop, by key and with the reason.
+///
+/// Each trial is judged at the last evaluation point that it has reached, against every trial that has reached it too.
 pub(crate) fn laggards(
     rule: &EarlyTermination,
     objective: &Objective,
@@ -15,53 +17,54 @@ pub(crate) fn laggards(
     let Some(policy) = rule.policy else {
         return Vec::new();
     };
-    let (every, mut bars) = (rule.evaluation_interval.max(1) as usize, BTreeMap::new());
-    let judge = |trial: &&Child| {
+    let every = rule.evaluation_interval.max(1) as usize;
+    let delay = rule.delay_evaluation.max(1) as usize;
+    let mut thresholds = BTreeMap::new();
+    let mut stop = Vec::new();
+    for trial in trials {
         let interval = trial.reports.len() / every * every;
-        if trial.status != RunStatus::Running || interval < rule.delay_evaluation.max(1) as usize {
-            return None;
+        if trial.status != RunStatus::Running || interval < delay {
+            continue;
         }
-        let merits = |trial: &Child| {
-            Some(
-                trial
-                    .reports
-                    .get(..interval)?
-                    .iter()
-                    .map(|value| signed_score(objective, *value))
-                    .collect::<Vec<_>>(),
-            )
-        };
-        let bar = *bars.entry(interval).or_insert_with(|| {
-            bar(
-                policy,
-                objective,
-                &trials
-                    .iter()
-                    .filter_map(|trial| merits(trial))
-                    .collect::<Vec<_>>(),
-            )
+
+        let threshold = *thresholds.entry(interval).or_insert_with(|| {
+            let histories: Vec<_> = trials
+                .iter()
+                .filter(|other| other.reports.len() >= interval)
+                .map(|other| history(objective, other, interval))
+                .collect();
+            threshold(policy, objective, &histories)
         });
+        let history = history(objective, trial, interval);
         let (name, own) = match policy {
-            Policy::TruncationPercentage(_) => ("truncation", *merits(trial)?.last()?),
-            Policy::Median(_) => ("median", highest(&merits(trial)?)),
-            Policy::SlackFactor(_) | Policy::SlackAmount(_) => ("bandit", highest(&merits(trial)?)),
+            Policy::TruncationPercentage(_) => ("truncation", latest(&history)),
+            Policy::Median(_) => ("median", highest(&history)),
+            Policy::SlackFactor(_) | Policy::SlackAmount(_) => ("bandit", highest(&history)),
         };
-        let shown = |value| text::number(signed_score(objective, value));
-        let metric = &objective.primary_metric;
-        let reason = || {
-            format!(
+        if own < threshold {
+            let shown = |value| text::number(signed_score(objective, value));
+            let metric = &objective.primary_metric;
+            let reason = format!(
                 "Stopped by the {name} policy at interval {interval}: its {metric} was {}, and it needed {}.",
                 shown(own),
-                shown(bar)
-            )
-        };
-        (own < bar).then(|| (trial.key.clone(), reason()))
-    };
-    trials.iter().filter_map(judge).collect()
+                shown(threshold)
+            );
+            stop.push((trial.key.clone(), reason));
+        }
+    }
+    stop
 }
 
-/// The least merit with which a trial goes on. There is at least one history, and all have the same length.
-fn bar(policy: Policy, objective: &Objective, histories: &[Vec<f64>]) -> f64 {
+/// The trial's first `length` reports, as signed scores.
+fn history(objective: &Objective, trial: &Child, length: usize) -> Vec<f64> {
+    trial.reports[..length]
+        .iter()
+        .map(|value| signed_score(objective, *value))
+        .collect()
+}
+
+/// The lowest signed score with which a trial goes on. There is at least one history, and all have the same length.
+fn threshold(policy: Policy, objective: &Objective, histories: &[Vec<f64>]) -> f64 {
     let sorted = |summary: fn(&[f64]) -> f64| {
         let mut summaries: Vec<_> = histories.iter().map(|history| summary(history)).collect();
         summaries.sort_by(f64::total_cmp);
@@ -73,27 +76,33 @@ fn bar(policy: Policy, objective: &Objective, histories: &[Vec<f64>]) -> f64 {
         Policy::SlackFactor(factor) => {
             // For a positive metric that is best / (1 + factor), or best * (1 + factor). A negative one gets the same room.
             let best = sorted(highest)[last];
-            best - best.abs()
-                * if objective.minimize {
-                    factor
-                } else {
-                    factor / (1.0 + factor)
-                }
+            let slack = if objective.minimize {
+                factor
+            } else {
+                factor / (1.0 + factor)
+            };
+            best - best.abs() * slack
         }
         Policy::Median(_) => {
             let means = sorted(mean);
             means[last / 2].midpoint(means[last.div_ceil(2)])
         }
-        Policy::TruncationPercentage(percent) => sorted(|history| history[history.len() - 1])
-            [(histories.len() * percent as usize / 100).min(last)],
+        Policy::TruncationPercentage(percent) => {
+            let truncated = histories.len() * percent as usize / 100;
+            sorted(latest)[truncated.min(last)]
+        }
     }
 }
 
-fn highest(merits: &[f64]) -> f64 {
-    merits.iter().copied().fold(f64::NEG_INFINITY, f64::max)
+fn latest(scores: &[f64]) -> f64 {
+    scores[scores.len() - 1]
+}
+
+fn highest(scores: &[f64]) -> f64 {
+    scores.iter().copied().fold(f64::NEG_INFINITY, f64::max)
 }
 
 /// Rounding must not lift the mean of a flat history above its own best value.
-fn mean(merits: &[f64]) -> f64 {
-    (merits.iter().sum::<f64>() / merits.len() as f64).min(highest(merits))
+fn mean(scores: &[f64]) -> f64 {
+    (scores.iter().sum::<f64>() / scores.len() as f64).min(highest(scores))
 }

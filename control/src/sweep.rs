@@ -5,14 +5,14 @@ use runyard_proto::{Objective, RunStatus, SweepJob, text};
 use crate::{Child, Decision, ParentState, after, next_trials, ranked, sampling, stopping};
 
 /// A broken script should not be started a thousand times.
-const HOPELESS_FAILURES: usize = 10;
+const MAX_FAILURES_WITHOUT_PROGRESS: usize = 10;
 
-pub(crate) fn decide(sweep: &SweepJob, situation: ParentState) -> Decision {
-    let (limits, objective) = (
-        sweep.limits.unwrap_or_default(),
-        sweep.objective.clone().unwrap_or_default(),
-    );
-    let (trials, total) = (situation.numbered(), sampling::trial_count(sweep));
+pub(crate) fn decide(sweep: &SweepJob, parent: ParentState) -> Decision {
+    let limits = sweep.limits.unwrap_or_default();
+    let objective = sweep.objective.clone().unwrap_or_default();
+    let trials = parent.numbered();
+    let total = sampling::trial_count(sweep);
+
     let ended: Vec<_> = trials
         .iter()
         .filter(|trial| trial.status.is_final())
@@ -21,57 +21,58 @@ pub(crate) fn decide(sweep: &SweepJob, situation: ParentState) -> Decision {
         .iter()
         .filter(|trial| trial.status == RunStatus::Failed)
         .collect();
-    let has_hope = trials
+    let has_progress = trials
         .iter()
         .any(|trial| trial.status == RunStatus::Completed || !trial.reports.is_empty());
-    if failed.len() as u64 == total || (failed.len() >= HOPELESS_FAILURES && !has_hope) {
+    if failed.len() as u64 == total
+        || (failed.len() >= MAX_FAILURES_WITHOUT_PROGRESS && !has_progress)
+    {
         let first = failed
             .first()
-            .map(|trial| trial.blame())
+            .map(|trial| trial.describe_failure())
             .unwrap_or_default();
-        return Decision::end(
-            RunStatus::Failed,
-            format!(
-                "{} failed, and none completed. {first}",
-                text::counted(failed.len(), "trial")
-            ),
-        );
+        let count = text::counted(failed.len(), "trial");
+        let reason = format!("{count} failed, and none completed. {first}");
+        return Decision::end(RunStatus::Failed, reason);
     }
-    let deadline = Some(after(situation.created_at, limits.timeout_seconds))
-        .filter(|_| limits.timeout_seconds > 0);
+
+    let deadline = deadline(sweep, parent);
     let is_late = |time: i64| deadline.is_some_and(|deadline| time >= deadline);
     if ended.len() as u64 >= total && !ended.iter().any(|trial| is_late(trial.ended_at)) {
         return conclude(sweep, &objective, &trials, false);
     }
-    if is_late(situation.now) {
+    if is_late(parent.now) {
         return conclude(sweep, &objective, &trials, true);
     }
-    let stop = sweep
-        .early_termination
-        .iter()
-        .flat_map(|policy| stopping::laggards(policy, &objective, &trials));
+
+    let stop = match &sweep.early_termination {
+        Some(rule) => stopping::laggards(rule, &objective, &trials),
+        None => Vec::new(),
+    };
     Decision {
-        stop: stop.collect(),
+        stop,
         wake_at: deadline,
         ..Decision::start(next_trials(&trials, total, limits.max_concurrent))
     }
 }
 
-pub(crate) fn shortfall(sweep: &SweepJob, situation: ParentState) -> Option<String> {
+fn deadline(sweep: &SweepJob, parent: ParentState) -> Option<i64> {
     let seconds = sweep.limits?.timeout_seconds;
-    (seconds > 0 && situation.now >= after(situation.created_at, seconds))
-        .then(|| "it reached its time limit".into())
+    (seconds > 0).then(|| after(parent.created_at, seconds))
 }
 
-/// One that was stopped has not finished its outputs, so it wins only if none completed. One that failed never does.
+pub(crate) fn shortfall(sweep: &SweepJob, parent: ParentState) -> Option<String> {
+    let is_late = parent.now >= deadline(sweep, parent)?;
+    is_late.then(|| "it reached its time limit".into())
+}
+
+/// A trial that was stopped has not finished its outputs, so it wins only if none completed. A failed trial never wins.
 pub fn best<'a>(objective: &Objective, trials: &[&'a Child]) -> Option<&'a Child> {
-    let ranked = ranked(
-        objective,
-        trials
-            .iter()
-            .copied()
-            .filter(|trial| trial.score().is_some()),
-    );
+    let scored = trials
+        .iter()
+        .copied()
+        .filter(|trial| trial.score().is_some());
+    let ranked = ranked(objective, scored);
     [RunStatus::Completed, RunStatus::Canceled]
         .into_iter()
         .find_map(|status| ranked.iter().find(|trial| trial.status == status).copied())
@@ -87,18 +88,25 @@ fn conclude(sweep: &SweepJob, objective: &Objective, trials: &[&Child], is_late:
     if trials.iter().any(|trial| !trial.status.is_final()) {
         return Decision::end(RunStatus::Canceled, reason);
     }
-    let [completed, stopped, failed] =
-        [RunStatus::Completed, RunStatus::Canceled, RunStatus::Failed].map(count);
+
+    let completed = count(RunStatus::Completed);
+    let stopped = count(RunStatus::Canceled);
+    let failed = count(RunStatus::Failed);
     reason += &format!(" Trials: {completed} completed, {stopped} stopped, {failed} failed. ");
-    let (best, metric) = (best(objective, trials), &objective.primary_metric);
-    reason += &match best.and_then(|best| Some((best, best.score()?))) {
-        Some((best, score)) => format!(
+    let best = best(objective, trials);
+    let metric = &objective.primary_metric;
+    if let Some(best) = best
+        && let Some(score) = best.score()
+    {
+        reason += &format!(
             "The best is {}, with {metric} {}.",
             best.name,
             text::number(score)
-        ),
-        None => format!("None has a result for `{metric}`, so there is no best one."),
-    };
+        );
+    } else {
+        reason += &format!("None has a result for `{metric}`, so there is no best one.");
+    }
+
     let has_outputs = sweep
         .trial
         .as_ref()

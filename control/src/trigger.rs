@@ -29,6 +29,25 @@ enum Rule {
 /// The key that is at fault, and what is wrong with it.
 pub type Fault = (&'static str, String);
 
+impl Rule {
+    fn of(trigger: &Trigger) -> Result<Self, Fault> {
+        match &trigger.kind {
+            Some(Kind::Cron(text)) if text.split_whitespace().count() == 5 => {
+                let cron = Cron::from_str(text).map_err(|error| {
+                    let message = format!("`{text}` is not a cron expression: {error}");
+                    ("expression", message)
+                })?;
+                Ok(Self::Cron(Box::new(cron)))
+            }
+            Some(Kind::Recurrence(rule)) if is_valid(rule) => Ok(Self::Recurrence(rule.clone())),
+            _ => {
+                let message = "a trigger is a cron expression of five fields, or a recurrence with its times in range";
+                Err(("type", message.into()))
+            }
+        }
+    }
+}
+
 impl Times {
     pub fn new(trigger: &Trigger, created_at: i64) -> Result<Self, Fault> {
         let zone = zone(trigger.time_zone.trim()).ok_or_else(|| {
@@ -38,47 +57,15 @@ impl Times {
                 format!("there is no time zone `{}`; {known}", trigger.time_zone),
             )
         })?;
-        let read = |key, text: &str| {
-            let local = || {
-                text.parse::<DateTime>()
-                    .and_then(|time| zone.to_timestamp(time))
-            };
-            let time = Some(text)
-                .filter(|text| !text.is_empty())
-                .map(|text| text.parse().or_else(|_| local()));
-            time.transpose().map_err(|_| {
-                (
-                    key,
-                    format!("`{text}` is not a time; write it as `2030-01-31T04:30:00`"),
-                )
-            })
-        };
-        let rule = match &trigger.kind {
-            Some(Kind::Cron(text)) if text.split_whitespace().count() == 5 => {
-                let cron = Cron::from_str(text).map_err(|error| {
-                    (
-                        "expression",
-                        format!("`{text}` is not a cron expression: {error}"),
-                    )
-                });
-                Rule::Cron(Box::new(cron?))
-            }
-            Some(Kind::Recurrence(rule)) if is_valid(rule) => Rule::Recurrence(rule.clone()),
-            _ => {
-                return Err((
-                    "type",
-                    "a trigger is a cron expression of five fields, or a recurrence with its times in range".into(),
-                ));
-            }
-        };
-        let created = Timestamp::from_second(created_at / 1000).unwrap_or_default();
-        let (start, end) = (
-            read("start_time", trigger.start_time.trim())?,
-            read("end_time", trigger.end_time.trim())?,
-        );
-        if start.zip(end).is_some_and(|(start, end)| end < start) {
+        let rule = Rule::of(trigger)?;
+        let start = parse_time("start_time", trigger.start_time.trim(), &zone)?;
+        let end = parse_time("end_time", trigger.end_time.trim(), &zone)?;
+        if let (Some(start), Some(end)) = (start, end)
+            && end < start
+        {
             return Err(("end_time", "`end_time` is before `start_time`".into()));
         }
+        let created = Timestamp::from_second(created_at / 1000).unwrap_or_default();
         Ok(Self {
             rule,
             start: start.unwrap_or(created).to_zoned_datetime(zone),
@@ -113,8 +100,8 @@ impl Times {
                     .next()?
             }
         };
-        Some(next)
-            .filter(|next| *next > time && self.end.is_none_or(|end| *next <= end.as_millisecond()))
+        let has_ended = self.end.is_some_and(|end| next > end.as_millisecond());
+        (next > time && !has_ended).then_some(next)
     }
 
     /// Minutes and hours are elapsed time, so a change of the clocks neither adds nor drops one.
@@ -124,13 +111,13 @@ impl Times {
         let start = self.start.timestamp().as_millisecond();
         let hour =
             start - i64::from(self.start.minute()) * MINUTE - i64::from(self.start.second()) * 1000;
-        let firsts = match is_hourly && !rule.minutes.is_empty() {
-            true => rule
-                .minutes
+        let firsts = if is_hourly && !rule.minutes.is_empty() {
+            rule.minutes
                 .iter()
                 .map(|minute| hour + i64::from(*minute) * MINUTE)
-                .collect(),
-            false => vec![start],
+                .collect()
+        } else {
+            vec![start]
         };
         firsts
             .into_iter()
@@ -169,13 +156,11 @@ impl Times {
             if given.is_empty() {
                 vec![own]
             } else {
-                given.iter().map(|it| *it as i8).collect()
+                given.iter().map(|number| *number as i8).collect()
             }
         };
-        let (hours, minutes) = (
-            or_start(&rule.hours, self.start.hour()),
-            or_start(&rule.minutes, self.start.minute()),
-        );
+        let hours = or_start(&rule.hours, self.start.hour());
+        let minutes = or_start(&rule.minutes, self.start.minute());
         let second = if rule.minutes.is_empty() {
             self.start.second()
         } else {
@@ -188,15 +173,23 @@ impl Times {
                 .map(move |minute| day.at(hour, minute, second, 0))
         });
         times.filter_map(|time| {
-            Some(
-                self.start
-                    .time_zone()
-                    .to_timestamp(time)
-                    .ok()?
-                    .as_millisecond(),
-            )
+            let timestamp = self.start.time_zone().to_timestamp(time).ok()?;
+            Some(timestamp.as_millisecond())
         })
     }
+}
+
+/// `None` if the text is empty. A time with no offset is in `zone`.
+fn parse_time(key: &'static str, text: &str, zone: &TimeZone) -> Result<Option<Timestamp>, Fault> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let in_zone = || zone.to_timestamp(text.parse::<DateTime>()?);
+    let time = text.parse().or_else(|_| in_zone()).map_err(|_| {
+        let message = format!("`{text}` is not a time; write it as `2030-01-31T04:30:00`");
+        (key, message)
+    })?;
+    Ok(Some(time))
 }
 
 fn is_valid(rule: &Recurrence) -> bool {
@@ -213,8 +206,10 @@ fn is_valid(rule: &Recurrence) -> bool {
 }
 
 fn zone(name: &str) -> Option<TimeZone> {
+    if name.is_empty() {
+        return Some(TimeZone::UTC);
+    }
     match name.parse::<WindowsTimezone>() {
-        _ if name.is_empty() => Some(TimeZone::UTC),
         Ok(zone) => TimeZone::get(zone.tzdb_id()).ok(),
         Err(_) => TimeZone::get(name).ok(),
     }

@@ -1,6 +1,6 @@
 //! Choosing a trial's values.
 //!
-//! Every algorithm picks a point in the unit cube, which has one dimension for each distribution. But for Bayesian
+//! Every algorithm picks a point in the unit cube, which has one dimension for each distribution. Except in Bayesian
 //! sampling, the point follows from the seed and the trial's number alone.
 
 mod bayesian;
@@ -27,16 +27,17 @@ pub enum Outcome {
 
 /// A grid may be smaller than the limit.
 pub fn trial_count(sweep: &SweepJob) -> u64 {
-    let most = sweep.limits.unwrap_or_default().max_total.into();
+    let limit = sweep.limits.unwrap_or_default().max_total.into();
     match sweep.sampling.unwrap_or_default().algorithm() {
-        SamplingAlgorithm::Grid => Space::of(sweep).grid_size().min(most),
-        _ => most,
+        SamplingAlgorithm::Grid => Space::of(sweep).grid_size().min(limit),
+        _ => limit,
     }
 }
 
-/// The point, for later calls, and its values. Bayesian sampling can take a second.
+/// Returns the trial's point, which later calls are given, and its values. Bayesian sampling can take a second.
 pub fn propose(sweep: &SweepJob, number: u64, tried: &[Observation]) -> (Vec<f64>, Values) {
-    let (space, sampling) = (Space::of(sweep), sweep.sampling.unwrap_or_default());
+    let space = Space::of(sweep);
+    let sampling = sweep.sampling.unwrap_or_default();
     let seed = sampling.seed.unwrap_or_default();
     // Mixed first, so that neighbouring seeds share no trials.
     let mixed: u64 = Xoshiro256PlusPlus::seed_from_u64(seed).random();
@@ -62,9 +63,7 @@ pub fn propose(sweep: &SweepJob, number: u64, tried: &[Observation]) -> (Vec<f64
 }
 
 fn sobol(number: u64, dimension: u32, seed: u32) -> f64 {
-    let (round, dimension) = (
-        dimension / sobol_burley::NUM_DIMENSIONS,
-        dimension % sobol_burley::NUM_DIMENSIONS,
-    );
+    let round = dimension / sobol_burley::NUM_DIMENSIONS;
+    let dimension = dimension % sobol_burley::NUM_DIMENSIONS;
     sobol_burley::sample(number as u32, dimension, seed.wrapping_add(round)).into()
 }

@@ -20,23 +20,25 @@ pub(super) struct Space<'a> {
 
 /// Every name that a trial has, with empty values. A field that its choice lacks stays empty.
 pub fn names(sweep: &SweepJob) -> Values {
-    flatten(&sweep.search_space, "")
+    empty_values(&sweep.search_space)
+}
+
+fn empty_values(fields: &Fields) -> Values {
+    flatten(fields, "")
         .into_iter()
         .map(|(name, _)| (name, String::new()))
         .collect()
 }
 
 fn flatten<'a>(fields: &'a Fields, prefix: &str) -> Vec<(String, &'a Distribution)> {
-    let with_nested = |(name, distribution): (&String, &'a Distribution)| {
-        let nested = alternatives(distribution)
-            .iter()
-            .flat_map(|it| flatten(&it.fields, &format!("{prefix}{name}.")));
-        [(format!("{prefix}{name}"), distribution)]
-            .into_iter()
-            .chain(nested)
-            .collect::<Vec<_>>()
-    };
-    fields.iter().flat_map(with_nested).collect()
+    let mut flat = Vec::new();
+    for (name, distribution) in fields {
+        flat.push((format!("{prefix}{name}"), distribution));
+        for alternative in alternatives(distribution) {
+            flat.extend(flatten(&alternative.fields, &format!("{prefix}{name}.")));
+        }
+    }
+    flat
 }
 
 fn alternatives(distribution: &Distribution) -> &[Alternative] {
@@ -46,7 +48,7 @@ fn alternatives(distribution: &Distribution) -> &[Alternative] {
     }
 }
 
-/// Which of `count` equal parts of the unit interval it lies in.
+/// Which of `count` equal parts of the unit interval `position` lies in.
 fn part(position: f64, count: u64) -> u64 {
     ((position * count as f64) as u64).min(count.saturating_sub(1))
 }
@@ -72,10 +74,7 @@ impl<'a> Space<'a> {
     }
 
     pub fn values(&self, point: &[f64]) -> Values {
-        let mut values: Values = flatten(self.fields, "")
-            .into_iter()
-            .map(|(name, _)| (name, String::new()))
-            .collect();
+        let mut values = empty_values(self.fields);
         self.draw(self.fields, "", &mut point.iter().copied(), &mut values);
         values
     }
@@ -90,33 +89,29 @@ impl<'a> Space<'a> {
     ) -> Value {
         let mut mapping = serde_json::Map::new();
         for (name, distribution) in fields {
-            let (position, path) = (point.next().unwrap_or(0.5), format!("{prefix}{name}"));
+            let position = point.next().unwrap_or(0.5);
+            let path = format!("{prefix}{name}");
             let mut text = self
                 .number(distribution, position)
                 .map(|number| number.to_string())
                 .unwrap_or_default();
             let chosen = part(position, alternatives(distribution).len() as u64);
             for (alternative, index) in alternatives(distribution).iter().zip(0..) {
-                // The others have their dimensions too.
-                let mut unused = Values::new();
-                let nested = self.draw(
-                    &alternative.fields,
-                    &format!("{path}."),
-                    point,
-                    if index == chosen { values } else { &mut unused },
-                );
-                if index == chosen {
-                    text = if alternative.fields.is_empty() {
-                        alternative.text.clone()
-                    } else {
-                        nested.to_string()
-                    };
+                let prefix = format!("{path}.");
+                if index != chosen {
+                    // An alternative that is not chosen uses up its dimensions too.
+                    self.draw(&alternative.fields, &prefix, point, &mut Values::new());
+                    continue;
                 }
+                let nested = self.draw(&alternative.fields, &prefix, point, values);
+                text = if alternative.fields.is_empty() {
+                    alternative.text.clone()
+                } else {
+                    nested.to_string()
+                };
             }
-            mapping.insert(
-                name.clone(),
-                serde_json::from_str(&text).unwrap_or_else(|_| text.clone().into()),
-            );
+            let json = serde_json::from_str(&text).unwrap_or_else(|_| text.clone().into());
+            mapping.insert(name.clone(), json);
             values.insert(path, text);
         }
         mapping.into()
@@ -152,31 +147,18 @@ impl<'a> Space<'a> {
         let mut features = Vec::new();
         for (distribution, &position) in self.distributions.iter().zip(point) {
             let choices = alternatives(distribution);
-            let chosen = part(position, choices.len() as u64) as usize;
-            let numbers: Option<Vec<f64>> = choices
-                .iter()
-                .map(|choice| choice.text.parse().ok())
-                .collect();
-            match (&distribution.kind, numbers) {
-                (Some(Kind::Uniform(range)), _)
-                    if distribution.q > 0.0 && !distribution.log && range.max > range.min =>
-                {
-                    features.extend(
-                        self.number(distribution, position)
-                            .map(|drawn| (drawn - range.min) / (range.max - range.min)),
-                    );
+            if let Some(Kind::Uniform(range)) = &distribution.kind
+                && distribution.q > 0.0
+                && !distribution.log
+                && range.max > range.min
+            {
+                if let Some(drawn) = self.number(distribution, position) {
+                    features.push((drawn - range.min) / (range.max - range.min));
                 }
-                _ if choices.is_empty() => features.push(position),
-                (_, Some(numbers)) => {
-                    let rank = numbers
-                        .iter()
-                        .filter(|number| **number < numbers[chosen])
-                        .count();
-                    features.push(rank as f64 / (numbers.len() - 1).max(1) as f64);
-                }
-                (_, None) => features.extend(
-                    (0..choices.len()).map(|index| if index == chosen { 0.5 } else { 0.0 }),
-                ),
+            } else if choices.is_empty() {
+                features.push(position);
+            } else {
+                push_choice_features(choices, position, &mut features);
             }
         }
         features
@@ -193,34 +175,58 @@ impl<'a> Space<'a> {
     }
 }
 
-fn ways(distribution: &Distribution) -> u64 {
+/// A choice among numbers is one coordinate, the number's rank. Any other choice is one-hot.
+fn push_choice_features(choices: &[Alternative], position: f64, features: &mut Vec<f64>) {
+    let chosen = part(position, choices.len() as u64) as usize;
+    let numbers: Option<Vec<f64>> = choices
+        .iter()
+        .map(|choice| choice.text.parse().ok())
+        .collect();
+    if let Some(numbers) = numbers {
+        let rank = numbers
+            .iter()
+            .filter(|number| **number < numbers[chosen])
+            .count();
+        features.push(rank as f64 / (numbers.len() - 1).max(1) as f64);
+    } else {
+        features.extend((0..choices.len()).map(|index| if index == chosen { 0.5 } else { 0.0 }));
+    }
+}
+
+/// How many values a distribution has in a grid.
+fn value_count(distribution: &Distribution) -> u64 {
     alternatives(distribution)
         .iter()
-        .map(|it| combinations(&it.fields))
+        .map(|alternative| combinations(&alternative.fields))
         .fold(0, u64::saturating_add)
         .max(1)
 }
 
 fn combinations(fields: &Fields) -> u64 {
-    fields.values().map(ways).fold(1, u64::saturating_mul)
+    fields
+        .values()
+        .map(value_count)
+        .fold(1, u64::saturating_mul)
 }
 
+/// Appends the coordinates of the combination with this number.
 fn enumerate(fields: &Fields, mut number: u64, point: &mut Vec<f64>) {
     for distribution in fields.values() {
-        let (mut way, own, count) = (
-            Some(number % ways(distribution)),
-            point.len(),
-            alternatives(distribution).len(),
-        );
-        number /= ways(distribution);
+        // Counts from the current alternative's first combination. `None` once past the chosen alternative.
+        let mut offset = Some(number % value_count(distribution));
+        number /= value_count(distribution);
+
+        let dimension = point.len();
         point.push(0.5);
-        for (index, alternative) in alternatives(distribution).iter().enumerate() {
-            let within = way.filter(|way| *way < combinations(&alternative.fields));
+        let alternatives = alternatives(distribution);
+        for (index, alternative) in alternatives.iter().enumerate() {
+            let size = combinations(&alternative.fields);
+            let within = offset.filter(|offset| *offset < size);
             if within.is_some() {
-                point[own] = (index as f64 + 0.5) / count as f64;
+                point[dimension] = (index as f64 + 0.5) / alternatives.len() as f64;
             }
             enumerate(&alternative.fields, within.unwrap_or(0), point);
-            way = way.and_then(|way| way.checked_sub(combinations(&alternative.fields)));
+            offset = offset.and_then(|offset| offset.checked_sub(size));
         }
     }
 }

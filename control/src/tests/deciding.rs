@@ -15,17 +15,16 @@ fn child(key: impl ToString, status: RunStatus, reports: &[f64]) -> Child {
 }
 
 fn decided(job: Type, now: i64, children: &[Child]) -> Decision {
-    decide(
-        &JobSpec {
-            r#type: Some(job),
-            ..<_>::default()
-        },
-        ParentState {
-            now,
-            children,
-            ..<_>::default()
-        },
-    )
+    let job = JobSpec {
+        r#type: Some(job),
+        ..Default::default()
+    };
+    let parent = ParentState {
+        now,
+        children,
+        ..Default::default()
+    };
+    decide(&job, parent)
 }
 
 fn sweep(max_total: u32, minimize: bool) -> SweepJob {
@@ -40,10 +39,11 @@ fn sweep(max_total: u32, minimize: bool) -> SweepJob {
             primary_metric: "m".into(),
             minimize,
         }),
-        ..<_>::default()
+        ..Default::default()
     }
 }
 
+/// The keys of the trials that the policy stops, joined into one string.
 fn stopped(
     policy: Policy,
     minimize: bool,
@@ -60,14 +60,11 @@ fn stopped(
         .enumerate()
         .map(|(number, history)| child(number, Running, history))
         .collect();
-    let decision = decided(
-        Type::Sweep(SweepJob {
-            early_termination,
-            ..sweep(9, minimize)
-        }),
-        0,
-        &trials,
-    );
+    let job = SweepJob {
+        early_termination,
+        ..sweep(9, minimize)
+    };
+    let decision = decided(Type::Sweep(job), 0, &trials);
     decision.stop.into_iter().map(|(key, _)| key).collect()
 }
 
@@ -183,41 +180,26 @@ fn a_sweep_keeps_to_its_limits_and_its_best_is_the_completed_trial_with_the_best
         ["4", "5"]
     );
     let late = decided(Type::Sweep(sweep(9, false)), 100_000, &trials);
-    assert!(
-        late.start.is_empty()
-            && late.verdict.is_none()
-            && late.stop[0].0 == "3"
-            && late.stop[0].1.contains("time limit")
-    );
-    let verdict = decided(
-        Type::Sweep(sweep(4, false)),
-        0,
-        &[&trials[..3], &[child(3, Canceled, &[8.0])]].concat(),
-    )
-    .verdict
-    .unwrap();
+    assert!(late.start.is_empty());
+    assert!(late.verdict.is_none());
+    let (key, reason) = &late.stop[0];
+    assert_eq!(key, "3");
+    assert!(reason.contains("time limit"));
+
+    let ended = [&trials[..3], &[child(3, Canceled, &[8.0])]].concat();
+    let decision = decided(Type::Sweep(sweep(4, false)), 0, &ended);
+    let verdict = decision.verdict.unwrap();
+    assert_eq!(verdict.status, Completed);
     assert_eq!(
-        (verdict.status, verdict.reason.as_str()),
-        (
-            Completed,
-            "Trials: 2 completed, 1 stopped, 1 failed. The best is p_2, with m 2."
-        )
+        verdict.reason,
+        "Trials: 2 completed, 1 stopped, 1 failed. The best is p_2, with m 2."
     );
 
     let broken: Vec<_> = (0..10).map(|number| child(number, Failed, &[])).collect();
-    assert_eq!(
-        decided(Type::Sweep(sweep(1000, false)), 0, &broken)
-            .verdict
-            .unwrap()
-            .status,
-        Failed
-    );
-    assert_eq!(
-        decided(Type::Sweep(sweep(1000, false)), 0, &broken[..9])
-            .start
-            .len(),
-        3
-    );
+    let after_ten = decided(Type::Sweep(sweep(1000, false)), 0, &broken);
+    assert_eq!(after_ten.verdict.unwrap().status, Failed);
+    let after_nine = decided(Type::Sweep(sweep(1000, false)), 0, &broken[..9]);
+    assert_eq!(after_nine.start.len(), 3);
 }
 
 #[test]
@@ -231,7 +213,7 @@ fn automl_stops_searching_at_its_exit_score_its_time_limit_or_when_nothing_impro
             objective: objective.clone(),
             exit_score,
             early_termination: true,
-            ..<_>::default()
+            ..Default::default()
         })
     };
     let with = |trials: &[Child]| [&[child("prepare", Completed, &[])], trials].concat();
@@ -244,10 +226,10 @@ fn automl_stops_searching_at_its_exit_score_its_time_limit_or_when_nothing_impro
     assert_eq!(decided(job(Some(0.1)), 0, &children).start, ["3"]);
     assert_eq!(decided(job(Some(0.2)), 0, &children).stop.len(), 2);
     let late = decided(job(None), 100_000, &children);
-    assert_eq!(
-        (late.start.len(), late.stop.len(), late.stop[0].0.as_str()),
-        (0, 1, "2")
-    );
+    assert_eq!(late.start.len(), 0);
+    assert_eq!(late.stop.len(), 1);
+    assert_eq!(late.stop[0].0, "2");
+
     let flat: Vec<_> = (0..21)
         .map(|number| child(number, Completed, &[0.2]))
         .collect();
@@ -257,48 +239,42 @@ fn automl_stops_searching_at_its_exit_score_its_time_limit_or_when_nothing_impro
 
 #[test]
 fn a_parallel_step_fails_above_a_threshold_and_not_at_it() {
-    let job = |job| JobSpec {
-        r#type: Some(Type::Parallel(job)),
-        ..<_>::default()
+    let workers = [child(0, Completed, &[])];
+    let tally = Tally {
+        total: 10,
+        succeeded: 8,
+        failed: 2,
+        failed_items: 6,
+        ..Default::default()
     };
-    let (workers, tally) = (
-        [child(0, Completed, &[])],
-        Tally {
-            total: 10,
-            succeeded: 8,
-            failed: 2,
-            failed_items: 6,
-            ..<_>::default()
-        },
-    );
-    let fails = |it| {
-        decide(
-            &job(it),
-            ParentState {
-                children: &workers,
-                batches: Some(&tally),
-                ..<_>::default()
-            },
-        )
-        .verdict
-        .is_some()
+    let parent = ParentState {
+        children: &workers,
+        batches: Some(&tally),
+        ..Default::default()
+    };
+    let fails = |parallel| {
+        let job = JobSpec {
+            r#type: Some(Type::Parallel(parallel)),
+            ..Default::default()
+        };
+        decide(&job, parent).verdict.is_some()
     };
     assert!(!fails(ParallelJob {
         error_threshold: Some(6),
         mini_batch_error_threshold: Some(2),
         allowed_failed_percent: Some(20.0),
-        ..<_>::default()
+        ..Default::default()
     }));
     assert!(fails(ParallelJob {
         error_threshold: Some(5),
-        ..<_>::default()
+        ..Default::default()
     }));
     assert!(fails(ParallelJob {
         mini_batch_error_threshold: Some(1),
-        ..<_>::default()
+        ..Default::default()
     }));
     assert!(fails(ParallelJob {
         allowed_failed_percent: Some(19.0),
-        ..<_>::default()
+        ..Default::default()
     }));
 }

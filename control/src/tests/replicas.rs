@@ -21,7 +21,9 @@ const WAITING: Replica = Replica {
 
 /// Returns the fewest that were ready and the most that there were, or `None` if it got stuck.
 fn roll(wanted: usize, room: usize) -> Option<(usize, usize)> {
-    let (mut replicas, mut fewest, mut most) = (vec![OLD; wanted], wanted, wanted);
+    let mut replicas = vec![OLD; wanted];
+    let mut fewest = wanted;
+    let mut most = wanted;
     for _ in 0..200 {
         let Step { start, mut retire } = next_step(wanted, &replicas, false);
         retire.sort();
@@ -29,11 +31,13 @@ fn roll(wanted: usize, room: usize) -> Option<(usize, usize)> {
             replicas.remove(at);
         }
         replicas.extend(vec![WAITING; start]);
-        let ready = replicas.iter().filter(|it| it.is_ready).count();
-        (fewest, most) = (fewest.min(ready), most.max(replicas.len()));
+        let ready = replicas.iter().filter(|replica| replica.is_ready).count();
+        fewest = fewest.min(ready);
+        most = most.max(replicas.len());
+
         let waiting = replicas
             .iter_mut()
-            .filter(|it| !it.is_ready)
+            .filter(|replica| !replica.is_ready)
             .take(room - ready);
         for (place, replica) in waiting.enumerate() {
             *replica = if place == 0 {
@@ -45,7 +49,11 @@ fn roll(wanted: usize, room: usize) -> Option<(usize, usize)> {
                 }
             };
         }
-        if replicas.len() == wanted && replicas.iter().all(|it| it.is_current && it.is_ready) {
+        if replicas.len() == wanted
+            && replicas
+                .iter()
+                .all(|replica| replica.is_current && replica.is_ready)
+        {
             return Some((fewest, most));
         }
     }

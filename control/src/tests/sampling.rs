@@ -21,7 +21,7 @@ fn choice(values: &[&str]) -> Distribution {
         .iter()
         .map(|text| Alternative {
             text: (*text).into(),
-            ..<_>::default()
+            ..Default::default()
         })
         .collect();
     drawn(Kind::Choice(Choice { values }), false, 0.0)
@@ -45,9 +45,9 @@ fn sweep(
         }),
         limits: Some(TrialLimits {
             max_total: 1000,
-            ..<_>::default()
+            ..Default::default()
         }),
-        ..<_>::default()
+        ..Default::default()
     }
 }
 
@@ -79,15 +79,14 @@ fn each_distribution_has_its_quantiles() {
     ];
     for (distribution, quartiles) in cases {
         for algorithm in [SamplingAlgorithm::Random, SamplingAlgorithm::Sobol] {
-            let mut all: Vec<f64> = samples(&sweep(algorithm, 1, [distribution.clone()]), 20_000)
+            let sweep = sweep(algorithm, 1, [distribution.clone()]);
+            let mut all: Vec<f64> = samples(&sweep, 20_000)
                 .iter()
-                .map(|it| it["a"].parse().unwrap())
+                .map(|values| values["a"].parse().unwrap())
                 .collect();
             all.sort_by(f64::total_cmp);
-            for (found, wanted) in [all[5000], all[10_000], all[15_000]]
-                .into_iter()
-                .zip(quartiles)
-            {
+            let measured = [all[5000], all[10_000], all[15_000]];
+            for (found, wanted) in measured.into_iter().zip(quartiles) {
                 assert!(
                     (found - wanted).abs() < 0.06 * wanted.abs().max(1.0),
                     "{found} for {wanted} in {distribution:?}"
@@ -109,13 +108,8 @@ fn rounded_values_print_as_a_person_would_write_them() {
             .map(|values| values[name].as_str())
             .collect::<BTreeSet<_>>()
     };
-    assert_eq!(
-        (seen("a"), seen("b")),
-        (
-            ["-0.1", "0", "0.1", "0.2", "0.3"].into(),
-            ["16", "32", "48"].into()
-        )
-    );
+    assert_eq!(seen("a"), ["-0.1", "0", "0.1", "0.2", "0.3"].into());
+    assert_eq!(seen("b"), ["16", "32", "48"].into());
 }
 
 #[test]
@@ -137,7 +131,7 @@ fn a_seed_repeats_its_trials_and_sobol_leaves_no_gap() {
     );
     let cells: BTreeSet<_> = of(SamplingAlgorithm::Sobol, 5)
         .iter()
-        .map(|it| it["a"].parse::<f64>().unwrap() as u32)
+        .map(|values| values["a"].parse::<f64>().unwrap() as u32)
         .collect();
     assert!(cells.into_iter().eq(0..16));
 }
@@ -147,9 +141,9 @@ fn a_grid_has_each_combination_once_with_nested_choices_too() {
     let model = |fields: Vec<(&str, Distribution)>| Alternative {
         fields: fields
             .into_iter()
-            .map(|(name, it)| (name.into(), it))
+            .map(|(name, distribution)| (name.into(), distribution))
             .collect(),
-        ..<_>::default()
+        ..Default::default()
     };
     let models = vec![
         model(vec![
@@ -169,33 +163,31 @@ fn a_grid_has_each_combination_once_with_nested_choices_too() {
     let all = samples(&grid, trial_count(&grid));
     let shown: BTreeSet<_> = all
         .iter()
-        .map(|it| format!("{} {} {}", it["a.kind"], it["a.depth"], it["b"]))
+        .map(|values| format!("{} {} {}", values["a.kind"], values["a.depth"], values["b"]))
         .collect();
-    assert!(
-        all.len() == 6
-            && shown.iter().eq([
-                "linear  007",
-                "linear  x",
-                "tree 2 007",
-                "tree 2 x",
-                "tree 3 007",
-                "tree 3 x"
-            ])
-    );
+    assert_eq!(all.len(), 6);
+    assert!(shown.iter().eq([
+        "linear  007",
+        "linear  x",
+        "tree 2 007",
+        "tree 2 x",
+        "tree 3 007",
+        "tree 3 x"
+    ]));
     assert_eq!(all[0]["a"], r#"{"depth":2,"kind":"tree"}"#);
 }
 
 /// The best loss of 50 trials, of which `at_once` are proposed before any of them has a result.
 fn search(sweep: &SweepJob, at_once: usize, loss: fn(&[f64]) -> f64) -> f64 {
-    let (mut tried, mut losses) = (Vec::<Observation>::new(), Vec::new());
+    let mut tried: Vec<Observation> = Vec::new();
+    let mut losses = Vec::new();
     for number in 0..50 {
         let (point, values) = propose(sweep, number, &tried);
-        losses.push(loss(
-            &values
-                .values()
-                .map(|value| value.parse().unwrap())
-                .collect::<Vec<_>>(),
-        ));
+        let numbers: Vec<_> = values
+            .values()
+            .map(|value| value.parse().unwrap())
+            .collect();
+        losses.push(loss(&numbers));
         tried.push(Observation {
             point,
             result: Outcome::Pending,
@@ -223,11 +215,8 @@ fn hartmann(x: &[f64]) -> f64 {
         (3.2, [0.1, 10.0, 35.0], [0.0381, 0.5743, 0.8828]),
     ];
     let depth = |(weight, steep, at): (f64, [f64; 3], [f64; 3])| {
-        weight
-            * (-(0..3)
-                .map(|i| steep[i] * (x[i] - at[i]).powi(2))
-                .sum::<f64>())
-            .exp()
+        let distance: f64 = (0..3).map(|i| steep[i] * (x[i] - at[i]).powi(2)).sum();
+        weight * (-distance).exp()
     };
     3.86278 - wells.into_iter().map(depth).sum::<f64>()
 }
@@ -276,7 +265,8 @@ fn bayesian_sampling_beats_random_on_three_standard_functions() {
                 median(&bayesian),
                 median(&random)
             );
-            assert!(median(&bayesian) < median(&random) / 2.0 && wins >= 15);
+            assert!(median(&bayesian) < median(&random) / 2.0);
+            assert!(wins >= 15);
         }
     }
 }
@@ -291,18 +281,20 @@ fn bayesian_sampling_repeats_no_trial_while_others_are_left() {
             drawn(uniform(1.0, 4.0), false, 1.0),
         ],
     );
-    let (mut tried, mut seen) = (Vec::new(), BTreeSet::new());
+    let outcomes = [
+        Outcome::Score(1.0),
+        Outcome::Failed,
+        Outcome::Score(1.0),
+        Outcome::Score(f64::INFINITY),
+    ];
+    let mut tried = Vec::new();
+    let mut seen = BTreeSet::new();
     for number in 0..14 {
         let (point, values) = propose(&sweep, number, &tried);
         assert_eq!(seen.insert(values), number < 12);
         tried.push(Observation {
             point,
-            result: [
-                Outcome::Score(1.0),
-                Outcome::Failed,
-                Outcome::Score(1.0),
-                Outcome::Score(f64::INFINITY),
-            ][number as usize % 4],
+            result: outcomes[number as usize % 4],
         });
     }
 }

@@ -3,7 +3,7 @@ use runyard_proto::{Frequency, Recurrence, Trigger, trigger::Kind};
 
 use crate::trigger::Times;
 
-/// The first few, in UTC, without the year.
+/// The first `count` times, in UTC, without the year.
 fn firings(kind: Kind, start: &str, zone: &str, count: usize) -> Vec<String> {
     let trigger = Trigger {
         kind: Some(kind),
@@ -38,12 +38,9 @@ fn a_daily_time_comes_once_on_the_days_when_the_clocks_change() {
         (Kind::Recurrence(daily), "Europe/Berlin"),
     ] {
         let spring = firings(kind.clone(), "2030-03-30", zone, 3);
-        assert!(
-            spring[0] == "03-30T01:30"
-                && spring[1].starts_with("03-31T01:")
-                && spring[2] == "04-01T00:30",
-            "{spring:?}"
-        );
+        assert_eq!(spring[0], "03-30T01:30");
+        assert!(spring[1].starts_with("03-31T01:"), "{spring:?}");
+        assert_eq!(spring[2], "04-01T00:30");
         assert_eq!(
             firings(kind, "2030-10-26T00:00:00", zone, 3),
             ["10-26T00:30", "10-27T00:30", "10-28T01:30"]
@@ -95,15 +92,12 @@ fn recurrences_count_their_periods_from_the_start_and_stop_at_the_end() {
         of(every(1, Frequency::Month), "2030-01-31T04:00:00", 3),
         ["01-31T04:00", "02-28T04:00", "03-31T04:00"]
     );
+    let last_day = Recurrence {
+        month_days: vec![-1],
+        ..every(6, Frequency::Month)
+    };
     assert_eq!(
-        of(
-            Recurrence {
-                month_days: vec![-1],
-                ..every(6, Frequency::Month)
-            },
-            "2030-02-01",
-            9
-        ),
+        of(last_day, "2030-02-01", 9),
         ["02-28T00:00", "08-31T00:00"]
     );
 }
@@ -116,7 +110,7 @@ fn a_date_that_never_comes_gives_no_time_and_a_fault_names_its_key() {
             kind: Some(Kind::Cron(cron.into())),
             start_time: start.into(),
             time_zone: zone.into(),
-            ..<_>::default()
+            ..Default::default()
         };
         Times::new(&trigger, 0).err().map(|(key, _)| key)
     };
