@@ -12,10 +12,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .collect::<std::io::Result<Vec<_>>>()?;
     files.sort();
     let descriptors = protox::compile(files, ["."])?;
-    fs::write(
-        PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"),
-        descriptors.encode_to_vec(),
-    )?;
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out_dir.join("descriptors.bin"), descriptors.encode_to_vec())?;
+
     tonic_prost_build::configure()
         // Ordered maps make equal messages encode to equal bytes, which hashing relies on.
         .btree_map(".")
@@ -23,7 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         // The planner's stored records hold these.
         .message_attribute("runyard.v1.Contact", MESSAGE_SERDE)
         .message_attribute("runyard.v1.Outcome", MESSAGE_SERDE)
-        // An agent's ledger holds these.
+        // An agent's upload index holds these.
         .message_attribute("runyard.v1.File", MESSAGE_SERDE)
         .enum_attribute("runyard.v1.Priority", SERDE)
         .enum_attribute("runyard.v1.Standing", SERDE)

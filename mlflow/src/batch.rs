@@ -96,12 +96,11 @@ impl Batch {
 
     /// The body of a `runs/log-batch` call for its parameters alone, if it has any.
     pub fn parameters_call(&self, run: &str) -> Option<Vec<u8>> {
-        let body = || {
-            serde_json::json!({"run_id": run, "params": self.params})
-                .to_string()
-                .into_bytes()
-        };
-        self.has_parameters().then(body)
+        if !self.has_parameters() {
+            return None;
+        }
+        let body = serde_json::json!({"run_id": run, "params": self.params});
+        Some(body.to_string().into_bytes())
     }
 
     pub fn has_parameters(&self) -> bool {
@@ -118,18 +117,40 @@ impl Batch {
         parameters: &BTreeMap<String, String>,
         label_bytes: usize,
     ) -> Result<Vec<Record>, Error> {
+        self.check_parameters_unchanged(parameters)?;
+        self.check_sizes(label_bytes)?;
+
+        let mut records =
+            Vec::with_capacity(self.metrics.len() + self.params.len() + self.tags.len());
+        records.extend(self.metrics.into_iter().map(Metric::into_record));
+        for Label { key, value } in self.params {
+            records.push(Record::Parameter(KeyValue { key, value }));
+        }
+        for Label { key, value } in self.tags {
+            records.push(Record::Tag(KeyValue { key, value }));
+        }
+        Ok(records)
+    }
+
+    fn check_parameters_unchanged(
+        &self,
+        parameters: &BTreeMap<String, String>,
+    ) -> Result<(), Error> {
         let mut in_batch = BTreeMap::new();
         for Label { key, value: new } in &self.params {
-            if let Some(old) = in_batch
-                .insert(key, new)
-                .or(parameters.get(key))
-                .filter(|old| *old != new)
+            let earlier_in_batch = in_batch.insert(key, new);
+            if let Some(old) = earlier_in_batch.or(parameters.get(key))
+                && old != new
             {
                 return Err(Error::invalid(format!(
                     "the parameter {key:?} is already {old:?}, and cannot become {new:?}; use a tag or a metric for what changes"
                 )));
             }
         }
+        Ok(())
+    }
+
+    fn check_sizes(&self, label_bytes: usize) -> Result<(), Error> {
         let labels = || self.params.iter().chain(&self.tags);
         let mut keys = self
             .metrics
@@ -149,6 +170,7 @@ impl Batch {
                 label.key
             )));
         }
+
         let added: usize = labels()
             .map(|label| label.key.len() + label.value.len())
             .sum();
@@ -158,38 +180,34 @@ impl Batch {
                 "a run's parameters and tags may total {limit}; log the rest as an artifact"
             )));
         }
-        if self.metrics.iter().any(|it| {
-            it.model_id.len() + it.dataset_name.len() + it.dataset_digest.len() > MAX_KEY_BYTES
-        }) {
+
+        let has_long_names = |metric: &Metric| {
+            metric.model_id.len() + metric.dataset_name.len() + metric.dataset_digest.len()
+                > MAX_KEY_BYTES
+        };
+        if self.metrics.iter().any(has_long_names) {
             return Err(Error::invalid(format!(
                 "a metric's model and dataset have names of at most {MAX_KEY_BYTES} bytes"
             )));
         }
-        let pair = |Label { key, value }| KeyValue { key, value };
-        let metric = |Metric {
-                          key,
-                          value,
-                          timestamp,
-                          step,
-                          model_id,
-                          dataset_name,
-                          dataset_digest,
-                      }| MetricRecord {
-            name: key,
-            point: Some(MetricPoint {
-                step,
-                value,
-                timestamp,
-            }),
-            system: false,
-            model_id,
-            dataset_name,
-            dataset_digest,
+        Ok(())
+    }
+}
+
+impl Metric {
+    fn into_record(self) -> Record {
+        let point = MetricPoint {
+            step: self.step,
+            value: self.value,
+            timestamp: self.timestamp,
         };
-        let metrics = self.metrics.into_iter().map(metric).map(Record::Metric);
-        Ok(metrics
-            .chain(self.params.into_iter().map(pair).map(Record::Parameter))
-            .chain(self.tags.into_iter().map(pair).map(Record::Tag))
-            .collect())
+        Record::Metric(MetricRecord {
+            name: self.key,
+            point: Some(point),
+            system: false,
+            model_id: self.model_id,
+            dataset_name: self.dataset_name,
+            dataset_digest: self.dataset_digest,
+        })
     }
 }

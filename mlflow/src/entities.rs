@@ -11,19 +11,20 @@ pub const NAME_TAG: &str = "mlflow.runName";
 pub const PARENT_TAG: &str = "mlflow.parentRunId";
 pub const ROOT_TAG: &str = "mlflow.rootRunId";
 
-/// It follows from the name, so that an agent knows it with no scheduler. Clients expect digits, and 0 for the default.
+/// The id follows from the name, so that an agent knows it with no scheduler. Clients expect digits, and 0 for the default.
 pub fn experiment_id(name: &str) -> String {
     let hashed = u64::from_str_radix(&blob::hash(name.as_bytes())[..12], 16).unwrap_or_default();
-    if name == DEFAULT_EXPERIMENT {
+    let id = if name == DEFAULT_EXPERIMENT {
         0
     } else {
         hashed
-    }
-    .to_string()
+    };
+    id.to_string()
 }
 
 pub fn new_experiment(name: &str) -> Value {
-    let (id, now) = (experiment_id(name), unix_millis());
+    let id = experiment_id(name);
+    let now = unix_millis();
     json!({
         "artifact_location": format!("mlflow-artifacts:/{id}"),
         "experiment_id": id,
@@ -39,7 +40,7 @@ pub fn artifact_root(experiment: &str, run: &str) -> String {
     format!("{}/{run}/artifacts", experiment_id(experiment))
 }
 
-/// Of a run that is going on. `tags` holds its name.
+/// The `info` of a run that is still running. `tags` holds its name.
 pub fn run_info(
     run: &str,
     experiment: &str,
@@ -85,10 +86,9 @@ pub fn labels_json(labels: &BTreeMap<String, String>) -> Value {
 
 pub fn labels_of(list: &Value) -> BTreeMap<String, String> {
     let pair = |label: &Value| {
-        Some((
-            label["key"].as_str()?.into(),
-            label["value"].as_str().unwrap_or_default().into(),
-        ))
+        let key = label["key"].as_str()?;
+        let value = label["value"].as_str().unwrap_or_default();
+        Some((key.into(), value.into()))
     };
     list.as_array()
         .into_iter()
@@ -113,19 +113,16 @@ struct Metric<'a> {
 }
 
 impl<'a> Metric<'a> {
-    fn new(
-        key: &'a str,
-        &MetricPoint {
-            step,
-            value,
-            timestamp,
-        }: &MetricPoint,
-    ) -> Self {
+    fn new(key: &'a str, point: &MetricPoint) -> Self {
+        let value = match text::non_finite(point.value) {
+            Some(name) => name.into(),
+            None => point.value.into(),
+        };
         Self {
             key,
-            value: text::non_finite(value).map_or_else(|| value.into(), Value::from),
-            timestamp,
-            step,
+            value,
+            timestamp: point.timestamp,
+            step: point.step,
         }
     }
 }

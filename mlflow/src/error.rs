@@ -73,9 +73,10 @@ impl From<std::io::Error> for Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        let message = refusal::hint(&status).map_or(status.message().into(), |hint| {
-            format!("{} ({hint})", status.message())
-        });
+        let message = match refusal::hint(&status) {
+            Some(hint) => format!("{} ({hint})", status.message()),
+            None => status.message().into(),
+        };
         match status.code() {
             Code::NotFound => Self::not_found(message),
             Code::AlreadyExists => Self::exists(message),

@@ -26,11 +26,13 @@ impl Route {
         let api = path
             .strip_prefix("/api/2.0/mlflow/")
             .or(path.strip_prefix("/api/2.0/preview/mlflow/"));
-        let artifact = runyard_proto::blob::below("/api/2.0/mlflow-artifacts/artifacts", &path);
-        let route = api
-            .map(|name| Self::Api(name.into()))
-            .or(artifact.map(|path| Self::Artifact(path.into())));
-        route.ok_or_else(|| Error::unserved(&path))
+        if let Some(name) = api {
+            return Ok(Self::Api(name.into()));
+        }
+        match runyard_proto::blob::below("/api/2.0/mlflow-artifacts/artifacts", &path) {
+            Some(artifact) => Ok(Self::Artifact(artifact.into())),
+            None => Err(Error::unserved(&path)),
+        }
     }
 }
 
@@ -65,18 +67,19 @@ impl Arguments {
     }
 
     pub fn required(&self, key: &str) -> Result<&str, Error> {
-        Some(self.text(key))
-            .filter(|text| !text.is_empty())
-            .ok_or_else(|| Error::invalid(format!("the request needs `{key}`")))
+        match self.text(key) {
+            "" => Err(Error::invalid(format!("the request needs `{key}`"))),
+            text => Ok(text),
+        }
     }
 
-    /// Old clients send only the second.
+    /// Old clients send only `run_uuid`.
     pub fn run_id(&self) -> Result<&str, Error> {
         self.required("run_id")
             .or_else(|error| self.required("run_uuid").map_err(|_| error))
     }
 
-    /// Protobuf's JSON may write it as a string.
+    /// Protobuf's JSON may write a number as a string.
     pub fn number(&self, key: &str) -> Option<i64> {
         self.0[key].as_i64().or_else(|| self.text(key).parse().ok())
     }
@@ -106,14 +109,9 @@ mod tests {
     #[test]
     fn a_repeated_key_is_a_list_and_a_path_is_decoded() {
         let arguments = Arguments::new("a=1&a=x+y&b=7", r#"{"c": "é"}"#.as_bytes()).unwrap();
-        assert_eq!(
-            (
-                arguments.texts("a"),
-                arguments.number("b"),
-                arguments.texts("c")
-            ),
-            (vec!["1", "x y"], Some(7), vec!["é"])
-        );
+        assert_eq!(arguments.texts("a"), ["1", "x y"]);
+        assert_eq!(arguments.number("b"), Some(7));
+        assert_eq!(arguments.texts("c"), ["é"]);
         assert_eq!(
             Route::of("/api/2.0/mlflow-artifacts/artifacts/a+b/%C3%A9").unwrap(),
             Route::Artifact("a+b/é".into())

@@ -53,7 +53,7 @@ impl crate::ComputeSpec {
         )
     }
 
-    /// As in its file.
+    /// The `type`, as a compute's file spells it.
     pub fn type_name(&self) -> &'static str {
         match self.r#type() {
             ComputeType::Unspecified | ComputeType::Cluster => "amlcompute",
@@ -64,7 +64,7 @@ impl crate::ComputeSpec {
         }
     }
 
-    /// Whether their nodes come from the same kind of source.
+    /// Whether the two computes' nodes come from the same kind of source.
     pub fn is_of_the_kind_of(&self, other: &Self) -> bool {
         self.is_attached() == other.is_attached()
             && self.kubernetes.is_some() == other.kubernetes.is_some()
@@ -141,13 +141,8 @@ impl crate::Role {
 /// As Docker's `-v` takes it.
 impl fmt::Display for crate::Mount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}:{}{}",
-            self.source,
-            self.target,
-            if self.read_only { ":ro" } else { "" }
-        )
+        let options = if self.read_only { ":ro" } else { "" };
+        write!(f, "{}:{}{options}", self.source, self.target)
     }
 }
 
@@ -179,7 +174,10 @@ impl DataType {
     ];
 
     pub fn is_model(self) -> bool {
-        Self::ALL[3..].contains(&self)
+        matches!(
+            self,
+            Self::MlflowModel | Self::CustomModel | Self::TritonModel
+        )
     }
 
     pub fn name(self) -> &'static str {
@@ -218,7 +216,7 @@ impl Asset {
         }
     }
 
-    /// A data set's or a model's.
+    /// The specification of a data set or a model.
     pub fn data(&self) -> Option<&DataSpec> {
         match &self.spec {
             Some(asset::Spec::Data(data) | asset::Spec::Model(data)) => Some(data),
@@ -249,16 +247,8 @@ impl crate::DatastoreType {
 impl fmt::Display for AssetRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.version.as_str() {
-            "" => write!(
-                f,
-                "{}@{}",
-                self.name,
-                if self.label.is_empty() {
-                    "latest"
-                } else {
-                    &self.label
-                }
-            ),
+            "" if self.label.is_empty() => write!(f, "{}@latest", self.name),
+            "" => write!(f, "{}@{}", self.name, self.label),
             version => write!(f, "{}:{version}", self.name),
         }
     }
@@ -274,7 +264,7 @@ impl fmt::Display for AttemptId {
 }
 
 impl AttemptId {
-    /// Of rank 0, under which the results of all ranks are kept.
+    /// The id of rank 0, under which the results of all ranks are kept.
     pub fn new(run: u64, number: u32) -> Self {
         Self {
             run,

@@ -6,9 +6,9 @@ pub const CHUNK_BYTES: usize = 1 << 20;
 pub const MAX_FILE_BYTES: u64 = 1 << 40;
 /// In one folder of code or data.
 pub const MAX_FILES: usize = 1_000_000;
-/// From this many on, the scheduler remembers that it has a folder whole.
+/// For a folder with at least this many files, the scheduler remembers that it has all their blobs.
 pub const MANY_FILES: usize = 100;
-/// PostgreSQL cannot index a much longer one.
+/// PostgreSQL cannot index a much longer path.
 pub const MAX_PATH_BYTES: usize = 2048;
 
 pub fn hash(bytes: &[u8]) -> String {
@@ -22,7 +22,7 @@ pub fn is_hash(text: &str) -> bool {
             .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// Stands for a hash where millions are held at once, and taking one blob for another only spares it.
+/// Stands for a hash where millions are held at once, and a collision only keeps a blob from being deleted.
 pub fn short(hash: &str) -> u64 {
     hash.get(..16)
         .and_then(|digits| u64::from_str_radix(digits, 16).ok())
@@ -36,7 +36,7 @@ pub fn is_contained_path(path: &str) -> bool {
         && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }
 
-/// With one `/` between them, if neither is empty.
+/// Joins two paths with one `/` between them, if neither is empty.
 pub fn join(start: &str, rest: &str) -> String {
     if start.is_empty() || rest.is_empty() {
         [start, rest].concat()

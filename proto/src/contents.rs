@@ -57,15 +57,16 @@ impl From<External> for Content {
 impl External {
     /// `path` is relative, and may be empty.
     pub fn join(&self, path: &str) -> Self {
-        match self.url.is_empty() {
-            true => Self {
+        if self.url.is_empty() {
+            Self {
                 path: crate::blob::join(&self.path, path),
                 ..self.clone()
-            },
-            false => Self {
+            }
+        } else {
+            Self {
                 url: crate::blob::join(&self.url, path),
                 ..self.clone()
-            },
+            }
         }
     }
 
@@ -100,16 +101,15 @@ impl ComponentSpec {
             .code
             .values_mut()
             .map(|code| (ContentRole::ComponentCode, code));
-        code.chain(
-            self.environments
-                .values_mut()
-                .flat_map(EnvironmentSpec::contents_mut),
-        )
-        .collect()
+        let environments = self
+            .environments
+            .values_mut()
+            .flat_map(EnvironmentSpec::contents_mut);
+        code.chain(environments).collect()
     }
 }
 
-fn of_environment(
+fn environment_contents(
     environment: &mut Option<JobEnvironment>,
 ) -> impl Iterator<Item = (ContentRole, &mut Content)> {
     environment
@@ -120,25 +120,19 @@ fn of_environment(
 
 impl Deployment {
     pub fn contents_mut(&mut self) -> Vec<(ContentRole, &mut Content)> {
-        let mut contents: Vec<_> = of_environment(&mut self.environment).collect();
-        contents.extend(
-            self.code
-                .as_mut()
-                .map(|code| (ContentRole::ComponentCode, code)),
-        );
-        contents.extend(
-            self.model
-                .iter_mut()
-                .flat_map(|model| &mut model.content)
-                .map(|it| (ContentRole::Data, it)),
-        );
-        if let Some(deployment::Kind::Pipeline(pipeline)) = &mut self.kind {
-            contents.extend(
-                pipeline
-                    .component
-                    .iter_mut()
-                    .flat_map(ComponentSpec::contents_mut),
-            );
+        let mut contents: Vec<_> = environment_contents(&mut self.environment).collect();
+        if let Some(code) = &mut self.code {
+            contents.push((ContentRole::ComponentCode, code));
+        }
+        if let Some(model) = &mut self.model
+            && let Some(content) = &mut model.content
+        {
+            contents.push((ContentRole::Data, content));
+        }
+        if let Some(deployment::Kind::Pipeline(pipeline)) = &mut self.kind
+            && let Some(component) = &mut pipeline.component
+        {
+            contents.extend(component.contents_mut());
         }
         contents
     }
@@ -150,10 +144,10 @@ impl Instance {
             .creation_script
             .iter_mut()
             .chain(&mut self.startup_script)
-            .flat_map(|it| &mut it.file);
+            .flat_map(|script| &mut script.file);
         scripts
             .map(|file| (ContentRole::Data, file))
-            .chain(of_environment(&mut self.environment))
+            .chain(environment_contents(&mut self.environment))
             .collect()
     }
 }
@@ -170,8 +164,10 @@ impl JobSpec {
                     } else {
                         ContentRole::ComponentCode
                     };
-                    contents.extend(command.code.as_mut().map(|code| (role, code)));
-                    contents.extend(of_environment(&mut command.environment));
+                    if let Some(code) = &mut command.code {
+                        contents.push((role, code));
+                    }
+                    contents.extend(environment_contents(&mut command.environment));
                     &mut command.inputs
                 }
             };
@@ -186,20 +182,18 @@ impl JobSpec {
 
 impl EnvironmentSpec {
     pub fn contents_mut(&mut self) -> Vec<(ContentRole, &mut Content)> {
-        let packages = self
-            .conda
-            .iter_mut()
-            .flat_map(|conda| conda.local_files.values_mut());
-        let context = self.build.iter_mut().filter_map(|build| {
+        let mut contents = Vec::new();
+        if let Some(conda) = &mut self.conda {
+            for package in conda.local_files.values_mut() {
+                contents.push((ContentRole::Code, package));
+            }
+        }
+        if let Some(build) = &mut self.build {
             let dockerfile = build.dockerfile().to_owned();
-            Some((
-                ContentRole::BuildContext { dockerfile },
-                build.context.as_mut()?,
-            ))
-        });
-        packages
-            .map(|package| (ContentRole::Code, package))
-            .chain(context)
-            .collect()
+            if let Some(context) = &mut build.context {
+                contents.push((ContentRole::BuildContext { dockerfile }, context));
+            }
+        }
+        contents
     }
 }

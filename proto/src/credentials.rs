@@ -24,7 +24,8 @@ const MIN_MASKED_BYTES: usize = 4;
 /// Some hosts take a token as the user's name. A shorter name is only a name.
 const MIN_TOKEN_NAME_BYTES: usize = 16;
 
-/// Where the text has one, in order: a URL's user and password, a conda token, or the value of a parameter such as `sig`.
+/// The ranges of the credentials in the text, in order. A credential is
+/// a URL's user and password, a conda token, or the value of a parameter such as `sig`.
 pub fn in_urls(text: &str) -> Vec<Range<usize>> {
     let mut found: Vec<Range<usize>> = Vec::new();
     for (scheme_end, _) in text.match_indices("://") {
@@ -42,19 +43,19 @@ pub fn in_urls(text: &str) -> Vec<Range<usize>> {
         let values = query.split(['&', ';', '#']).filter_map(secret_value);
         for part in user.into_iter().chain(conda_token(path)).chain(values) {
             let start = part.as_ptr().addr() - text.as_ptr().addr();
-            // A variable or an expression only stands for one.
-            let is_literal = !part.contains("${") && !part.split(':').any(|it| it.starts_with('$'));
-            if is_literal
-                && !part.is_empty()
-                && found
-                    .iter()
-                    .all(|it| it.end <= start || start + part.len() <= it.start)
-            {
-                found.push(start..start + part.len());
+            let end = start + part.len();
+            // A variable or an expression only stands for a credential.
+            let is_literal =
+                !part.contains("${") && !part.split(':').any(|piece| piece.starts_with('$'));
+            let is_new = found
+                .iter()
+                .all(|other| other.end <= start || end <= other.start);
+            if is_literal && !part.is_empty() && is_new {
+                found.push(start..end);
             }
         }
     }
-    found.sort_by_key(|place| place.start);
+    found.sort_by_key(|range| range.start);
     found
 }
 
@@ -68,7 +69,7 @@ fn is_secret_user(before: &str, user: &str) -> bool {
         || (takes_token && user.len() >= MIN_TOKEN_NAME_BYTES)
 }
 
-/// A channel follows it, where a forum's `/t/TOPIC/` is followed by a number.
+/// A channel follows a conda token, whereas a forum's `/t/TOPIC/` is followed by a number.
 fn conda_token(path: &str) -> Option<&str> {
     let (token, rest) = path.strip_prefix("/t/")?.split_once('/')?;
     let next = rest
@@ -96,8 +97,8 @@ pub fn to_mask(credential: &str) -> Vec<String> {
         Some((_, password)) => vec![password],
         None => vec![credential],
     };
-    let decoded = secret.iter().map(|it| {
-        percent_encoding::percent_decode_str(it)
+    let decoded = secret.iter().map(|part| {
+        percent_encoding::percent_decode_str(part)
             .decode_utf8_lossy()
             .into_owned()
     });
@@ -111,16 +112,16 @@ pub fn to_mask(credential: &str) -> Vec<String> {
 pub fn to_mask_in(text: &str) -> Vec<String> {
     in_urls(text)
         .into_iter()
-        .flat_map(|place| to_mask(&text[place]))
+        .flat_map(|range| to_mask(&text[range]))
         .collect()
 }
 
 /// The same URLs, with no user, password or token.
 pub fn removed_from(text: &str) -> String {
     let mut rest = text.to_owned();
-    for place in in_urls(text).into_iter().rev() {
-        let at_sign = usize::from(text[place.end..].starts_with('@'));
-        rest.replace_range(place.start..place.end + at_sign, "");
+    for range in in_urls(text).into_iter().rev() {
+        let at_sign = usize::from(text[range.end..].starts_with('@'));
+        rest.replace_range(range.start..range.end + at_sign, "");
     }
     rest
 }
@@ -171,14 +172,11 @@ mod tests {
             ("https://u:pa$$word@h/é?key=é", &["u:pa$$word"]),
         ];
         for (text, expected) in cases {
-            assert_eq!(
-                in_urls(text)
-                    .into_iter()
-                    .map(|place| &text[place])
-                    .collect::<Vec<_>>(),
-                expected,
-                "{text}"
-            );
+            let found: Vec<_> = in_urls(text)
+                .into_iter()
+                .map(|range| &text[range])
+                .collect();
+            assert_eq!(found, expected, "{text}");
         }
         assert_eq!(
             removed_from("http://u:p@a/simple http://b"),

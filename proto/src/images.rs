@@ -25,16 +25,19 @@ fn replacement<'a>(name: &str, mirrors: &'a BTreeMap<String, String>) -> Option<
 
 fn matches(pattern: &str, name: &str) -> bool {
     let mut parts: Vec<_> = pattern.split('*').collect();
-    let Some(rest) = name.strip_prefix(parts.remove(0)) else {
+    let Some(mut rest) = name.strip_prefix(parts.remove(0)) else {
         return false;
     };
     let Some(last) = parts.pop() else {
         return rest.is_empty();
     };
-    parts
-        .iter()
-        .try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))
-        .is_some_and(|rest| rest.ends_with(last))
+    for part in parts {
+        let Some((_, after)) = rest.split_once(part) else {
+            return false;
+        };
+        rest = after;
+    }
+    rest.ends_with(last)
 }
 
 #[cfg(test)]

@@ -49,7 +49,7 @@ impl JobSpec {
         self.command()?.keeper.as_ref()
     }
 
-    /// As lists show it.
+    /// The type that lists show.
     pub fn listed_type(&self) -> RunType {
         match self.command() {
             Some(CommandJob {
@@ -73,13 +73,17 @@ impl JobSpec {
     }
 
     pub fn command(&self) -> Option<&CommandJob> {
-        self.template()
-            .filter(|_| self.run_type() == RunType::Command)
+        match &self.r#type {
+            Some(Type::Command(command)) => Some(command),
+            _ => None,
+        }
     }
 
     pub fn command_mut(&mut self) -> Option<&mut CommandJob> {
-        let is_command = self.run_type() == RunType::Command;
-        self.template_mut().filter(|_| is_command)
+        match &mut self.r#type {
+            Some(Type::Command(command)) => Some(command),
+            _ => None,
+        }
     }
 
     /// The command itself, or the one that its children are made from. A pipeline has none.
@@ -156,36 +160,36 @@ impl JobSpec {
         outputs.into_iter().flatten()
     }
 
-    /// Those of its steps too, at any depth.
+    /// The job's parts, and those of its steps, at any depth.
     pub fn parts_mut(&mut self) -> Vec<JobPart<'_>> {
-        let (mut parts, mut unvisited) = (Vec::new(), vec![(String::new(), self)]);
-        while let Some((
-            step,
-            Self {
-                r#type, compute, ..
-            },
-        )) = unvisited.pop()
-        {
-            match r#type {
+        let mut parts = Vec::new();
+        let mut unvisited = vec![(String::new(), self)];
+        while let Some((path, job)) = unvisited.pop() {
+            match &mut job.r#type {
                 Some(Type::Pipeline(pipeline)) => {
                     parts.push(JobPart::PipelineInputs(&mut pipeline.inputs));
-                    let steps = pipeline.steps.iter_mut().rev();
-                    unvisited.extend(steps.filter_map(|it| {
-                        Some((crate::blob::join(&step, &it.name), it.job.as_mut()?))
-                    }));
+                    for step in pipeline.steps.iter_mut().rev() {
+                        if let Some(job) = &mut step.job {
+                            unvisited.push((crate::blob::join(&path, &step.name), job));
+                        }
+                    }
                 }
-                Some(other) => parts.extend(other.template_mut().map(|command| JobPart::Command {
-                    step,
-                    compute,
-                    command,
-                })),
+                Some(other) => {
+                    if let Some(command) = other.template_mut() {
+                        parts.push(JobPart::Command {
+                            step: path,
+                            compute: &job.compute,
+                            command,
+                        });
+                    }
+                }
                 None => {}
             }
         }
         parts
     }
 
-    /// Of every command in it.
+    /// The environment of every command in the job.
     pub fn environments_mut(&mut self) -> impl Iterator<Item = &mut EnvironmentSpec> {
         self.parts_mut().into_iter().filter_map(|part| match part {
             JobPart::Command { command, .. } => command.environment.as_mut()?.spec.as_mut(),
@@ -200,7 +204,7 @@ impl JobSpec {
 }
 
 impl Step {
-    /// The steps whose outputs it reads. One may come twice.
+    /// The steps whose outputs it reads. A step may come twice.
     pub fn needs(&self) -> impl Iterator<Item = &str> {
         let inputs = self.job.iter().flat_map(|job| job.inputs().values());
         inputs
@@ -240,13 +244,17 @@ impl From<DataInput> for Input {
 }
 
 impl Output {
-    /// Whether the files that are at its place stay there.
+    /// Whether the files that are already at the output's destination stay there.
     pub fn merges(&self) -> bool {
         match self.if_exists() {
             IfExists::Merge => true,
             IfExists::Replace => false,
             IfExists::Unspecified => {
-                self.is_mounted && self.external.as_ref().is_some_and(|it| it.url.is_empty())
+                self.is_mounted
+                    && self
+                        .external
+                        .as_ref()
+                        .is_some_and(|external| external.url.is_empty())
             }
         }
     }

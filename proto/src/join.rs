@@ -11,13 +11,16 @@ impl JoinToken {
     }
 
     pub fn decode_text(text: &str) -> Option<Self> {
-        Self::decode(URL_SAFE_NO_PAD.decode(text.trim()).ok()?.as_slice()).ok()
+        let bytes = URL_SAFE_NO_PAD.decode(text.trim()).ok()?;
+        Self::decode(bytes.as_slice()).ok()
     }
 
-    /// `None` also for one that was cut short in copying.
+    /// `None` also for a token that was cut short in copying.
     pub fn from_text(text: &str) -> Option<Self> {
         let token = Self::decode_text(text)?;
-        (!token.addresses.is_empty() && !token.secret.is_empty() && !token.fingerprint.is_empty())
-            .then_some(token)
+        let is_complete = !token.addresses.is_empty()
+            && !token.secret.is_empty()
+            && !token.fingerprint.is_empty();
+        is_complete.then_some(token)
     }
 }

@@ -10,21 +10,22 @@ pub struct Layout {
 
 impl CommandJob {
     pub fn layout(&self) -> Layout {
-        Layout::new(
-            self.resources
-                .as_ref()
-                .map_or(0, |resources| resources.instance_count),
-            self.distributed(),
-        )
+        let nodes = self
+            .resources
+            .as_ref()
+            .map_or(0, |resources| resources.instance_count);
+        Layout::new(nodes, self.distributed())
     }
 
-    /// As an agent is told.
+    /// The distribution that an agent is told, in which Spark is a framework.
     pub fn distributed(&self) -> Option<Distributed> {
-        let of_spark = Distributed {
+        if self.spark.is_none() {
+            return self.distribution;
+        }
+        Some(Distributed {
             framework: Framework::Spark.into(),
             ..Distributed::default()
-        };
-        self.spark.as_ref().map(|_| of_spark).or(self.distribution)
+        })
     }
 }
 
@@ -84,12 +85,11 @@ impl Layout {
 
     /// A process's node, and its place among the processes there.
     pub fn place_of(self, process: u32) -> (u32, u32) {
-        match (self.framework(), self.workers() / self.nodes) {
-            (Framework::Tensorflow | Framework::Spark, _) => {
-                (process % self.nodes, process / self.nodes)
-            }
-            (_, each) => (process / each, process % each),
+        if matches!(self.framework(), Framework::Tensorflow | Framework::Spark) {
+            return (process % self.nodes, process / self.nodes);
         }
+        let per_node = self.workers() / self.nodes;
+        (process / per_node, process % per_node)
     }
 
     pub fn processes_on(self, node: u32) -> impl Iterator<Item = u32> {

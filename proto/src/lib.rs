@@ -36,7 +36,7 @@ pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 pub const FRAME_BYTES: u32 = 1 << 20;
 pub const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 
-/// On an UNAUTHENTICATED answer. By it an agent tells being removed from having reached a stranger.
+/// Sent with an UNAUTHENTICATED answer, so that an agent can tell being removed from having reached another installation.
 pub const INSTALLATION_HEADER: &str = "runyard-installation";
 
 /// The variable, and the key of `Work.secrets`, for what JupyterLab asks of its callers. Other jobs can reach its port.
@@ -48,14 +48,14 @@ pub const HOME_UNSAVED: &str = "The last changes to its home folder could not be
 /// The key of `Work.secrets` for the token that an instance is signed in with.
 pub const INSTANCE_TOKEN: &str = "RUNYARD_TOKEN";
 
-/// Of the jobs that a batch endpoint makes.
+/// Properties of the jobs that a batch endpoint makes.
 pub const ENDPOINT_PROPERTY: &str = "azureml.endpointname";
 pub const DEPLOYMENT_PROPERTY: &str = "azureml.deploymentname";
 
-/// Of one attempt.
+/// The most nodes that one attempt can have.
 pub const MAX_NODES: u32 = 1000;
 
-/// After the name of a file or a folder that was being written when its command was stopped.
+/// Appended to the name of a file or a folder that was being written when its command was stopped.
 pub const UNFINISHED_SUFFIX: &str = ".partial";
 
 /// Stands for the working folder among a run's outputs, none of which can have this name.
@@ -67,7 +67,7 @@ pub const MEMORY_KILL_WARNING: &str = "memory";
 /// The longest reason that an attempt keeps, in characters.
 pub const MAX_REASON_CHARACTERS: usize = 4000;
 
-/// Of the name of a metric, parameter or tag, and of a value. MLflow's own limits are 250 and 8000.
+/// The limits for the name of a metric, parameter or tag, and for a value. MLflow's own limits are 250 and 8000.
 pub const MAX_KEY_BYTES: usize = 1000;
 pub const MAX_VALUE_BYTES: usize = 64 << 10;
 

@@ -2,14 +2,14 @@
 
 /// The agent's folder, which is a volume. It holds the node's credential, so the job's container sees only a part.
 pub const NODE_FOLDER: &str = "/var/lib/runyard";
-/// That part, within the volume.
+/// The part of the volume that the job's container sees.
 pub const SHARED_FOLDER: &str = "pod";
-/// Where the job's container has it. The paths below are those of a Docker container.
+/// Where the job's container has the shared folder. The paths below are those of a Docker container.
 pub const SHARED_MOUNT: &str = "/runyard";
 /// Only these can be written, and none can be replaced.
 pub const WRITABLE_FOLDERS: [&str; 2] = ["control", "job"];
 pub const INPUTS_FOLDER: &str = "inputs";
-/// It takes the place of the image's, for a user other than root.
+/// Replaces the image's `/etc/passwd`, for a user other than root.
 pub const PASSWD_FILE: &str = "passwd";
 pub const JOB_COMMAND: [&str; 3] = ["/runyard/shim", "pod", "/runyard/control"];
 

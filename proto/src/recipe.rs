@@ -3,22 +3,43 @@
 use crate::{CondaSpec, EnvironmentSpec, blob};
 
 impl CondaSpec {
-    /// As one of pip's.
+    /// Adds the package to pip's list, unless conda's or pip's list names it already.
     pub fn add_unless_named(&mut self, package: &str) {
-        let is_it = |line: &String| {
-            let line = line
-                .rsplit("::")
-                .next()
-                .unwrap_or_default()
-                .to_lowercase()
-                .replace('_', "-");
-            line.split(|c: char| !c.is_ascii_alphanumeric() && c != '-')
-                .next()
-                == Some(package)
+        let names_package = |line: &String| {
+            let without_channel = line.rsplit("::").next().unwrap_or_default();
+            let normalised = without_channel.to_lowercase().replace('_', "-");
+            let name = normalised
+                .split(|c: char| !c.is_ascii_alphanumeric() && c != '-')
+                .next();
+            name == Some(package)
         };
-        if !self.dependencies.iter().chain(&self.pip).any(is_it) {
+        if !self.dependencies.iter().chain(&self.pip).any(names_package) {
             self.pip.push(package.into());
         }
+    }
+
+    fn append_recipe(&self, lines: &mut Vec<String>) {
+        // The order of channels and of pip's options sets priorities. That of packages means nothing.
+        let (options, requirements): (Vec<_>, Vec<_>) =
+            self.pip.iter().partition(|line| line.starts_with('-'));
+        lines.push(format!("channels {}", self.channels.join(", ")));
+        for option in options {
+            lines.push(format!("pip {option}"));
+        }
+
+        let mut packages = Vec::new();
+        for package in &self.dependencies {
+            packages.push(format!("conda {package}"));
+        }
+        for requirement in requirements {
+            packages.push(format!("pip {requirement}"));
+        }
+        for (path, files) in &self.local_files {
+            packages.push(format!("files {path} {}", files.manifest()));
+        }
+        packages.sort();
+        packages.dedup();
+        lines.extend(packages);
     }
 }
 
@@ -34,46 +55,20 @@ impl EnvironmentSpec {
         if !self.image.is_empty() {
             lines.push(format!("image {}", self.image));
         }
-        lines.extend((self.generation > 0).then(|| format!("rebuild {}", self.generation)));
-        lines.extend(
-            self.secrets
-                .iter()
-                .map(|name| format!("secret {name} of {}", self.secrets_of)),
-        );
+        if self.generation > 0 {
+            lines.push(format!("rebuild {}", self.generation));
+        }
+        for name in &self.secrets {
+            lines.push(format!("secret {name} of {}", self.secrets_of));
+        }
         if let Some(build) = &self.build {
             lines.push(format!("dockerfile {}", build.dockerfile()));
-            lines.extend(
-                build
-                    .context
-                    .iter()
-                    .map(|context| format!("context {}", context.manifest())),
-            );
+            if let Some(context) = &build.context {
+                lines.push(format!("context {}", context.manifest()));
+            }
         }
         if let Some(conda) = &self.conda {
-            // The order of channels and of pip's options sets priorities. That of packages means nothing.
-            let (options, requirements): (Vec<_>, Vec<_>) =
-                conda.pip.iter().partition(|line| line.starts_with('-'));
-            lines.push(format!("channels {}", conda.channels.join(", ")));
-            lines.extend(options.iter().map(|option| format!("pip {option}")));
-            let mut packages: Vec<_> = conda
-                .dependencies
-                .iter()
-                .map(|package| format!("conda {package}"))
-                .collect();
-            packages.extend(
-                requirements
-                    .iter()
-                    .map(|requirement| format!("pip {requirement}")),
-            );
-            packages.extend(
-                conda
-                    .local_files
-                    .iter()
-                    .map(|(path, files)| format!("files {path} {}", files.manifest())),
-            );
-            packages.sort();
-            packages.dedup();
-            lines.extend(packages);
+            conda.append_recipe(&mut lines);
         }
         lines
     }
@@ -98,11 +93,11 @@ mod tests {
             channels: owned(channels),
             dependencies: owned(dependencies),
             pip: owned(pip),
-            ..<_>::default()
+            ..Default::default()
         };
         EnvironmentSpec {
             conda: Some(conda),
-            ..<_>::default()
+            ..Default::default()
         }
         .recipe_key()
     }

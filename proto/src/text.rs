@@ -77,7 +77,7 @@ pub fn shorten(text: &str, max_characters: usize) -> Cow<'_, str> {
     }
 }
 
-/// Without colour codes and other control characters, but for tabs and newlines.
+/// Without colour codes and other control characters, except tabs and newlines.
 pub fn printable(text: &str) -> String {
     let mut pieces = text.split("\x1b[");
     let first = pieces.next().unwrap_or_default();
@@ -113,40 +113,53 @@ pub fn conda_package(url: &str) -> String {
 /// Hides what may be a secret in each URL: a user and password, a conda token, and the query. It is only for messages,
 /// so unlike [`crate::credentials::in_urls`] it can err on the side of hiding.
 pub fn without_secrets(text: &str) -> String {
-    let (mut shown, mut rest) = (String::new(), text);
+    let mut shown = String::new();
+    let mut rest = text;
     while let Some(scheme_end) = rest.find("://") {
         let (before, after) = rest.split_at(scheme_end + 3);
-        let (word, _) = after.split_at(
-            after
-                .find(|c: char| c.is_whitespace() || "\"'".contains(c))
-                .unwrap_or(after.len()),
-        );
-        // A URL inside a query is hidden with it. One inside a path has secrets of its own.
-        let (url, query) = word
-            .split_once('?')
-            .map_or((word, ""), |(url, _)| (url, "?****"));
-        let (url, query, length) = url
-            .find("://")
-            .map_or((url, query, word.len()), |inner| (&url[..inner], "", inner));
+        let mut end = after
+            .find(|c: char| c.is_whitespace() || "\"'".contains(c))
+            .unwrap_or(after.len());
+        let (mut url, mut query) = match after[..end].split_once('?') {
+            Some((url, _)) => (url, "?****"),
+            None => (&after[..end], ""),
+        };
+        // A URL inside a query is hidden with the query. A URL inside a path has secrets of its own, and is handled next.
+        if let Some(inner) = url.find("://") {
+            url = &url[..inner];
+            query = "";
+            end = inner;
+        }
+
         let (host, path) = url.split_at(url.find('/').unwrap_or(url.len()));
-        // In Azure's schemes, what comes before the `@` is a container.
-        let is_azures = ["wasb://", "wasbs://", "abfs://", "abfss://"]
-            .iter()
-            .any(|scheme| before.ends_with(scheme));
-        let secret = host
-            .rsplit_once('@')
-            .filter(|(user, _)| !is_azures || user.contains(':'));
-        let host = secret.map_or(host.into(), |(_, host)| format!("****@{host}"));
-        let after_token = path
-            .strip_prefix("/t/")
-            .and_then(|path| path.split_once('/'));
-        shown += &format!(
-            "{before}{host}{}{query}",
-            after_token.map_or(path.into(), |(_, path)| format!("/t/****/{path}"))
-        );
-        rest = &after[length..];
+        let host = without_user(before, host);
+        let path = without_conda_token(path);
+        shown += &format!("{before}{host}{path}{query}");
+        rest = &after[end..];
     }
     shown + rest
+}
+
+/// `before` ends with the URL's scheme.
+fn without_user(before: &str, host: &str) -> String {
+    // In Azure's schemes, what comes before the `@` is a container.
+    let is_azure = ["wasb://", "wasbs://", "abfs://", "abfss://"]
+        .iter()
+        .any(|scheme| before.ends_with(scheme));
+    match host.rsplit_once('@') {
+        Some((user, host)) if !is_azure || user.contains(':') => format!("****@{host}"),
+        _ => host.into(),
+    }
+}
+
+fn without_conda_token(path: &str) -> String {
+    match path
+        .strip_prefix("/t/")
+        .and_then(|path| path.split_once('/'))
+    {
+        Some((_, path)) => format!("/t/****/{path}"),
+        None => path.into(),
+    }
 }
 
 /// One word to a POSIX shell, whatever it holds.

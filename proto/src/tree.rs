@@ -46,7 +46,7 @@ pub fn local_path(text: &str) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
-/// Never `/`, `.` or NUL, so text that stays inside a folder stands for a path that does.
+/// The byte is never `/`, `.` or NUL, so text that stays inside a folder stands for a path that does.
 fn escaped_byte(character: char) -> Option<u8> {
     let offset = u32::from(character).checked_sub(ESCAPE_BASE)?;
     u8::try_from(offset).ok().filter(|byte| !byte.is_ascii())
@@ -142,7 +142,7 @@ impl File {
         }
     }
 
-    /// The owner can always read it. The usual modes are left out, so that equal trees have equal manifests.
+    /// The owner can always read the entry. The usual modes are left out, so that equal trees have equal manifests.
     pub fn set_permissions(&mut self, mode: u32) {
         let needed = if self.is_folder() { 0o500 } else { 0o400 };
         let mode = mode & 0o777 | needed;
@@ -163,7 +163,7 @@ impl File {
     }
 
     pub fn check(&self) -> Result<(), String> {
-        let flaw = match self.r#type() {
+        let problem = match self.r#type() {
             _ if !blob::is_contained_path(&self.path) => "is too long, or leaves its folder",
             FileType::Regular if !blob::is_hash(&self.hash) => "has no hash",
             FileType::Link if !is_contained_link(&self.path, &self.target) => {
@@ -171,7 +171,7 @@ impl File {
             }
             _ => return Ok(()),
         };
-        Err(format!("the path {:?} {flaw}", shown(&self.path)))
+        Err(format!("the path {:?} {problem}", shown(&self.path)))
     }
 }
 
@@ -207,18 +207,18 @@ impl Manifest {
         {
             return Err("`files` is for regular files alone, and `others` for the rest".into());
         }
-        self.files
-            .iter()
-            .chain(&self.others)
-            .try_for_each(File::check)?;
-        self.empty_folders
-            .iter()
-            .try_for_each(|path| File::empty_folder(path).check())?;
+        for entry in self.files.iter().chain(&self.others) {
+            entry.check()?;
+        }
+        for path in &self.empty_folders {
+            File::empty_folder(path).check()?;
+        }
+
         let links: BTreeSet<_> = self
             .others
             .iter()
-            .filter(|it| it.is_link())
-            .map(|it| it.path.as_str())
+            .filter(|entry| entry.is_link())
+            .map(|link| link.path.as_str())
             .collect();
         if links.is_empty() {
             return Ok(());
@@ -241,7 +241,7 @@ impl Manifest {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Links {
-    /// Only one that leads out of the selected part is replaced by what it leads to.
+    /// Only a link that leads out of the selected part is replaced by what it leads to.
     Keep,
     /// For a reader that knows no links.
     Follow,
@@ -286,13 +286,13 @@ impl<'a> Selection<'a> {
         while let Some(step) = unvisited.pop() {
             match step {
                 "" | "." => {}
-                ".." => drop(steps.pop()?),
+                ".." => {
+                    steps.pop()?;
+                }
                 name => steps.push(name),
             }
-            if let Some(link) = self
-                .by_path
-                .get(steps.join("/").as_str())
-                .filter(|entry| entry.is_link())
+            if let Some(link) = self.by_path.get(steps.join("/").as_str())
+                && link.is_link()
             {
                 hops += 1;
                 if hops > MAX_LINK_HOPS {
@@ -335,11 +335,11 @@ impl<'a> Selection<'a> {
                 continue;
             };
             self.being_followed.push(&entry.path);
-            if self
+            let is_cycle = self
                 .being_followed
                 .iter()
-                .all(|link| blob::below(&target, link).is_none())
-            {
+                .any(|link| blob::below(&target, link).is_some());
+            if !is_cycle {
                 self.add(&path, &target)?;
             }
             self.being_followed.pop();

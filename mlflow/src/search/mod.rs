@@ -27,7 +27,7 @@ pub enum Scope {
 pub struct Key {
     pub scope: Scope,
     pub name: String,
-    /// Which of the orderings it is of, if it is not the filter's.
+    /// The index of the ordering that it belongs to. `None` for a key of the filter.
     pub ordering: Option<usize>,
 }
 
@@ -40,19 +40,21 @@ pub enum Fact {
 enum Test {
     Compare(&'static str, Fact),
     Like(Regex),
-    /// With whether the value must be among them, or must not.
-    Among(Vec<String>, bool),
+    Among {
+        values: Vec<String>,
+        is_negated: bool,
+    },
     Present(bool),
 }
 
 /// The names that a search may use for an attribute, with spaces between, and its JSON pointer. A name that holds
-/// `time` or `number` is a number's.
+/// `time` or `number` is that of a numeric attribute.
 pub type Attributes = &'static [(&'static str, &'static str)];
 
 pub struct Search {
     attributes: Attributes,
     tests: Vec<(Key, Test)>,
-    /// Each with whether it descends.
+    /// Each key, and whether its order is descending.
     order: Vec<(Key, bool)>,
 }
 
@@ -61,10 +63,10 @@ pub struct Rank(Vec<Option<Fact>>);
 
 impl Fact {
     pub fn of(value: &Value) -> Option<Self> {
-        value
-            .as_f64()
-            .map(Self::Number)
-            .or_else(|| Some(Self::Text(value.as_str()?.into())))
+        match value.as_f64() {
+            Some(number) => Some(Self::Number(number)),
+            None => Some(Self::Text(value.as_str()?.into())),
+        }
     }
 
     /// Versions, NaN and the infinities are strings in JSON.
@@ -115,11 +117,9 @@ impl Search {
             if !self.tests.is_empty() && !cursor.keyword("AND") {
                 return Err("only AND can join comparisons".into());
             }
-            let key = self.known(cursor.key()?)?;
-            let test = cursor.test(
-                self.is_number(&key),
-                matches!(key.scope, Scope::Attribute | Scope::Dataset),
-            )?;
+            let key = self.check_key(cursor.key()?)?;
+            let takes_lists = matches!(key.scope, Scope::Attribute | Scope::Dataset);
+            let test = cursor.test(self.is_number(&key), takes_lists)?;
             self.tests.push((key, test));
         }
         Ok(())
@@ -128,26 +128,30 @@ impl Search {
     fn read_ordering(&mut self, mut cursor: Cursor) -> Result<(), String> {
         let key = Key {
             ordering: Some(self.order.len()),
-            ..self.known(cursor.key()?)?
+            ..self.check_key(cursor.key()?)?
         };
-        self.order
-            .push((key, !cursor.keyword("ASC") && cursor.keyword("DESC")));
-        cursor
-            .is_done()
-            .then_some(())
-            .ok_or("only ASC or DESC can follow the key".into())
+        let is_descending = !cursor.keyword("ASC") && cursor.keyword("DESC");
+        self.order.push((key, is_descending));
+        if !cursor.is_done() {
+            return Err("only ASC or DESC can follow the key".into());
+        }
+        Ok(())
     }
 
-    fn attribute(&self, name: &str) -> Option<&(&str, &str)> {
+    /// The entry in [`Attributes`], if the key is that of a known attribute.
+    fn attribute(&self, key: &Key) -> Option<&(&str, &str)> {
+        if key.scope != Scope::Attribute {
+            return None;
+        }
         self.attributes.iter().find(|(names, _)| {
             names
                 .split(' ')
-                .any(|known| known.eq_ignore_ascii_case(name))
+                .any(|known| known.eq_ignore_ascii_case(&key.name))
         })
     }
 
-    fn known(&self, key: Key) -> Result<Key, String> {
-        if key.scope == Scope::Attribute && self.attribute(&key.name).is_none() {
+    fn check_key(&self, key: Key) -> Result<Key, String> {
+        if key.scope == Scope::Attribute && self.attribute(&key).is_none() {
             let names: Vec<_> = self
                 .attributes
                 .iter()
@@ -163,39 +167,33 @@ impl Search {
     }
 
     fn is_number(&self, key: &Key) -> bool {
-        let names = self
-            .attribute(&key.name)
-            .filter(|_| key.scope == Scope::Attribute)
-            .map_or("", |(names, _)| names);
+        let names = self.attribute(key).map_or("", |(names, _)| names);
         key.scope == Scope::Metric || names.contains("time") || names.contains("number")
     }
 
     /// `None` if the entity does not match. `others` gives the values of keys that are not attributes.
     pub fn rank(&self, entity: &Value, others: impl Fn(&Key) -> Vec<Fact>) -> Option<Rank> {
-        let facts = |key: &Key| match self
-            .attribute(&key.name)
-            .filter(|_| key.scope == Scope::Attribute)
-        {
-            Some((_, pointer)) => entity
-                .pointer(pointer)
-                .and_then(if self.is_number(key) {
-                    Fact::number
-                } else {
-                    Fact::of
-                })
-                .into_iter()
-                .collect(),
-            None => others(key),
+        let facts = |key: &Key| {
+            let Some((_, pointer)) = self.attribute(key) else {
+                return others(key);
+            };
+            let read = if self.is_number(key) {
+                Fact::number
+            } else {
+                Fact::of
+            };
+            entity.pointer(pointer).and_then(read).into_iter().collect()
         };
         let passes = |(key, test): &(Key, Test)| match (test, &facts(key)[..]) {
             (Test::Present(is_wanted), found) => found.is_empty() != *is_wanted,
             (_, []) if key.name == PROMPT_TAG => test.passes(&Fact::Text("false".into())),
             (_, found) => found.iter().any(|fact| test.passes(fact)),
         };
-        self.tests
-            .iter()
-            .all(passes)
-            .then(|| Rank(self.order.iter().map(|(key, _)| facts(key).pop()).collect()))
+        if !self.tests.iter().all(passes) {
+            return None;
+        }
+        let sort_values = self.order.iter().map(|(key, _)| facts(key).pop());
+        Some(Rank(sort_values.collect()))
     }
 
     /// Sorts, and keeps the page that the request asks for. Returns the next page's token, if there is one.
@@ -203,20 +201,13 @@ impl Search {
         &self,
         mut found: Vec<(Rank, T)>,
         arguments: &Arguments,
-        usual_size: i64,
+        default_size: i64,
     ) -> Result<(Vec<T>, Option<String>), Error> {
-        let (start, size) = page_bounds(arguments, usual_size)?;
+        let (start, size) = page_bounds(arguments, default_size)?;
         found.sort_by(|(a, _), (b, _)| self.compare(a, b));
         let token = (start.saturating_add(size) < found.len()).then(|| (start + size).to_string());
-        Ok((
-            found
-                .into_iter()
-                .skip(start)
-                .take(size)
-                .map(|(_, item)| item)
-                .collect(),
-            token,
-        ))
+        let page = found.into_iter().skip(start).take(size);
+        Ok((page.map(|(_, item)| item).collect(), token))
     }
 
     /// In both directions, NaN comes after the numbers, and what is missing comes last.
@@ -227,35 +218,33 @@ impl Search {
                 matches!(fact, Some(Fact::Number(number)) if number.is_nan()),
             )
         };
-        let by_key =
-            a.0.iter()
-                .zip(&b.0)
-                .zip(&self.order)
-                .map(|((a, b), (_, descends))| {
-                    let rising = a.partial_cmp(b).unwrap_or(Ordering::Equal);
-                    class(a)
-                        .cmp(&class(b))
-                        .then(if *descends { rising.reverse() } else { rising })
-                });
-        by_key.fold(Ordering::Equal, Ordering::then)
+        for ((a, b), (_, is_descending)) in a.0.iter().zip(&b.0).zip(&self.order) {
+            let mut by_value = a.partial_cmp(b).unwrap_or(Ordering::Equal);
+            if *is_descending {
+                by_value = by_value.reverse();
+            }
+            let ordering = class(a).cmp(&class(b)).then(by_value);
+            if ordering != Ordering::Equal {
+                return ordering;
+            }
+        }
+        Ordering::Equal
     }
 }
 
 /// Where the page starts, and its size.
-pub fn page_bounds(arguments: &Arguments, usual_size: i64) -> Result<(usize, usize), Error> {
+pub fn page_bounds(arguments: &Arguments, default_size: i64) -> Result<(usize, usize), Error> {
     let start = match arguments.text("page_token") {
         "" => 0,
         token => token
             .parse()
             .map_err(|_| Error::invalid("`page_token` is not one that this server gave"))?,
     };
-    Ok((
-        start,
-        arguments
-            .number("max_results")
-            .filter(|size| *size > 0)
-            .unwrap_or(usual_size) as usize,
-    ))
+    let size = arguments
+        .number("max_results")
+        .filter(|size| *size > 0)
+        .unwrap_or(default_size);
+    Ok((start, size as usize))
 }
 
 /// A page of things under `key`, as a reply.
@@ -289,8 +278,8 @@ impl Test {
                 _ => fact != value,
             },
             (Self::Like(pattern), Fact::Text(text)) => pattern.is_match(text),
-            (Self::Among(values, is_wanted), Fact::Text(text)) => {
-                values.contains(text) == *is_wanted
+            (Self::Among { values, is_negated }, Fact::Text(text)) => {
+                values.contains(text) != *is_negated
             }
             _ => false,
         }
@@ -304,11 +293,9 @@ mod tests {
     fn matches(filter: &str) -> Result<bool, &'static str> {
         let search = Search::new(&[("name", "/name")], filter, []).map_err(|error| error.1)?;
         let tags = json!([{"key": "a.b c", "value": "it's\n(é)"}]);
-        Ok(search
-            .rank(&json!({"name": "x' OR '1"}), |key| {
-                labelled(&tags, &key.name, Fact::of)
-            })
-            .is_some())
+        let entity = json!({"name": "x' OR '1"});
+        let rank = search.rank(&entity, |key| labelled(&tags, &key.name, Fact::of));
+        Ok(rank.is_some())
     }
 
     #[test]

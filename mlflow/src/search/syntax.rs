@@ -14,32 +14,41 @@ impl<'a> Cursor<'a> {
     }
 
     fn take(&mut self, text: &str) -> bool {
-        self.0
-            .trim_start()
-            .strip_prefix(text)
-            .map(|rest| self.0 = rest)
-            .is_some()
+        let Some(rest) = self.0.trim_start().strip_prefix(text) else {
+            return false;
+        };
+        self.0 = rest;
+        true
     }
 
-    /// In any letter case, and not as the start of a longer word.
+    /// Takes the word, in any letter case, unless it is the start of a longer word.
     pub fn keyword(&mut self, word: &str) -> bool {
-        let split = self.0.trim_start().split_at_checked(word.len());
-        let found = split.filter(|(start, rest)| {
-            start.eq_ignore_ascii_case(word) && !rest.starts_with(is_in_word)
-        });
-        found.map(|(_, rest)| self.0 = rest).is_some()
+        match self.0.trim_start().split_at_checked(word.len()) {
+            Some((start, rest))
+                if start.eq_ignore_ascii_case(word) && !rest.starts_with(is_in_word) =>
+            {
+                self.0 = rest;
+                true
+            }
+            _ => false,
+        }
     }
 
-    fn run_of(&mut self, holds: impl Fn(char) -> bool) -> &'a str {
+    fn take_while(&mut self, accepts: impl Fn(char) -> bool) -> &'a str {
         let text = self.0.trim_start();
-        let (run, rest) = text.split_at(text.find(|c| !holds(c)).unwrap_or(text.len()));
+        let (run, rest) = text.split_at(text.find(|c| !accepts(c)).unwrap_or(text.len()));
         self.0 = rest;
         run
     }
 
-    /// A quote is written twice within its own kind.
+    /// Takes the first of the texts that comes next.
+    fn take_any(&mut self, texts: &[&'static str]) -> Option<&'static str> {
+        texts.iter().copied().find(|text| self.take(text))
+    }
+
+    /// Within quotes, the same quote character is escaped by doubling it.
     fn quoted(&mut self) -> Result<Option<String>, String> {
-        let Some(quote) = ["'", "\"", "`"].into_iter().find(|quote| self.take(quote)) else {
+        let Some(quote) = self.take_any(&["'", "\"", "`"]) else {
             return Ok(None);
         };
         let mut text = String::new();
@@ -49,16 +58,17 @@ impl<'a> Cursor<'a> {
                 .split_once(quote)
                 .ok_or_else(|| format!("a {quote} is never closed"))?;
             text += part;
-            self.0 = rest.strip_prefix(quote).unwrap_or(rest);
-            if self.0.len() == rest.len() {
+            let Some(after_doubled) = rest.strip_prefix(quote) else {
+                self.0 = rest;
                 return Ok(Some(text));
-            }
+            };
+            self.0 = after_doubled;
             text += quote;
         }
     }
 
     pub fn key(&mut self) -> Result<Key, String> {
-        let word = self.run_of(|c| is_in_word(c) || "./-:".contains(c));
+        let word = self.take_while(|c| is_in_word(c) || "./-:".contains(c));
         let (scope, name) = word.split_once('.').unwrap_or(("attributes", word));
         let scope = match scope.trim_end_matches('s') {
             "metric" => Scope::Metric,
@@ -87,37 +97,41 @@ impl<'a> Cursor<'a> {
     pub fn test(&mut self, is_number: bool, takes_lists: bool) -> Result<Test, String> {
         if self.keyword("IS") {
             let is_present = self.keyword("NOT");
-            return self
-                .keyword("NULL")
-                .then_some(Test::Present(is_present))
-                .ok_or("NULL must follow IS".into());
+            if !self.keyword("NULL") {
+                return Err("NULL must follow IS".into());
+            }
+            return Ok(Test::Present(is_present));
         }
-        if let Some(operator) = OPERATORS.into_iter().find(|operator| self.take(operator)) {
-            let value = match (is_number, operator) {
-                (true, _) => Fact::Number(self.number()?),
-                (false, "=" | "!=" | "<>") => Fact::Text(self.text()?),
-                (false, _) => return Err(format!("text cannot be compared with {operator}")),
+
+        if let Some(operator) = self.take_any(&OPERATORS) {
+            let value = match operator {
+                _ if is_number => Fact::Number(self.number()?),
+                "=" | "!=" | "<>" => Fact::Text(self.text()?),
+                _ => return Err(format!("text cannot be compared with {operator}")),
             };
             return Ok(Test::Compare(operator, value));
         }
+
         let is_negated = self.keyword("NOT");
         if takes_lists && self.keyword("IN") && self.take("(") {
             let mut values = vec![self.text()?];
             while self.take(",") && !self.0.trim_start().starts_with(')') {
                 values.push(self.text()?);
             }
-            return self
-                .take(")")
-                .then_some(Test::Among(values, !is_negated))
-                .ok_or("a ( is never closed".into());
+            if !self.take(")") {
+                return Err("a ( is never closed".into());
+            }
+            return Ok(Test::Among { values, is_negated });
         }
-        match [("LIKE", "(?s)"), ("ILIKE", "(?si)")]
-            .into_iter()
-            .find(|(word, _)| !is_number && !is_negated && self.keyword(word))
-        {
-            Some((_, flags)) => like(flags, &self.text()?).map(Test::Like),
-            None => Err("a comparison that suits the key is missing".into()),
+
+        if !is_number && !is_negated {
+            for (word, flags) in [("LIKE", "(?s)"), ("ILIKE", "(?si)")] {
+                if self.keyword(word) {
+                    return like(flags, &self.text()?).map(Test::Like);
+                }
+            }
         }
+        Err("a comparison that suits the key is missing".into())
     }
 
     fn text(&mut self) -> Result<String, String> {
@@ -125,7 +139,7 @@ impl<'a> Cursor<'a> {
     }
 
     fn number(&mut self) -> Result<f64, String> {
-        self.run_of(|c| c.is_ascii_digit() || "+-.eE".contains(c))
+        self.take_while(|c| c.is_ascii_digit() || "+-.eE".contains(c))
             .parse()
             .map_err(|_| "a number is missing".into())
     }
@@ -141,9 +155,6 @@ fn like(flags: &str, pattern: &str) -> Result<Regex, String> {
         '_' => ".".into(),
         _ => regex::escape(c.encode_utf8(&mut [0; 4])),
     };
-    Regex::new(&format!(
-        "{flags}^{}$",
-        pattern.chars().map(part).collect::<String>()
-    ))
-    .map_err(|_| "a pattern is too long".into())
+    let expression: String = pattern.chars().map(part).collect();
+    Regex::new(&format!("{flags}^{expression}$")).map_err(|_| "a pattern is too long".into())
 }

@@ -5,12 +5,12 @@ use jiff::{Timestamp, tz::TimeZone};
 use runyard_control::trigger::Times;
 use runyard_proto::{Trigger, trigger::Kind};
 
-use crate::soup;
+use crate::random_text;
 
 const SYNTAX: &str = "*¦*¦*¦0¦1¦2¦7¦30¦31¦59¦-¦,¦/¦L¦W¦#¦?¦+¦MON¦FEB";
 const MINUTE: i64 = 60_000;
 
-/// Each with a day on which its clocks change. Lord Howe's move by half an hour, and Santiago's at midnight.
+/// Each zone with a day on which its clocks change. Lord Howe's move by half an hour, and Santiago's at midnight.
 const ZONES: [(&str, &str); 7] = [
     ("UTC", "2030-12-31"),
     ("Europe/Berlin", "2030-03-31"),
@@ -22,23 +22,18 @@ const ZONES: [(&str, &str); 7] = [
 ];
 
 fn times(expression: &str, zone: &str) -> Option<Times> {
-    Times::new(
-        &Trigger {
-            kind: Some(Kind::Cron(expression.into())),
-            time_zone: zone.into(),
-            ..<_>::default()
-        },
-        0,
-    )
-    .ok()
+    let trigger = Trigger {
+        kind: Some(Kind::Cron(expression.into())),
+        time_zone: zone.into(),
+        ..Trigger::default()
+    };
+    Times::new(&trigger, 0).ok()
 }
 
-/// As written, and the numbers that it stands for.
+/// A field as written, and the numbers that it stands for.
 fn field(random: &mut Unstructured, last: i8) -> Result<(String, Vec<i8>)> {
-    let (from, step) = (
-        random.int_in_range(0..=last)?,
-        random.int_in_range(1..=last)?,
-    );
+    let from = random.int_in_range(0..=last)?;
+    let step = random.int_in_range(1..=last)?;
     let to = random.int_in_range(from..=last)?;
     Ok(match random.int_in_range(0..=4)? {
         0 => ("*".into(), (0..=last).collect()),
@@ -63,25 +58,36 @@ pub fn holds(random: &mut Unstructured) -> Result<()> {
         .as_millisecond();
     let now = midnight + random.int_in_range(-12 * 60 * MINUTE..=6 * 60 * MINUTE)?;
     if random.ratio(1, 4)? {
-        let fields = (0..5).map(|_| {
-            Ok(Some(soup(random, SYNTAX, 3)?)
-                .filter(|it| !it.is_empty())
-                .unwrap_or("*".into()))
-        });
-        let expression = fields.collect::<Result<Vec<String>>>()?.join(" ");
-        let next = times(&expression, zone).and_then(|times| times.next_after(now));
-        assert!(
-            next.is_none_or(|next| next > now && next % MINUTE == 0),
-            "{expression}"
-        );
-        return Ok(());
+        any_expression_gives_a_later_minute(random, zone, now)
+    } else {
+        no_due_minute_is_missed(random, zone, now)
     }
+}
 
-    let ((minute, minutes), (hour, hours)) = (field(random, 59)?, field(random, 23)?);
-    let (expression, clocks) = (
-        format!("{minute} {hour} * * *"),
-        TimeZone::get(zone).unwrap(),
+fn any_expression_gives_a_later_minute(
+    random: &mut Unstructured,
+    zone: &str,
+    now: i64,
+) -> Result<()> {
+    let mut fields = Vec::new();
+    for _ in 0..5 {
+        let field = random_text(random, SYNTAX, 3)?;
+        fields.push(if field.is_empty() { "*".into() } else { field });
+    }
+    let expression = fields.join(" ");
+    let next = times(&expression, zone).and_then(|times| times.next_after(now));
+    assert!(
+        next.is_none_or(|next| next > now && next % MINUTE == 0),
+        "{expression}"
     );
+    Ok(())
+}
+
+fn no_due_minute_is_missed(random: &mut Unstructured, zone: &str, now: i64) -> Result<()> {
+    let (minute, minutes) = field(random, 59)?;
+    let (hour, hours) = field(random, 23)?;
+    let expression = format!("{minute} {hour} * * *");
+    let clocks = TimeZone::get(zone).unwrap();
     let case = format!(
         "`{expression}` in {zone} after {}",
         Timestamp::from_millisecond(now).unwrap()
@@ -103,7 +109,7 @@ pub fn holds(random: &mut Unstructured) -> Result<()> {
         "{case} comes at {}",
         shown(next)
     );
-    // One that they repeat need come only the first time.
+    // A time that the clocks repeat need come only the first time.
     let is_first = |time| clocks.to_timestamp(shown(time)).unwrap().as_millisecond() == time;
     let missed = (now / MINUTE + 1..next / MINUTE)
         .map(|minute| minute * MINUTE)

@@ -1,23 +1,17 @@
 //! `${{…}}` and `$[[…]]`.
 
 use arbitrary::{Result, Unstructured};
-use runyard_proto::{CommandJob, Input, Template, input::Value, piece::Piece};
+use runyard_proto::{CommandJob, Input, Template, piece::Piece};
 use runyard_spec::command::render;
 
-use crate::soup;
+use crate::random_text;
 
 const SYNTAX: &str =
     "${{¦}}¦$[[¦]]¦$¦{¦}¦[¦]¦ ¦\n¦.¦inputs.¦outputs.¦secrets.¦search_space.¦v¦w¦${{inputs.v}}";
 
-/// It has one input, `v`.
+/// A job with one input, `v`.
 pub fn job(command: &str, value: &str) -> CommandJob {
-    let inputs = [(
-        "v".into(),
-        Input {
-            value: Some(Value::Literal(value.into())),
-        },
-    )]
-    .into();
+    let inputs = [("v".into(), Input::literal(value))].into();
     CommandJob {
         command: command.into(),
         inputs,
@@ -47,10 +41,8 @@ fn expand(text: &str, value: &str) -> Option<String> {
 }
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
-    let (anything, value) = (
-        soup(random, SYNTAX, 20)?.replace('\0', ""),
-        soup(random, SYNTAX, 6)?.replace('\0', ""),
-    );
+    let anything = random_text(random, SYNTAX, 20)?.replace('\0', "");
+    let value = random_text(random, SYNTAX, 6)?.replace('\0', "");
     let expanded = expand(&anything, &value);
     if !anything.contains("${{") && !anything.contains("$[[") {
         assert_eq!(
@@ -61,9 +53,10 @@ pub fn holds(random: &mut Unstructured) -> Result<()> {
     }
 
     // A value is never read as an expression, although it looks like one.
-    let (mut written, mut expected) = (String::new(), String::new());
+    let mut written = String::new();
+    let mut expected = String::new();
     for _ in 0..random.int_in_range(0..=6)? {
-        let plain = soup(random, "a¦ ¦}}¦{¦[", 3)?.replace(['$', ']', '\0'], "");
+        let plain = random_text(random, "a¦ ¦}}¦{¦[", 3)?.replace(['$', ']', '\0'], "");
         let (part, meaning) = match random.int_in_range(0..=3)? {
             0 => (plain.clone(), plain),
             1 => ("${{ inputs.v\t}}".into(), value.clone()),

@@ -4,7 +4,7 @@ use arbitrary::{Result, Unstructured};
 use runyard_mlflow::search::{Fact, Key, Scope, Search};
 use serde_json::json;
 
-use crate::soup;
+use crate::random_text;
 
 const SYNTAX: &str = "tags.¦metrics.¦params.¦name¦a¦'¦\"¦`¦ ¦=¦!=¦<¦>=¦ AND ¦ LIKE ¦ ILIKE ¦ NOT ¦ IN ¦(¦)¦,¦ IS ¦NULL¦ DESC¦1¦-¦e¦.¦%¦_¦é";
 const TEXT: &str = "a¦a¦b¦%¦_¦'¦\"¦`¦\\¦.¦*¦\n¦ AND ¦é";
@@ -31,38 +31,35 @@ fn is_like(text: &[char], pattern: &[char]) -> bool {
 }
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
-    let (key, text, number) = (
-        soup(random, TEXT, 3)?,
-        soup(random, TEXT, 3)?,
-        f64::from(random.int_in_range(-2..=2)?),
-    );
+    let key = random_text(random, TEXT, 3)?;
+    let text = random_text(random, TEXT, 3)?;
+    let number = f64::from(random.int_in_range(-2..=2)?);
     let passes = |filter: &str, order: &str| {
         let facts = |asked: &Key| match asked.scope {
             _ if asked.name != key => Vec::new(),
             Scope::Metric => vec![Fact::Number(number)],
             _ => vec![Fact::Text(text.clone())],
         };
-        Some(
-            Search::new(&[("name", "/name")], filter, [order])
-                .ok()?
-                .rank(&json!({"name": text}), facts)
-                .is_some(),
-        )
+        let search = Search::new(&[("name", "/name")], filter, [order]).ok()?;
+        Some(search.rank(&json!({"name": text}), facts).is_some())
     };
-    passes(&soup(random, SYNTAX, 12)?, &soup(random, SYNTAX, 3)?);
+    // No filter or ordering may cause a panic.
+    passes(
+        &random_text(random, SYNTAX, 12)?,
+        &random_text(random, SYNTAX, 3)?,
+    );
 
-    let (mut comparisons, mut expected) = (Vec::new(), true);
+    let mut comparisons = Vec::new();
+    let mut expected = true;
     for _ in 0..random.int_in_range(1..=3)? {
         let other = if random.arbitrary()? {
             text.clone()
         } else {
-            soup(random, TEXT, 3)?
+            random_text(random, TEXT, 3)?
         };
-        let (name, value, bound) = (
-            quoted(random, &key)?,
-            quoted(random, &other)?,
-            random.int_in_range(-25..=25)?,
-        );
+        let name = quoted(random, &key)?;
+        let value = quoted(random, &other)?;
+        let bound = random.int_in_range(-25..=25)?;
         let letters = |text: &str| text.chars().collect::<Vec<_>>();
         let choices = [
             (format!("tags.{name}={value}"), text == other),

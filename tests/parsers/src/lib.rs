@@ -1,4 +1,4 @@
-//! What must hold of each parser, whatever bytes its input is made from. The tests give seeded ones, and the fuzzer its own.
+//! What must hold of each parser, whatever bytes its input is made from. The tests give seeded bytes, and the fuzzer its own.
 #![allow(clippy::unwrap_used)]
 
 mod cron;
@@ -9,7 +9,7 @@ mod quoting;
 
 use arbitrary::{Result, Unstructured};
 
-/// It panics if it does not hold.
+/// Panics if the property does not hold.
 pub type Property = fn(&mut Unstructured) -> Result<()>;
 
 pub const PROPERTIES: [(&str, Property); 5] = [
@@ -21,9 +21,10 @@ pub const PROPERTIES: [(&str, Property); 5] = [
 ];
 
 /// Mostly a syntax's own `tokens`, which `¦` separates, with a few characters of any kind.
-fn soup(random: &mut Unstructured, tokens: &str, most: usize) -> Result<String> {
-    let (tokens, mut text) = (tokens.split('¦').collect::<Vec<_>>(), String::new());
-    for _ in 0..random.int_in_range(0..=most)? {
+fn random_text(random: &mut Unstructured, tokens: &str, max_tokens: usize) -> Result<String> {
+    let tokens: Vec<_> = tokens.split('¦').collect();
+    let mut text = String::new();
+    for _ in 0..random.int_in_range(0..=max_tokens)? {
         match random.int_in_range(0..=15)? {
             0 => text.push(random.arbitrary()?),
             1 => text.push(random.int_in_range(0..=127u8)?.into()),
@@ -41,14 +42,13 @@ mod tests {
 
     #[test]
     fn every_property_holds_for_seeded_inputs() {
-        for ((name, property), seed) in PROPERTIES
-            .into_iter()
-            .flat_map(|it| (0..2000).map(move |seed| (it, seed)))
-        {
-            let mut bytes = [0; 512];
-            StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
-            let held = std::panic::catch_unwind(|| property(&mut Unstructured::new(&bytes)));
-            assert!(matches!(held, Ok(Ok(()))), "{name} with the seed {seed}");
+        for (name, property) in PROPERTIES {
+            for seed in 0..2000 {
+                let mut bytes = [0; 512];
+                StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
+                let held = std::panic::catch_unwind(|| property(&mut Unstructured::new(&bytes)));
+                assert!(matches!(held, Ok(Ok(()))), "{name} with the seed {seed}");
+            }
         }
     }
 }

@@ -11,14 +11,14 @@ use runyard_client::Snapshot;
 use runyard_proto::{ContentRole, blob};
 use runyard_spec::uri::relative_path;
 
-use crate::soup;
+use crate::random_text;
 
 const PATH: &str = "/¦/¦a¦a¦b¦.¦..¦\\¦ ¦é¦*¦!¦\n";
 const PATTERNS: &str = "/¦a¦b¦*¦**¦?¦!¦[¦]¦{¦}¦\\¦#¦ ¦.¦\n¦\r\n¦\u{feff}";
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
     let paths = (0..6)
-        .map(|_| soup(random, PATH, 6))
+        .map(|_| random_text(random, PATH, 6))
         .collect::<Result<Vec<_>>>()?;
     for path in &paths {
         let stays_inside = Path::new(path)
@@ -57,33 +57,30 @@ pub fn holds(random: &mut Unstructured) -> Result<()> {
 
 fn a_snapshot_has_what_the_folder_has(random: &mut Unstructured, paths: &[&String]) -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
-    // One path may need a folder where another has a file.
-    let write = |path: &&String| {
+    let mut written = BTreeSet::new();
+    for &path in paths.iter().filter(|path| !path.contains(".git")) {
         let file = folder.path().join(path);
-        fs::create_dir_all(file.parent().unwrap())
-            .and_then(|()| fs::write(file, path))
-            .is_ok()
-    };
-    let written: BTreeSet<_> = paths
-        .iter()
-        .copied()
-        .filter(|path| !path.contains(".git"))
-        .filter(write)
-        .cloned()
-        .collect();
+        // One path may need a folder where another has a file.
+        if fs::create_dir_all(file.parent().unwrap()).is_ok() && fs::write(file, path).is_ok() {
+            written.insert(path.clone());
+        }
+    }
+
     let take = |role| {
         let manifest = Snapshot::take(folder.path(), &role, None).ok()?.manifest;
         manifest.check().unwrap();
-        let files = manifest
-            .files
-            .into_iter()
-            .filter(|file| !file.path.ends_with("ignore"));
-        let checked = files.inspect(|file| assert_eq!(file.hash, blob::hash(file.path.as_bytes())));
-        Some(checked.map(|file| file.path).collect::<BTreeSet<_>>())
+        let mut kept = BTreeSet::new();
+        for file in manifest.files {
+            if !file.path.ends_with("ignore") {
+                assert_eq!(file.hash, blob::hash(file.path.as_bytes()));
+                kept.insert(file.path);
+            }
+        }
+        Some(kept)
     };
     assert_eq!(take(ContentRole::Code).as_ref(), Some(&written));
 
-    let patterns = soup(random, PATTERNS, 10)?;
+    let patterns = random_text(random, PATTERNS, 10)?;
     let context = ContentRole::BuildContext {
         dockerfile: "Dockerfile".into(),
     };

@@ -7,7 +7,7 @@ use runyard_spec::command::render;
 
 use crate::{
     expressions::{job, text_of},
-    soup,
+    random_text,
 };
 
 const SYNTAX: &str = "'¦\"¦`¦\\¦$¦$(¦$((¦(¦)¦$'¦${¦}¦#¦\n¦\t¦ ¦<<¦<<-¦<<<¦E¦;¦|¦*¦~¦a¦é";
@@ -42,7 +42,7 @@ const USES: [&str; 8] = [
 ];
 
 pub fn holds(random: &mut Unstructured) -> Result<()> {
-    let value = soup(random, SYNTAX, 10)?
+    let value = random_text(random, SYNTAX, 10)?
         .replace('\0', "")
         .replace("THE_END", "");
     // A process takes a thousand times as long.
@@ -54,7 +54,7 @@ pub fn holds(random: &mut Unstructured) -> Result<()> {
 }
 
 fn the_value_is_never_syntax(random: &mut Unstructured, value: &str) -> Result<()> {
-    let script = soup(random, &format!("{SYNTAX}¦{VALUE}¦{VALUE}"), 24)?;
+    let script = random_text(random, &format!("{SYNTAX}¦{VALUE}¦{VALUE}"), 24)?;
     let Ok(command) = render(&job(&script, &format!("{value}$(marked)"))) else {
         return Ok(());
     };
@@ -70,10 +70,8 @@ fn the_value_is_never_syntax(random: &mut Unstructured, value: &str) -> Result<(
 
 fn bash_gets_the_value(random: &mut Unstructured, value: &str) -> Result<()> {
     // If a value were run, it could do no harm.
-    let (mut script, count) = (
-        String::from("enable -n kill\n"),
-        random.int_in_range(1..=4)?,
-    );
+    let mut script = String::from("enable -n kill\n");
+    let count = random.int_in_range(1..=4)?;
     for _ in 0..count {
         script += random.choose(&NOISE)?;
         script += &random.choose(&USES)?.replace('@', VALUE);
@@ -92,8 +90,11 @@ fn bash_gets_the_value(random: &mut Unstructured, value: &str) -> Result<()> {
         .arg(text_of(&command.script.unwrap()))
         .output()
         .unwrap();
-    let printed =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    assert_eq!(printed, [value.repeat(count), String::new()], "{script}");
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "", "{script}");
+    assert_eq!(
+        String::from_utf8_lossy(&output.stdout),
+        value.repeat(count),
+        "{script}"
+    );
     Ok(())
 }

@@ -8,9 +8,10 @@ use runyard_parsers::{PROPERTIES, Property};
 static CHOSEN: LazyLock<Property> = LazyLock::new(|| {
     let name = std::env::var("PARSER").unwrap_or_default();
     let found = PROPERTIES.into_iter().find(|(known, _)| *known == name);
-    found
-        .unwrap_or_else(|| panic!("PARSER is none of {:?}", PROPERTIES.map(|(known, _)| known)))
-        .1
+    let Some((_, property)) = found else {
+        panic!("PARSER is none of {:?}", PROPERTIES.map(|(known, _)| known));
+    };
+    property
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
