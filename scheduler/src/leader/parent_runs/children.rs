@@ -204,7 +204,7 @@ impl Controller {
 
     async fn automl_child(
         &mut self,
-        job: &AutomlJob,
+        job: &AutoMlJob,
         key: &str,
         pins: &mut Vec<Pin>,
     ) -> Result<CommandJob, Status> {
