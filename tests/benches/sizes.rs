@@ -44,59 +44,57 @@ const CASES: [(&str, u64, Case); 6] = [
 ];
 
 fn main() {
-    let (divisor, only, store) = (
-        option("--divide", 1),
-        option("--only", String::new()),
-        option("--store", "sqlite".to_owned()),
-    );
+    let divisor = option("--divide", 1);
+    let only = option("--only", String::new());
+    let store = option("--store", "sqlite".to_owned());
     println!("Peak MiB on {store}, at a tenth of the size and then at the size.");
     println!(
         "{:32} {:>22} {:>22} {:>22} {:>8}",
         "", "scheduler", "agent", "command line", "seconds"
     );
+
     for (name, size, case) in CASES.into_iter().filter(|(name, ..)| name.contains(&only)) {
-        let [(small, _), (large, seconds)] = [size / divisor / 10, size / divisor]
-            .map(|size| measure(case, size, store == "postgres"));
-        let mib = |kib: u64| kib as f64 / 1024.0;
-        let columns = small.iter().zip(large).map(|(small, large)| {
-            format!(
-                " {:>22}",
-                format!(
-                    "{:.0}, {:.0} ({:.2}x)",
-                    mib(*small),
-                    mib(large),
-                    large as f64 / *small as f64
-                )
-            )
-        });
-        println!(
-            "{:32}{} {seconds:8.0}",
-            format!("{} {name}", size / divisor),
-            columns.collect::<String>()
-        );
+        let size = size / divisor;
+        let (small, _) = measure(case, size / 10, store == "postgres");
+        let (large, seconds) = measure(case, size, store == "postgres");
+
+        let columns: String = small
+            .into_iter()
+            .zip(large)
+            .map(|(small, large)| column(small, large))
+            .collect();
+        let work = format!("{size} {name}");
+        println!("{work:32}{columns} {seconds:8.0}");
     }
 }
 
+fn column(small_kib: u64, large_kib: u64) -> String {
+    let small = small_kib as f64 / 1024.0;
+    let large = large_kib as f64 / 1024.0;
+    let figures = format!("{small:.0}, {large:.0} ({:.2}x)", large / small);
+    format!(" {figures:>22}")
+}
+
+/// Returns the peaks of the scheduler, the agent and the command line, and the seconds taken.
 fn measure(case: Case, size: u64, on_postgres: bool) -> ([u64; 3], f64) {
     let services = on_postgres.then(|| (Postgres::start(), Minio::start()));
-    let places = services.as_ref().map(|(postgres, minio)| {
+    let storage = services.as_ref().map(|(postgres, minio)| {
         format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url())
     });
     let home = TestHome::with_config(&format!(
         "max_calls_per_second = 1000000\n{}",
-        places.unwrap_or_default()
+        storage.unwrap_or_default()
     ));
     let server = home.serve("127.0.0.1:0");
-    let (agent, began) = (home.attach("a", &home.pool()), Instant::now());
+    let agent = home.attach("a", &home.pool());
+    let began = Instant::now();
     let client = case(&home, size);
-    (
-        [
-            peak(server.process.0.id()),
-            peak(agent.process.0.id()),
-            client,
-        ],
-        began.elapsed().as_secs_f64(),
-    )
+    let peaks = [
+        peak(server.process.0.id()),
+        peak(agent.process.0.id()),
+        client,
+    ];
+    (peaks, began.elapsed().as_secs_f64())
 }
 
 fn peak(pid: u32) -> u64 {
@@ -132,21 +130,22 @@ fn piped(home: &TestHome, arguments: &str, into: &str) -> (String, u64) {
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    let mut most = 0;
+    let mut client_peak = 0;
     while client.try_wait().unwrap().is_none() {
-        most = most.max(peak(client.id()));
+        client_peak = client_peak.max(peak(client.id()));
         std::thread::sleep(Duration::from_millis(2));
     }
-    (text(&reader.wait_with_output().unwrap().stdout), most)
+    (
+        text(&reader.wait_with_output().unwrap().stdout),
+        client_peak,
+    )
 }
 
 fn stream(home: &TestHome, command: &str, rest: &str, into: &str) -> (String, u64) {
+    let file = home.job(command, &format!("{ON_HOST}\n{ON_POOL}\n{rest}"));
     piped(
         home,
-        &format!(
-            "job create --stream -n large -f {}",
-            home.job(command, &format!("{ON_HOST}\n{ON_POOL}\n{rest}"))
-        ),
+        &format!("job create --stream -n large -f {file}"),
         into,
     )
 }
@@ -154,12 +153,11 @@ fn stream(home: &TestHome, command: &str, rest: &str, into: &str) -> (String, u6
 /// What `command` prints must be both followed and stored as it is.
 fn printed(home: &TestHome, command: &str) -> u64 {
     let expected = stdout(&mut shell(home, &format!("({command}) 2>&1 | cksum")));
-    let (followed, stored) = (
-        stream(home, command, "", "cksum"),
-        piped(home, "job logs -n large", "cksum"),
-    );
-    assert_eq!([&followed.0, &stored.0], [&expected; 2]);
-    followed.1.max(stored.1)
+    let (followed, following_peak) = stream(home, command, "", "cksum");
+    let (stored, reading_peak) = piped(home, "job logs -n large", "cksum");
+    assert_eq!(followed, expected);
+    assert_eq!(stored, expected);
+    following_peak.max(reading_peak)
 }
 
 /// No part of it repeats, so none can be stored once.
@@ -179,16 +177,14 @@ fn line(home: &TestHome, bytes: u64) -> u64 {
 }
 
 fn error(home: &TestHome, bytes: u64) -> u64 {
-    let most = printed(
+    let client_peak = printed(
         home,
         &format!("{} | tr '\\n' ' ' >&2; exit 1", numbers(bytes)),
     );
     let reason = home.expect("large", "Failed");
-    assert!(
-        reason.contains("Its last line was") && reason.len() < 1000,
-        "{reason}"
-    );
-    most
+    assert!(reason.contains("Its last line was"), "{reason}");
+    assert!(reason.len() < 1000, "{reason}");
+    client_peak
 }
 
 fn data(home: &TestHome, bytes: u64) -> u64 {
@@ -196,14 +192,14 @@ fn data(home: &TestHome, bytes: u64) -> u64 {
         home,
         &format!("{} | tee data | cksum", numbers(bytes)),
     ));
-    let (seen, most) = stream(
+    let (seen, client_peak) = stream(
         home,
         "cksum <'${{inputs.data}}'",
         "inputs: {data: {type: uri_file, path: data}}",
         "cat",
     );
     assert_eq!(seen, expected);
-    most
+    client_peak
 }
 
 /// Up as an input, back as other content, listed, and downloaded.
@@ -226,10 +222,9 @@ fn files(home: &TestHome, count: u64) -> u64 {
     let downloaded = children(home.path("got/artifacts/outputs"))
         .count()
         .to_string();
-    assert_eq!(
-        [seen.trim(), listed.trim(), &downloaded],
-        [count.to_string().as_str(); 3]
-    );
+    assert_eq!(seen.trim(), count.to_string());
+    assert_eq!(listed.trim(), count.to_string());
+    assert_eq!(downloaded, count.to_string());
     running.max(listing).max(downloading)
 }
 
@@ -237,14 +232,11 @@ fn runs(home: &TestHome, count: u64) -> u64 {
     home.ok("compute create --name empty --type attached --set allow_host_environment=true");
     let addresses = vec![home.json("server status")["url"].as_str().unwrap().into()];
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let connection = Connection::new(
-            &Target {
-                addresses,
-                ..Target::default()
-            },
-            &home.read("home/token"),
-        )
-        .unwrap();
+        let target = Target {
+            addresses,
+            ..Target::default()
+        };
+        let connection = Connection::new(&target, &home.read("home/token")).unwrap();
         let submit_and_cancel = async |number| {
             let environment = Some(JobEnvironment {
                 host: true,
@@ -260,32 +252,27 @@ fn runs(home: &TestHome, count: u64) -> u64 {
                 r#type: Some(job_spec::Type::Command(command)),
                 ..JobSpec::default()
             };
-            let run = connection
-                .runs()
-                .submit_run(SubmitRunRequest {
-                    job: Some(job),
-                    ..<_>::default()
-                })
-                .await
-                .unwrap();
-            connection
-                .runs()
-                .cancel_run(CancelRunRequest {
-                    name: run.into_inner().name,
-                    ..<_>::default()
-                })
-                .await
-                .unwrap();
+            let submit = SubmitRunRequest {
+                job: Some(job),
+                ..SubmitRunRequest::default()
+            };
+            let run = connection.runs().submit_run(submit).await.unwrap();
+
+            let cancel = CancelRunRequest {
+                name: run.into_inner().name,
+                ..CancelRunRequest::default()
+            };
+            connection.runs().cancel_run(cancel).await.unwrap();
         };
         stream::iter(0..count)
             .for_each_concurrent(64, submit_and_cancel)
             .await;
     });
-    let (listed, most) = piped(
+    let (listed, client_peak) = piped(
         home,
         "job list --all-results",
         r#"grep '^    "command"' | sort -u | wc -l"#,
     );
     assert_eq!(listed.trim(), count.to_string());
-    most
+    client_peak
 }

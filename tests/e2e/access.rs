@@ -78,33 +78,27 @@ const ROUTES: [(&str, &str, &str); 10] = [
     ),
 ];
 
-/// Those that are good for nothing have the letter `-`.
+/// Each token with its letter of `VALID`. An invalid token has the letter `-`.
 fn tokens(home: &TestHome, join: &str) -> Vec<(char, String)> {
     let secret = |text: &str| JoinToken::from_text(text).unwrap().secret;
     let of_node = |name: &str| {
-        secret(
-            serde_json::from_str::<Value>(&home.read(&format!("machines/{name}/node.json")))
-                .unwrap()["token"]
-                .as_str()
-                .unwrap(),
-        )
+        let node: Value =
+            serde_json::from_str(&home.read(&format!("machines/{name}/node.json"))).unwrap();
+        secret(node["token"].as_str().unwrap())
     };
-    let of_attempt = std::fs::read_to_string(
-        children(home.path("machines/working/attempts"))
-            .next()
-            .unwrap()
-            .join("token"),
-    )
-    .unwrap();
-    let (disabled, revoked) = (
-        home.token_of("disabled", "--admin"),
-        home.json("token create"),
-    );
+    let attempt = children(home.path("machines/working/attempts"))
+        .next()
+        .unwrap();
+    let of_attempt = std::fs::read_to_string(attempt.join("token")).unwrap();
+
+    let disabled = home.token_of("disabled", "--admin");
+    let revoked = home.json("token create");
     home.ok("user disable -n disabled");
     home.ok(&format!(
         "token revoke --id {}",
         revoked["id"].as_str().unwrap()
     ));
+
     let expired = [
         secret(&home.ok("compute join-token -n pool --expires-in 1s")),
         home.ok("token create --expires-in 1s --query token -o tsv")
@@ -116,22 +110,19 @@ fn tokens(home: &TestHome, join: &str) -> Vec<(char, String)> {
             .iter()
             .any(|token| token["expired"] == true)
     });
-    let users = [
+
+    let mut valid = vec![secret(join), of_node("idle"), of_node("working")];
+    let roles = [
         "--role none",
         "--role viewer",
         "--role member",
         "--role admin",
         "--role none --admin",
     ];
-    let users = users
-        .iter()
-        .enumerate()
-        .map(|(number, flags)| home.token_of(&format!("user{number}"), flags));
-    let valid = VALID.chars().zip(
-        [secret(join), of_node("idle"), of_node("working")]
-            .into_iter()
-            .chain(users),
-    );
+    for (number, flags) in roles.iter().enumerate() {
+        valid.push(home.token_of(&format!("user{number}"), flags));
+    }
+
     let invalid = [
         String::new(),
         "nonsense".into(),
@@ -139,34 +130,27 @@ fn tokens(home: &TestHome, join: &str) -> Vec<(char, String)> {
         disabled,
         revoked["token"].as_str().unwrap().into(),
     ];
-    invalid
-        .into_iter()
-        .chain(expired)
-        .map(|token| ('-', token))
-        .chain(valid)
-        .collect()
+    let invalid = invalid.into_iter().chain(expired);
+    let mut tokens: Vec<_> = invalid.map(|token| ('-', token)).collect();
+    tokens.extend(VALID.chars().zip(valid));
+    tokens
 }
 
-/// With an empty message, which names the default workspace.
+/// Calls with an empty message, which names the default workspace.
 async fn call(channel: Channel, token: &str, path: &str) -> Result<(), tonic::Status> {
-    let (mut client, mut request) = (
-        tonic::client::Grpc::new(channel),
-        tonic::Request::new(futures::stream::iter([()])),
-    );
+    let mut client = tonic::client::Grpc::new(channel);
+    let mut request = tonic::Request::new(futures::stream::iter([()]));
     if !token.is_empty() {
         request
             .metadata_mut()
             .insert("authorization", format!("Bearer {token}").parse().unwrap());
     }
     client.ready().await.unwrap();
+    let codec = tonic_prost::ProstCodec::<(), ()>::default();
     client
-        .streaming(
-            request,
-            path.parse().unwrap(),
-            tonic_prost::ProstCodec::<(), ()>::default(),
-        )
-        .await
-        .map(drop)
+        .streaming(request, path.parse().unwrap(), codec)
+        .await?;
+    Ok(())
 }
 
 #[test]
@@ -186,7 +170,12 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
     home.ok("workspace create -n other");
     let tokens = tokens(&home, &join);
 
-    for (kind, token) in &tokens {
+    check_http_routes(&home, &tokens);
+    check_rpcs(&home, &tokens);
+}
+
+fn check_http_routes(home: &TestHome, tokens: &[(char, String)]) {
+    for (kind, token) in tokens {
         assert_eq!(
             ["/healthz", "/readyz"].map(|path| home.http(token, "GET", path, "").0),
             [200, 200]
@@ -206,7 +195,9 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
             );
         }
     }
+}
 
+fn check_rpcs(home: &TestHome, tokens: &[(char, String)]) {
     let api = DescriptorPool::decode(DESCRIPTORS).unwrap();
     let methods = api
         .services()
@@ -223,6 +214,7 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
             .flat_map(|(_, names)| names.split_whitespace())
             .count()
     );
+
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let channel = Channel::from_shared(format!("http://{}", home.read("home/listen")))
             .unwrap()
@@ -236,18 +228,19 @@ fn each_token_reaches_what_its_kind_and_role_allow_and_nothing_else() {
                     .any(|name| path.rsplit('/').next() == Some(name))
             };
             let (allowed, _) = CALLS.iter().find(|(_, names)| lists_it(names)).expect(path);
-            for (kind, token) in &tokens {
+            for (kind, token) in tokens {
                 let status = call(channel.clone(), token, path).await.err();
-                let is_refused = status.as_ref().is_some_and(|it| {
-                    it.code() == Code::PermissionDenied
-                        || it.message() == "this node has no attempt"
+                let is_refused = status.as_ref().is_some_and(|status| {
+                    status.code() == Code::PermissionDenied
+                        || status.message() == "this node has no attempt"
                 });
                 let is_unknown = status
                     .as_ref()
-                    .is_some_and(|it| it.code() == Code::Unauthenticated);
+                    .is_some_and(|status| status.code() == Code::Unauthenticated);
+                assert_eq!(is_unknown, *kind == '-', "{path} as {kind}: {status:?}");
                 assert_eq!(
-                    (is_unknown, is_refused),
-                    (*kind == '-', *kind != '-' && !allowed.contains(*kind)),
+                    is_refused,
+                    *kind != '-' && !allowed.contains(*kind),
                     "{path} as {kind}: {status:?}"
                 );
             }
@@ -264,6 +257,7 @@ fn a_jobs_token_writes_to_its_own_run_and_its_inputs_and_dies_with_its_attempt()
             home.job(command, &format!("environment: host\n{rest}"))
         ))
     };
+
     let first_token = named(
         "source",
         "echo $MLFLOW_TRACKING_TOKEN | rev; echo x >${{outputs.model}}/x",

@@ -19,7 +19,7 @@ const REPORT: &str = r#"report() {
         --post-data "{\"run_id\": \"$MLFLOW_RUN_ID\", \"key\": \"$1\", \"value\": $2, \"timestamp\": 1}"
 }"#;
 
-/// With the compute `c`.
+/// Its home must have the compute `c`.
 struct Suite<'a> {
     home: &'a TestHome,
     environment: &'a str,
@@ -145,13 +145,8 @@ impl Suite<'_> {
             self.home.expect(&hungry, "Failed"),
             &["out of memory", "64"],
         );
-        assert_eq!(
-            (
-                self.home.show(&hungry)["exit_code"].as_i64(),
-                self.home.attempts(&hungry).len()
-            ),
-            (Some(137), 1)
-        );
+        assert_eq!(self.home.show(&hungry)["exit_code"].as_i64(), Some(137));
+        assert_eq!(self.home.attempts(&hungry).len(), 1);
     }
 
     fn a_run_is_cancelled_and_times_out(&self) {

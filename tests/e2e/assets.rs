@@ -16,6 +16,7 @@ fn workspaces_keep_equal_names_apart() {
         home.refused("model list -w dev", 1),
         &["runyard workspace create --name dev"],
     );
+
     let job = home.job("cat ${{inputs.data}}/*", &reading("azureml:m@latest"));
     for workspace in ["dev", "prod"] {
         home.ok(&format!(
@@ -24,6 +25,7 @@ fn workspaces_keep_equal_names_apart() {
         home.write("weights", workspace);
         home.ok(&format!("model create -n m -p weights -w {workspace}"));
     }
+
     for workspace in ["dev", "prod"] {
         assert_eq!(
             home.ok(&format!(
@@ -39,6 +41,7 @@ fn workspaces_keep_equal_names_apart() {
     assert_contains(home.refused("job show -n same", 1), &["there is no run"]);
     assert_contains(home.refused("job list -w prdo", 1), &["did you mean prod"]);
     assert_contains(home.refused("workspace delete -n dev -y", 1), &["has runs"]);
+
     home.ok("workspace create -n empty");
     home.ok("workspace delete -n empty -y");
     assert_eq!(
@@ -62,19 +65,13 @@ fn a_label_names_one_version_and_latest_passes_over_what_is_archived() {
         listed,
         json!([["2", [], {"team.name": "vision"}], ["1", ["prod"], {"a": "b"}]])
     );
-    assert_eq!(
-        [
-            read("azureml:m@prod"),
-            read("azureml:m@latest"),
-            read("models:/m/1")
-        ],
-        ["one", "two", "one"]
-    );
+    assert_eq!(read("azureml:m@prod"), "one");
+    assert_eq!(read("azureml:m@latest"), "two");
+    assert_eq!(read("models:/m/1"), "one");
+
     home.ok("model archive -n m -v 2");
-    assert_eq!(
-        [read("azureml:m@latest"), read("azureml:m:2")],
-        ["one", "two"]
-    );
+    assert_eq!(read("azureml:m@latest"), "one");
+    assert_eq!(read("azureml:m:2"), "two");
     home.ok("model restore -n m");
     assert_eq!(home.json("model show -n m --label latest")["version"], "2");
     assert_contains(
@@ -99,6 +96,7 @@ fn outputs_are_found_by_every_kind_of_reference(home: &TestHome) {
             &format!("{ON_HOST}\n{outputs}"),
         )
     };
+
     home.ok(&format!("job create -n first -f {}", job("one", GATE)));
     home.wait_for_log("first", "one");
     let early = home.job("true", &reading("azureml://jobs/first/outputs/plain"));
@@ -106,6 +104,7 @@ fn outputs_are_found_by_every_kind_of_reference(home: &TestHome) {
         home.refused(&format!("job create -f {early}"), 1),
         &["first has not ended"],
     );
+
     home.open_gates();
     assert_eq!(home.wait("first")["outputs"]["model"]["asset"], "trained:1");
     for path in [
@@ -154,6 +153,7 @@ fn outputs_are_found_by_every_kind_of_reference(home: &TestHome) {
         home.expect(&empty, "Failed"),
         &["the output model holds no file"],
     );
+
     let unwritten = home.submit(
         "echo >${{outputs.model}}/w",
         &format!("{ON_HOST}\n{outputs}"),
@@ -179,10 +179,7 @@ fn outputs_become_assets_and_paths_only_when_their_run_completes() {
 #[test]
 fn outputs_become_assets_and_paths_on_postgresql_too() {
     let postgres = Postgres::start();
-    outputs_are_found_by_every_kind_of_reference(&TestHome::with_config(&format!(
-        "store = '{}'",
-        postgres.url()
-    )));
+    outputs_are_found_by_every_kind_of_reference(&TestHome::on(&postgres));
 }
 
 #[test]
@@ -195,6 +192,7 @@ fn what_is_uploaded_to_the_built_in_datastore_takes_the_place_of_what_was_there_
     ] {
         home.write(path, content);
     }
+
     let list = || {
         home.complete(
             "cd ${{inputs.data}}; grep -r . | sort",
@@ -207,6 +205,7 @@ fn what_is_uploaded_to_the_built_in_datastore_takes_the_place_of_what_was_there_
         home.refused("datastore upload -p v2 -t /in/", 1),
         &["in/a", "--overwrite"],
     );
+
     home.ok("datastore upload -p v2 -t /in/ --overwrite");
     assert_eq!(list(), "a/inner:folder\né b:kept\n");
     home.ok("datastore upload -p v1/a -t in --overwrite");
@@ -235,15 +234,14 @@ fn a_component_is_stored_with_the_files_that_it_names() {
     let create = || home.json("component create -f whole.yml");
     let first = create();
     let inner = &first["jobs"]["code"]["component"];
-    assert_eq!(
-        (&first["type"], &inner["inputs"]["rate"]["default"]),
-        (&json!("pipeline"), &json!("0.10"))
-    );
+    assert_eq!(first["type"], "pipeline");
+    assert_eq!(inner["inputs"]["rate"]["default"], "0.10");
     assert_eq!(
         inner["environment"]["conda_file"]["dependencies"],
         json!(["python=3.10"])
     );
     assert_eq!(create()["version"], "1");
+
     home.write("parts/src/train.py", "two");
     assert_eq!(create()["version"], "2");
     assert_eq!(

@@ -44,37 +44,30 @@ fn machines_join_with_one_token_and_a_folder_stays_the_same_node_until_it_is_rem
     let mut first = Daemon::start(home.command("agent --dir machines/a"), home.path("a.log"));
     home.open_gates();
     home.expect(&name, "Completed");
+    assert_eq!(home.attempts(&name).len(), 1);
     assert_eq!(
-        (
-            home.attempts(&name).len(),
-            home.json("compute show -n pool")["node_count"].as_u64()
-        ),
-        (1, Some(2))
+        home.json("compute show -n pool")["node_count"].as_u64(),
+        Some(2)
     );
+
     let secret = JoinToken::from_text(&token).unwrap().secret;
-    let kept =
-        JoinToken::from_text(
-            serde_json::from_str::<serde_json::Value>(&home.read("machines/a/node.json")).unwrap()
-                ["token"]
-                .as_str()
-                .unwrap(),
-        );
+    let node: serde_json::Value = serde_json::from_str(&home.read("machines/a/node.json")).unwrap();
+    let kept = JoinToken::from_text(node["token"].as_str().unwrap()).unwrap();
     let logged = first.log() + &home.read("home/server.log");
-    assert!(
-        [&secret, &token, &kept.clone().unwrap().secret]
-            .iter()
-            .all(|secret| !logged.contains(*secret))
-    );
-    assert_ne!(kept.unwrap().secret, secret);
+    for secret in [&secret, &token, &kept.secret] {
+        assert!(!logged.contains(secret));
+    }
+    assert_ne!(kept.secret, secret);
 
     home.ok("compute remove-node -n pool --node a");
-    assert!(first.process.wait().success() && !home.path("machines/a/node.json").exists());
+    assert!(first.process.wait().success());
+    assert!(!home.path("machines/a/node.json").exists());
     assert_eq!(
         home.json("compute list-nodes -n pool --query [].name"),
         serde_json::json!(["b"])
     );
 
-    // Removed behind its back, it joins again if it is given the token.
+    // A node that was removed while its agent was down joins again, if the agent has the token.
     second.end(Signal::TERM);
     home.ok("compute remove-node -n pool --node b");
     second.start_again();
@@ -99,7 +92,8 @@ fn a_copy_of_a_nodes_folder_is_turned_away_and_disturbs_no_run() {
 
 #[test]
 fn a_join_token_only_joins_and_only_while_its_compute_exists() {
-    let (home, other) = (TestHome::new(), TestHome::new());
+    let home = TestHome::new();
+    let other = TestHome::new();
     let token = home.pool();
     let mut as_user = home.command("job list");
     as_user.env(
@@ -115,6 +109,7 @@ fn a_join_token_only_joins_and_only_while_its_compute_exists() {
         refusal(home.agent_command("no/slash", &token)),
         &["cannot be a node's name"],
     );
+
     let cut = JoinToken {
         fingerprint: String::new(),
         ..JoinToken::from_text(&token).unwrap()
@@ -127,6 +122,7 @@ fn a_join_token_only_joins_and_only_while_its_compute_exists() {
         home.refused("compute create --name pool --type amlcompute", 1),
         &["its type is attached"],
     );
+
     home.write("pool.yml", "name: pool\ntype: attached");
     assert_eq!(home.json("validate -f pool.yml")["type"], "attached");
     home.ok("compute create --name cluster");
@@ -151,7 +147,8 @@ fn a_join_token_only_joins_and_only_while_its_compute_exists() {
 #[needs(root, ip)]
 #[test]
 fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificate() {
-    let (network, home) = (Network::make(), TestHome::new());
+    let network = Network::make();
+    let home = TestHome::new();
     let address = format!("{}:{}", network.near, free_port());
     let _server = home.serve(&address);
     let token = home.pool();
@@ -159,18 +156,15 @@ fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificat
     assert_eq!(home.complete("echo over tls", ON_POOL), "over tls\n");
 
     let curl = |arguments: &[&str]| {
-        stdout(
-            &mut network.far(
-                Command::new("curl")
-                    .args(["-sS", "--noproxy", "*"])
-                    .args(arguments),
-            ),
-        )
+        let mut curl = Command::new("curl");
+        curl.args(["-sS", "--noproxy", "*"]).args(arguments);
+        stdout(&mut network.far(&curl))
     };
     assert_contains(
         curl(&[&format!("http://{address}/healthz")]),
         &["needs TLS"],
     );
+
     let certificate = home.path("home/certificate.pem").display().to_string();
     assert_eq!(
         curl(&[
@@ -190,12 +184,10 @@ fn off_loopback_there_is_only_tls_and_an_agent_trusts_only_the_pinned_certificat
         network.far(command.env("RUNYARD_FINGERPRINT", fingerprint))
     };
     assert_contains(refusal(client("")), &["not trusted", "RUNYARD_FINGERPRINT"]);
-    assert_contains(
-        stdout(&mut client(
-            home.json("server status")["fingerprint"].as_str().unwrap(),
-        )),
-        &["over tls"],
-    );
+    let status = home.json("server status");
+    let fingerprint = status["fingerprint"].as_str().unwrap();
+    assert_contains(stdout(&mut client(fingerprint)), &["over tls"]);
+
     let misled = JoinToken {
         fingerprint: "0".repeat(64),
         ..JoinToken::from_text(&token).unwrap()
@@ -213,6 +205,7 @@ fn clients_get_the_sites_certificate_and_agents_still_the_pinned_one() {
         "tls_certificate = 'site.crt'\ntls_key = 'site.key'\naddresses = ['https://localhost:{port}']"
     ));
     assert_contains(home.refused("server", 1), &["cannot read", "site.crt"]);
+
     let arguments = "req -x509 -newkey rsa:2048 -nodes -keyout site.key -out site.crt -subj /CN=site \
                      -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
     stdout(
@@ -235,7 +228,8 @@ fn clients_get_the_sites_certificate_and_agents_still_the_pinned_one() {
 #[needs(root, ip, mlflow3)]
 #[test]
 fn training_goes_on_while_its_cable_is_out() {
-    let (network, home) = (Network::make(), TestHome::new());
+    let network = Network::make();
+    let home = TestHome::new();
     let _server = home.serve(&format!("{}:{}", network.near, free_port()));
     let agent = home.attach_with("a", network.far(&home.agent_command("a", &home.pool())));
     let training = Training::start(&home);
@@ -253,21 +247,14 @@ fn training_goes_on_while_its_cable_is_out() {
 #[test]
 fn an_agent_in_a_container_names_the_mount_that_it_needs_and_works_with_it() {
     let home = TestHome::new();
-    let (token, folder) = (
-        home.pool(),
-        home.path("machines/boxed").display().to_string(),
-    );
+    let token = home.pool();
+    let folder = home.path("machines/boxed").display().to_string();
     let in_container = |more_mounts: &[&str]| {
         let mut command =
             home.docker(&["run", "--rm", "--network", "host", "--env", "RUNYARD_JOIN"]);
-        command.args([
-            "--user",
-            &format!(
-                "{}:{}",
-                rustix::process::geteuid().as_raw(),
-                components::docker_group()
-            ),
-        ]);
+        let user = rustix::process::geteuid().as_raw();
+        let group = components::docker_group();
+        command.args(["--user", &format!("{user}:{group}")]);
         // The image has no C library, and the folder is there in any case, but empty.
         let libraries = ["/lib", "/lib64"]
             .into_iter()
@@ -290,6 +277,7 @@ fn an_agent_in_a_container_names_the_mount_that_it_needs_and_works_with_it() {
             .env("RUNYARD_JOIN", &token);
         command
     };
+
     std::fs::create_dir_all(&folder).unwrap();
     assert_contains(
         refusal(in_container(&["--tmpfs", &format!("{folder}:mode=1777")])),

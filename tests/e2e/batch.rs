@@ -32,6 +32,7 @@ compute: azureml:cpus\nresources: {instance_count: 2}\nmini_batch_size: 1\nretry
     home.expect("all", "Completed");
     let expected = "0,3.0,first.csv\n1,4.0,first.csv\n0,4.0,\"more, too.csv\"\n";
     assert_eq!(home.output_file("all", "score/predictions.csv"), expected);
+
     let one_file = "--input data/first.csv --input-type uri_file --set output_file_name=one.csv";
     home.ok(&format!(
         "batch-endpoint invoke -n bulk {one_file} --job-name one --stream"
@@ -48,6 +49,7 @@ compute: azureml:cpus\nresources: {instance_count: 2}\nmini_batch_size: 1\nretry
         home.refused("batch-endpoint invoke -n bulk", 2),
         &["takes one input"],
     );
+
     wait_until("the cluster to shrink", || {
         home.list("compute list-nodes -n cpus").is_empty()
     });
@@ -78,18 +80,21 @@ jobs:
         "inputs.yml",
         "inputs: {names: {type: uri_file, path: names}}",
     );
+
     home.ok("batch-endpoint create -n bulk");
     home.ok("batch-deployment create -f d.yml --set-default");
     home.crash_scheduler();
-    for (name, change, said) in [
+
+    for (name, change, greeting) in [
         ("usual", "", "Hello Ada\n"),
         ("other", "--set inputs.word=Hi", "Hi Ada\n"),
     ] {
         home.ok(&format!(
             "batch-endpoint invoke -n bulk -f inputs.yml {change} --job-name {name} --stream"
         ));
-        assert_eq!(home.output_file(name, "greetings/greetings"), said);
+        assert_eq!(home.output_file(name, "greetings/greetings"), greeting);
     }
+
     assert_contains(home.refused("batch-endpoint invoke -n bulk", 2), &["names"]);
     home.ok("batch-endpoint delete -n bulk");
     assert!(home.list("batch-endpoint list").is_empty());

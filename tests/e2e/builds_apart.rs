@@ -10,7 +10,7 @@ use crate::support::{
     web::Recorder,
 };
 
-/// It changes each copy of these files that it can reach, and says what it has found of other builds.
+/// A build script that changes each copy of these files that it can reach, and says what it has found of other builds.
 const MEDDLING: &str = r##"
 import glob, pathlib
 found = []
@@ -62,7 +62,7 @@ fn a_build_script_neither_reads_nor_changes_another_environment_or_the_caches() 
     assert_eq!(own, "[] True\n");
 
     assert_eq!(ana.complete(check, &hers), "False False\n");
-    // This one is built from the caches that his build started from.
+    // This environment is built from the caches that his build started from.
     assert_eq!(
         ana.complete(check, &environment(ana, "", "")),
         "False False\n"
@@ -76,10 +76,8 @@ fn a_build_script_neither_reads_nor_changes_another_environment_or_the_caches() 
     );
     cat.complete("python -c 'import docopt'", &his);
     let log = cat.logs(&cat.builds()[0]);
-    assert!(
-        log.contains("==> Building pip packages") && !log.contains("PYTHONHOME"),
-        "{log}"
-    );
+    assert!(log.contains("==> Building pip packages"), "{log}");
+    assert!(!log.contains("PYTHONHOME"), "{log}");
     admin.ok("server stop --force");
 }
 
@@ -97,6 +95,7 @@ fn a_dockerfile_shares_no_cache_and_reaches_no_closed_address() {
         );
         home.submit("cat /seen", "environment: {build: {path: context}}")
     };
+
     let use_cache =
         "RUN --mount=type=cache,target=/cache echo one >>/cache/file && cp /cache/file /seen";
     for (home, steps) in [
@@ -117,10 +116,9 @@ fn a_dockerfile_shares_no_cache_and_reaches_no_closed_address() {
         &format!("RUN {fetch}\nRUN [\"sh\", \"-c\", \"{fetch}\"]"),
     );
     ben.expect(&name, "Completed");
-    assert_eq!(
-        (ben.logs(&name), open.received().len()),
-        ("closed\n".repeat(2), 2)
-    );
+    assert_eq!(ben.logs(&name), "closed\n".repeat(2));
+    assert_eq!(open.received().len(), 2);
+
     let name = build(
         ben,
         &format!("ADD http://{}/identity /seen", stand_in.address),
@@ -149,6 +147,7 @@ fn a_colleagues_latest_version_gets_no_secret_that_is_not_theirs() {
         );
         home.ok("component create -f step.yml");
     }
+
     let with = |environment: &str| {
         format!(
             "environment: {environment}\nenvironment_variables: {{KEY: '${{{{secrets.KEY}}}}'}}"
@@ -163,6 +162,7 @@ fn a_colleagues_latest_version_gets_no_secret_that_is_not_theirs() {
             "azureml:train:2",
         ],
     );
+
     ana.write(
         "p.yml",
         "type: pipeline\njobs: {a: {type: command, component: 'azureml:step@latest'}}",
@@ -202,6 +202,7 @@ fn a_label_is_moved_only_by_the_owner_of_its_version_or_an_admin() {
         cat.refused("model update -n churn -v 2 --add-label prod", 1),
         &["prod is on churn:1", "belongs to ana"],
     );
+
     let alias =
         "/workspaces/vision/api/2.0/mlflow/registered-models/alias?name=churn&alias=prod&version=2";
     assert_eq!(admin.http(&cat.new_token(), "POST", alias, "").0, 403);

@@ -82,6 +82,7 @@ fn plant_private_things(ana: &TestHome) -> String {
     ] {
         ana.write(path, format!("private_{kind}"));
     }
+
     ana.write("context/note", "private_context");
     ana.write(
         "context/Dockerfile",
@@ -94,6 +95,7 @@ fn plant_private_things(ana: &TestHome) -> String {
 environment_variables: {A: private_variable}\nenvironment: {build: {path: context}}\nresources: {cpu: 0.1}
 inputs: {i: {type: uri_folder, path: in}}\noutputs: {o: {type: uri_folder}}";
     ana.complete(command, rest);
+
     ana.ok("data create -n thing -p data");
     ana.ok("model create -n thing -p model --description private_about_model");
     ana.ok("datastore upload -n workspaceblobstore --path up --target-path up");
@@ -102,6 +104,7 @@ inputs: {i: {type: uri_folder, path: in}}\noutputs: {o: {type: uri_folder}}";
         "name: thing\ntype: s3\nbucket: bucket\nprefix: private_bucket",
     );
     ana.ok("datastore create -f store.yml");
+
     let job = format!("{{command: echo private_schedule, {IN_CONTAINER}}}");
     ana.write(
         "s.yml",
@@ -114,6 +117,7 @@ inputs: {i: {type: uri_folder, path: in}}\noutputs: {o: {type: uri_folder}}";
         format!("name: desk\ntype: computeinstance\ndescription: private_instance\n{IN_CONTAINER}"),
     );
     ana.ok("compute create --no-wait -f desk.yml");
+
     let live = ana.submit(
         &format!("echo up; {GATE}"),
         &format!("name: private_live_run\n{IN_CONTAINER}\nresources: {{cpu: 0.1}}"),
@@ -137,59 +141,22 @@ fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
 
     // This shows that the survey would find each of them.
     let allowed = admin.survey(&vic.new_token(), &names);
-    assert_eq!(
-        PRIVATE
-            .iter()
-            .filter(|kind| !allowed.contains(&format!("private_{kind}")))
-            .collect::<Vec<_>>(),
-        [&""; 0]
-    );
+    let missed: Vec<_> = PRIVATE
+        .into_iter()
+        .filter(|kind| !allowed.contains(&format!("private_{kind}")))
+        .collect();
+    assert_eq!(missed, [""; 0]);
 
-    let hashes = admin.blob_hashes();
-    let connection = admin.connection_with(&ben.new_token());
-    tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let connection = connection();
-        let request = FindMissingBlobsRequest {
-            hashes: hashes.clone(),
-            verify: false,
-        };
-        assert_eq!(
-            connection
-                .blobs()
-                .find_missing_blobs(request)
-                .await
-                .unwrap()
-                .into_inner()
-                .hashes,
-            hashes
-        );
-        // The whole of another blob as the start of one's own.
-        let (hash, size) = (blob::hash(b"private_code"), b"private_code".len() as u64);
-        let chunk = BlobChunk {
-            base: hash.clone(),
-            hash,
-            offset: size,
-            size,
-            last: true,
-            ..BlobChunk::default()
-        };
-        assert!(
-            connection
-                .blobs()
-                .upload_blobs(futures::stream::iter([chunk]))
-                .await
-                .is_err()
-        );
-    });
+    assert_knowing_a_hash_gives_nothing(admin, ben);
 
     let mut seen = admin.survey(&ben.new_token(), &names);
     ben.write(
         "context/Dockerfile",
         format!("FROM {}\nRUN ls /", components::IMAGE),
     );
-    let look = "grep -rs private_ /runyard /opt /tmp /www /note || true; env";
+    let search = "grep -rs private_ /runyard /opt /tmp /www /note || true; env";
     seen += &ben.complete(
-        look,
+        search,
         "environment: {build: {path: context}}\nresources: {cpu: 0.1}",
     );
     let image = &ana.show("done")["used"]["image"];
@@ -212,6 +179,7 @@ fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
         );
         assert_contains(ben.expect(&name, "Failed"), &["not for this workspace"]);
     }
+
     seen.extend(ben.builds().iter().map(|build| ben.logs(build)));
     seen += &ben.ok("top --once");
     // His own command has the prefix, and no marker.
@@ -220,16 +188,38 @@ fn a_member_of_another_workspace_finds_nothing_with_every_name_and_hash() {
 
     admin.ok("user grant -n vic --role viewer -w speech");
     admin.ok("user grant -n vic --role none -w vision");
-    assert_eq!(
-        found(
-            &admin
-                .survey(&vic.new_token(), &names)
-                .replace("private_ ", ""),
-            "private_"
-        ),
-        [""; 0]
-    );
+    let seen = admin.survey(&vic.new_token(), &names);
+    let seen = seen.replace("private_ ", "");
+    assert_eq!(found(&seen, "private_"), [""; 0]);
     admin.ok("server stop --force");
+}
+/// To `outsider`, every stored blob counts as missing, and none can be the base of an upload.
+fn assert_knowing_a_hash_gives_nothing(admin: &TestHome, outsider: &TestHome) {
+    let hashes = admin.blob_hashes();
+    let connection = admin.connection_with(&outsider.new_token());
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let connection = connection();
+        let request = FindMissingBlobsRequest {
+            hashes: hashes.clone(),
+            verify: false,
+        };
+        let missing = connection.blobs().find_missing_blobs(request).await;
+        assert_eq!(missing.unwrap().into_inner().hashes, hashes);
+
+        // The whole of another blob as the start of one's own.
+        let hash = blob::hash(b"private_code");
+        let size = b"private_code".len() as u64;
+        let chunk = BlobChunk {
+            base: hash.clone(),
+            hash,
+            offset: size,
+            size,
+            last: true,
+            ..BlobChunk::default()
+        };
+        let chunks = futures::stream::iter([chunk]);
+        assert!(connection.blobs().upload_blobs(chunks).await.is_err());
+    });
 }
 
 #[test]
@@ -249,22 +239,19 @@ fn a_manifest_gives_no_file_that_its_sender_could_not_read() {
         files: vec![file],
         ..Default::default()
     });
+
     // As a plain file, so that his workspace has the manifest's own bytes.
     ben.write("list/list", &manifest);
     ben.ok("data create -n list -p list");
     let asset = json!({"name": "taken", "data": {"content": {"manifest": blob::hash(&manifest)}}});
     let request = json!({"workspace": "speech", "asset": asset}).to_string();
-    assert_contains(
-        admin
-            .http(
-                &ben.new_token(),
-                "POST",
-                "/ui/call/Assets/CreateAsset",
-                &request,
-            )
-            .1,
-        &["there is no blob"],
+    let (_, reply) = admin.http(
+        &ben.new_token(),
+        "POST",
+        "/ui/call/Assets/CreateAsset",
+        &request,
     );
+    assert_contains(reply, &["there is no blob"]);
 
     // With the content itself he may, and it is stored once.
     let before = admin.blob_hashes().len();
@@ -277,7 +264,7 @@ fn a_manifest_gives_no_file_that_its_sender_could_not_read() {
 #[test]
 fn no_credential_is_in_the_store_a_backup_a_log_or_a_reply() {
     let web = Recorder::answering(200);
-    let url = |kind: &str| format!("http://user:credential_{kind}@{}/x", web.address);
+    let url = |kind: &str| url_with_credential(&web, kind);
     let admin = TestHome::new()
         .with_variable("PIP_EXTRA_INDEX_URL", url("of_node"))
         .with_variable("http_proxy", "");
@@ -288,52 +275,7 @@ fn no_credential_is_in_the_store_a_backup_a_log_or_a_reply() {
         admin,
         ..
     } = &Team::of(admin);
-    admin.ok(
-        "compute create -n shared --set environment_variables.WANDB_API_KEY=credential_of_compute",
-    );
-    admin.ok(&format!(
-        "webhook create -n hook -w vision --url http://{}/credential_of_webhook",
-        web.address
-    ));
-    ana.piped("secret set -n KEY", "credential_secret");
-    let keys = "credentials: {access_key_id: id, secret_access_key: credential_of_datastore}";
-    ana.write(
-        "store.yml",
-        format!(
-            "name: thing\ntype: s3\nbucket: bucket\nendpoint: {}\n{keys}",
-            url("of_endpoint")
-        ),
-    );
-    ana.ok("datastore create -f store.yml");
-    ana.write(
-        "data.yml",
-        format!(
-            "name: thing\ntype: uri_file\npath: http://{}/a?sig=credential_of_data",
-            web.address
-        ),
-    );
-    ana.ok("data create -f data.yml");
-    let conda = json!({"channels": ["https://localhost:1/t/credential_of_channel/c"], "dependencies": [{"pip": [format!("--extra-index-url {}", url("of_index")), "six"]}]});
-    ana.write("env.yml", format!("name: thing\nconda_file: {conda}"));
-    ana.ok("environment create -f env.yml");
-    let job = format!("{{command: 'echo {}', {IN_CONTAINER}}}", url("of_schedule"));
-    ana.write(
-        "s.yml",
-        format!("name: thing\ntrigger: {{type: cron, expression: 0 0 1 1 *}}\ncreate_job: {job}"),
-    );
-    ana.ok("schedule create -f s.yml");
-    deploy(
-        ana,
-        "ok",
-        &format!("environment_variables: {{DB: '{}'}}", url("of_deployment")),
-    );
-    ana.write(
-        "desk.yml",
-        format!(
-            "name: desk\ntype: computeinstance\nenvironment_variables: {{A: credential_of_instance}}\n{IN_CONTAINER}"
-        ),
-    );
-    ana.ok("compute create --no-wait -f desk.yml");
+    plant_credentials(admin, ana, &web);
 
     ana.write(
         "context/Dockerfile",
@@ -352,6 +294,7 @@ inputs: {{a: {{type: uri_file, path: 'azureml:thing:1'}}, b: {{type: uri_file, p
         url("in_variable"),
         url("of_input")
     );
+
     ana.complete(&command, &rest);
     let log = vic.output("job logs -n done").stdout;
     let whole = "credential_secret".len() + url("in_variable").len() + 1;
@@ -377,11 +320,8 @@ inputs: {{a: {{type: uri_file, path: 'azureml:thing:1'}}, b: {{type: uri_file, p
     assert_contains(cat.refused("job rerun -n done", 1), &["belongs to ana"]);
 
     let builds = ana.builds();
-    let names = [
-        &["done", "thing", "web", "desk", "shared", "KEY", "hook"][..],
-        &[builds[0].as_str(), &builds[1]],
-    ]
-    .concat();
+    let mut names = vec!["done", "thing", "web", "desk", "shared", "KEY", "hook"];
+    names.extend([builds[0].as_str(), builds[1].as_str()]);
     let mut seen = admin.survey(&vic.new_token(), &names);
     seen += &admin.survey(&cat.new_token(), &names);
     seen += &admin.ok("audit --user ana");
@@ -394,13 +334,69 @@ inputs: {{a: {{type: uri_file, path: 'azureml:thing:1'}}, b: {{type: uri_file, p
     assert_eq!(holders, "");
 }
 
+fn url_with_credential(web: &Recorder, kind: &str) -> String {
+    format!("http://user:credential_{kind}@{}/x", web.address)
+}
+
+fn plant_credentials(admin: &TestHome, ana: &TestHome, web: &Recorder) {
+    let url = |kind: &str| url_with_credential(web, kind);
+    admin.ok(
+        "compute create -n shared --set environment_variables.WANDB_API_KEY=credential_of_compute",
+    );
+    admin.ok(&format!(
+        "webhook create -n hook -w vision --url http://{}/credential_of_webhook",
+        web.address
+    ));
+    ana.piped("secret set -n KEY", "credential_secret");
+
+    let keys = "credentials: {access_key_id: id, secret_access_key: credential_of_datastore}";
+    ana.write(
+        "store.yml",
+        format!(
+            "name: thing\ntype: s3\nbucket: bucket\nendpoint: {}\n{keys}",
+            url("of_endpoint")
+        ),
+    );
+    ana.ok("datastore create -f store.yml");
+
+    ana.write(
+        "data.yml",
+        format!(
+            "name: thing\ntype: uri_file\npath: http://{}/a?sig=credential_of_data",
+            web.address
+        ),
+    );
+    ana.ok("data create -f data.yml");
+
+    let conda = json!({"channels": ["https://localhost:1/t/credential_of_channel/c"], "dependencies": [{"pip": [format!("--extra-index-url {}", url("of_index")), "six"]}]});
+    ana.write("env.yml", format!("name: thing\nconda_file: {conda}"));
+    ana.ok("environment create -f env.yml");
+
+    let job = format!("{{command: 'echo {}', {IN_CONTAINER}}}", url("of_schedule"));
+    ana.write(
+        "s.yml",
+        format!("name: thing\ntrigger: {{type: cron, expression: 0 0 1 1 *}}\ncreate_job: {job}"),
+    );
+    ana.ok("schedule create -f s.yml");
+    deploy(
+        ana,
+        "ok",
+        &format!("environment_variables: {{DB: '{}'}}", url("of_deployment")),
+    );
+    ana.write(
+        "desk.yml",
+        format!(
+            "name: desk\ntype: computeinstance\nenvironment_variables: {{A: credential_of_instance}}\n{IN_CONTAINER}"
+        ),
+    );
+    ana.ok("compute create --no-wait -f desk.yml");
+}
+
 #[test]
 fn a_teams_home_of_format_7_gives_each_workspace_its_own_files_and_keeps_no_credential_in_the_clear()
  {
-    let (home, fixture) = (
-        TestHome::new(),
-        components::repository().join("tests/fixtures/team-home"),
-    );
+    let home = TestHome::new();
+    let fixture = components::repository().join("tests/fixtures/team-home");
     stdout(
         Command::new("cp")
             .arg("-R")
@@ -408,6 +404,7 @@ fn a_teams_home_of_format_7_gives_each_workspace_its_own_files_and_keeps_no_cred
             .arg(home.path("home")),
     );
     assert_ne!(home.files_with("home", "credential_of_lake"), "");
+
     let contents = [
         "data of both",
         "data of vision",
@@ -424,14 +421,13 @@ fn a_teams_home_of_format_7_gives_each_workspace_its_own_files_and_keeps_no_cred
         ));
         let can_read = |content: &str| {
             let request = json!({"hashes": [blob::hash(content.as_bytes())]}).to_string();
-            home.http(
+            let (_, body) = home.http(
                 token.trim(),
                 "POST",
                 "/ui/call/Blobs/DownloadBlobs",
                 &request,
-            )
-            .1
-            .contains("reply")
+            );
+            body.contains("reply")
         };
         assert_eq!(contents.map(can_read), expected, "{workspace}");
         let length = "https://user:credential_in_job@localhost\n".len();

@@ -31,10 +31,9 @@ fn what_cannot_run_is_valid_but_refused_by_name() {
     let home = TestHome::new();
     let file = home.job("true", &format!("{ON_HOST}\ndistribution: {{type: ray}}"));
     let verdict = home.json(&format!("validate -f {file}"));
-    assert_eq!(
-        (&verdict["kind"], &verdict["type"], &verdict["warnings"]),
-        (&json!("job"), &json!("command"), &json!([]))
-    );
+    assert_eq!(verdict["kind"], "job");
+    assert_eq!(verdict["type"], "command");
+    assert_eq!(verdict["warnings"], json!([]));
     assert_contains(verdict["unsupported"].to_string(), &["Ray"]);
     assert_contains(
         home.refused(&format!("job create -f {file}"), 2),
@@ -59,6 +58,7 @@ fn unknown_names_are_refused_with_what_to_do() {
         home.refused("job list -w prod", 1),
         &["no workspace named prod"],
     );
+
     let named = create(ON_HOST) + " --name once";
     home.ok(&named);
     assert_contains(home.refused(&named, 1), &["already a run named once"]);
@@ -96,8 +96,12 @@ fn asset_versions_rise_only_with_new_content_and_never_change() {
         ))["version"]
             .clone()
     };
+
     home.write("table.csv", "old");
-    assert_eq!([create(""), create(""), create("--version 1")], ["1"; 3]);
+    assert_eq!(create(""), "1");
+    assert_eq!(create(""), "1");
+    assert_eq!(create("--version 1"), "1");
+
     home.write("table.csv", "new");
     assert_contains(
         home.refused(
@@ -114,16 +118,14 @@ fn asset_versions_rise_only_with_new_content_and_never_change() {
             &format!("{ON_HOST}\ninputs: {{t: {{path: 'azureml:{reference}'}}}}"),
         )
     };
-    assert_eq!([read("table@latest"), read("table:1")], ["new", "old"]);
+    assert_eq!(read("table@latest"), "new");
+    assert_eq!(read("table:1"), "old");
+
     home.ok("data archive -n table --version 2");
-    assert_eq!([read("table@latest"), read("table:2")], ["old", "new"]);
-    assert_eq!(
-        (
-            home.list("data list -n table").len(),
-            home.list("data list -n table --include-archived").len()
-        ),
-        (1, 2)
-    );
+    assert_eq!(read("table@latest"), "old");
+    assert_eq!(read("table:2"), "new");
+    assert_eq!(home.list("data list -n table").len(), 1);
+    assert_eq!(home.list("data list -n table --include-archived").len(), 2);
 
     home.ok("environment create -n tools --image localhost:1/tools:1");
     assert_eq!(
@@ -165,13 +167,10 @@ fn commands_that_start_together_share_one_scheduler() {
             .map(|command| command.join().unwrap())
     });
     assert!(outputs.iter().all(|output| output.status.success()));
-    assert_eq!(
-        outputs
-            .iter()
-            .filter(|output| text(&output.stderr).contains("Started a scheduler"))
-            .count(),
-        1
-    );
+    let starters = outputs
+        .iter()
+        .filter(|output| text(&output.stderr).contains("Started a scheduler"));
+    assert_eq!(starters.count(), 1);
 }
 
 #[test]
@@ -181,11 +180,13 @@ fn a_bad_configuration_or_address_is_named() {
         home.refused("job list", 2),
         &["config.toml", "line 1", "cancel_grace_seconds"],
     );
+
     let home = TestHome::new();
     assert_contains(
         home.refused("server --listen 7070", 2),
         &["not an address and a port"],
     );
+
     let home = home
         .with_variable("RUNYARD_SERVER", "127.0.0.1:1")
         .with_variable("RUNYARD_TOKEN", "x");
@@ -211,6 +212,7 @@ fn a_folders_other_yaml_files_are_skipped_and_set_may_come_first() {
     ] {
         home.write(&format!("project/{name}.yaml"), content);
     }
+
     let output = home.output("run --set inputs.a=seen project");
     assert!(output.status.success(), "{}", text(&output.stderr));
     assert_eq!(text(&output.stderr).matches("Skipped").count(), 4);
@@ -239,10 +241,8 @@ fn a_secret_in_a_url_is_not_shown() {
         &format!("{ON_HOST}\ninputs: {{a: {{path: 'wasbs://127.0.0.1:1/a?sig=hunter2'}}}}"),
     );
     for shown in [registered, home.refused(&format!("job create -f {job}"), 2)] {
-        assert!(
-            shown.contains("127.0.0.1:1") && !shown.contains("hunter2"),
-            "{shown}"
-        );
+        assert!(shown.contains("127.0.0.1:1"), "{shown}");
+        assert!(!shown.contains("hunter2"), "{shown}");
     }
 }
 
@@ -255,11 +255,12 @@ fn folders_that_are_not_nodes_are_left_alone() {
     home.ok("agent --dir project --purge");
     home.complete("true", ON_HOST);
     home.ok("server stop");
-    assert!(
-        ["project", "home/nodes/mine"]
-            .iter()
-            .all(|folder| home.read(&format!("{folder}/attempts/1-1/notes")) == "precious")
-    );
+    for folder in ["project", "home/nodes/mine"] {
+        assert_eq!(
+            home.read(&format!("{folder}/attempts/1-1/notes")),
+            "precious"
+        );
+    }
 }
 
 #[test]
@@ -287,6 +288,7 @@ fn local_is_built_in_and_a_file_of_another_kind_is_named() {
         home.refused("job create -f project/compute.yml", 2),
         &["is a compute file", "runyard compute create"],
     );
+
     home.ok("compute create -f project/compute.yml");
     assert_eq!(
         text(&home.output("compute create -f project/compute.yml").stderr),

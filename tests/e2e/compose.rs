@@ -28,7 +28,8 @@ impl Project {
             nodes: tempfile::tempdir().unwrap(),
         };
         components::build_own_image(&project.image);
-        let (debian, tools) = (machines::image(), components::repository().join(".tools"));
+        let debian = machines::image();
+        let tools = components::repository().join(".tools");
         let listen = format!("127.0.0.1:{}", free_port());
         let config =
             std::fs::read_to_string(components::repository().join("deploy/compose/config.toml"))
@@ -115,15 +116,14 @@ fn a_scheduler_on_postgres_and_s3_runs_jobs_on_two_agents() {
         home.output("job connect-ssh -n hardy -- touch go");
         home.show("hardy")["status"] == "Completed"
     });
-    assert_eq!(
-        (home.logs("hardy"), home.attempts("hardy").len()),
-        (lines(1..=6), 1)
-    );
+    assert_eq!(home.logs("hardy"), lines(1..=6));
+    assert_eq!(home.attempts("hardy").len(), 1);
     assert_eq!(home.artifact("hardy", "outputs/result"), "kept\n");
     assert_contains(
         stdout(&mut project.compose("exec -T s3 ls /data/runyard")),
         &["blobs"],
     );
+
     let count = stdout(
         project
             .compose("exec -T postgres psql -U runyard -tAc")

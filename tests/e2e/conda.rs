@@ -92,11 +92,10 @@ fn a_conflict_is_streamed_and_fails_every_waiting_run() {
             &["incompatible", "numpy >=2", "python =3.7"],
         );
     }
+
     follower.stderr.wait_for("==> Installing conda packages");
-    assert_eq!(
-        (follower.finish().status.code(), home.builds().len()),
-        (Some(1), 1)
-    );
+    assert_eq!(follower.finish().status.code(), Some(1));
+    assert_eq!(home.builds().len(), 1);
     home.assert_nothing_is_left();
 }
 
@@ -193,10 +192,8 @@ fn a_plain_process_may_change_its_packages_and_no_other_sees_it() {
     assert_eq!(home.complete(check, rest), "False\n");
     home.open_gates();
     home.expect(&beside, "Completed");
-    assert_eq!(
-        (home.logs(&beside).as_str(), home.builds().len()),
-        ("up\nFalse\n", 1)
-    );
+    assert_eq!(home.logs(&beside), "up\nFalse\n");
+    assert_eq!(home.builds().len(), 1);
 
     home.complete(
         "echo patched = 1 >>\"$(python -c 'import pip; print(pip.__file__)')\"",
@@ -218,6 +215,7 @@ fn a_node_without_docker_refuses_another_python_or_an_image_that_it_cannot_use()
             &format!("environment: {{{image} conda_file: {{dependencies: ['{python}']}}}}"),
         )
     };
+
     assert_contains(
         home.expect(&job("python=3.2", ""), "Failed"),
         &["python=3.2", "micromamba"],
@@ -248,9 +246,7 @@ fn a_step_is_not_reused_once_its_conda_files_variables_have_changed() {
         );
         home.expect(name, "Completed");
         let step = format!("{name}_s");
-        assert_eq!(
-            (home.logs(&step), home.show(&step)["reused"] == true),
-            (format!("{rate}\n"), is_reused)
-        );
+        assert_eq!(home.logs(&step), format!("{rate}\n"));
+        assert_eq!(home.show(&step)["reused"] == true, is_reused);
     }
 }

@@ -10,7 +10,8 @@ use crate::support::{
 
 #[test]
 fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
-    let (home, receiver) = (TestHome::new(), Recorder::answering(200));
+    let home = TestHome::new();
+    let receiver = Recorder::answering(200);
     home.ok(&format!(
         "webhook create -n chat --url http://{} --events run.ended",
         receiver.address
@@ -22,7 +23,8 @@ fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
     );
     let live = home.submit(&command, ON_HOST);
     home.wait_for_log(&live, "up");
-    let (restored, copied) = (TestHome::new(), TestHome::new());
+    let restored = TestHome::new();
+    let copied = TestHome::new();
     home.ok("server backup saved");
     stdout(restored.command("server restore").arg(home.path("saved")));
     home.ok("server stop --keep-nodes");
@@ -48,13 +50,12 @@ fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
         assert_contains(copy.refused("server gc", 1), &["inert"]);
         copy.ok("server stop --force");
     }
+
     home.open_gates();
     home.expect(&live, "Completed");
     receiver.wait_for_event("run.ended");
-    assert_eq!(
-        (home.read("ledger").as_str(), receiver.received().len()),
-        ("1\n", 1)
-    );
+    assert_eq!(home.read("ledger"), "1\n");
+    assert_eq!(receiver.received().len(), 1);
 
     home.ok("server stop");
     restored.ok("server resume");
@@ -66,10 +67,8 @@ fn a_restored_or_copied_home_acts_on_nothing_until_it_is_resumed() {
 #[needs(pypi)]
 #[test]
 fn a_moved_home_works_with_the_environments_that_it_had_built() {
-    let (home, moved) = (
-        TestHome::new().without_docker().without_micromamba(),
-        TestHome::new(),
-    );
+    let home = TestHome::new().without_docker().without_micromamba();
+    let moved = TestHome::new();
     let moved = moved.without_docker().without_micromamba();
     let with_pip = "environment: {conda_file: {dependencies: [python, pip]}}";
     home.complete("pip --version", with_pip);
@@ -85,7 +84,8 @@ fn a_moved_home_works_with_the_environments_that_it_had_built() {
 
 #[test]
 fn a_backup_has_the_homes_of_local_instances() {
-    let (home, restored) = (TestHome::new(), TestHome::new());
+    let home = TestHome::new();
+    let restored = TestHome::new();
     home.ok("compute list");
     let home_folder = "home/instances/desk/ana";
     for (name, content) in [("kept", "same"), ("work.ipynb", "first"), ("dropped", "")] {
@@ -101,8 +101,6 @@ fn a_backup_has_the_homes_of_local_instances() {
         ["kept", "latest"].map(|name| restored.read(&format!("{home_folder}/{name}"))),
         ["same", "second"]
     );
-    assert!(
-        restored.path(&format!("{home_folder}/latest")).is_symlink()
-            && !restored.path(&format!("{home_folder}/dropped")).exists()
-    );
+    assert!(restored.path(&format!("{home_folder}/latest")).is_symlink());
+    assert!(!restored.path(&format!("{home_folder}/dropped")).exists());
 }

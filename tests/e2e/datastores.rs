@@ -50,6 +50,7 @@ outputs: {saved: {name: checkpoints, path: 'azureml://datastores/nfs/paths/runs/
         ),
         "rows\n"
     );
+
     std::os::unix::fs::symlink(home.path("home"), home.path("nfs/away")).unwrap();
     let outside = home.submit(
         "true",
@@ -61,6 +62,7 @@ outputs: {saved: {name: checkpoints, path: 'azureml://datastores/nfs/paths/runs/
         home.expect(&outside, "Failed"),
         &["a link leads out of the datastore"],
     );
+
     let missing = home.submit("true", &later("azureml://datastores/nfs/paths/typo"));
     assert_contains(
         home.expect(&missing, "Failed"),
@@ -92,6 +94,7 @@ fn a_node_without_the_mount_is_passed_over_and_the_reason_says_so() {
     let rest = format!(
         "{ON_HOST}\ncompute: pool\ninputs: {{data: {{path: 'azureml://datastores/nfs/paths/'}}}}"
     );
+
     let name = home.submit("echo $RUNYARD_NODE", &rest);
     home.wait_for_reason(
         &name,
@@ -101,6 +104,7 @@ fn a_node_without_the_mount_is_passed_over_and_the_reason_says_so() {
         home.complete("echo $RUNYARD_NODE", &format!("{ON_HOST}\ncompute: pool")),
         "a\n"
     );
+
     let _with = crate::support::Daemon::start(home.agent_command("b", &token), home.path("b.log"));
     home.expect(&name, "Completed");
     assert_eq!(home.logs(&name), "b\n");
@@ -130,7 +134,8 @@ fn an_input_that_no_nodes_disk_can_hold_is_refused_at_submit() {
 #[needs(minio)]
 #[test]
 fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is_fetched_once() {
-    let (home, minio) = (TestHome::new(), Minio::start());
+    let home = TestHome::new();
+    let minio = Minio::start();
     let proxy = Proxy::to(minio.port);
     let create = |key: &str| {
         let place = format!(
@@ -143,6 +148,7 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
         );
         home.ok("datastore create -f lake.yml")
     };
+
     let mut shown = create(PASSWORD);
     let writing =
         format!("{ON_HOST}\noutputs: {{out: {{path: 'azureml://datastores/lake/paths/é set'}}}}");
@@ -151,31 +157,31 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
             "cd ${{{{outputs.out}}}}; mkdir d; echo {word} >'d/a+b c%20#'; head -c 20000000 /dev/zero >big"
         )
     };
+
     home.complete(&write("one"), &writing);
     let reading = |path: &str| format!("{ON_HOST}\ninputs: {{data: {{path: '{path}'}}}}");
     let read = |path: &str| {
         let before = proxy.forwarded();
-        (
-            home.complete(
-                "cd ${{inputs.data}}; grep -r . d; wc -c <big",
-                &reading(path),
-            ),
-            proxy.forwarded() - before > 20_000_000,
-        )
+        let log = home.complete(
+            "cd ${{inputs.data}}; grep -r . d; wc -c <big",
+            &reading(path),
+        );
+        let fetched_big_file = proxy.forwarded() - before > 20_000_000;
+        (log, fetched_big_file)
     };
-    assert_eq!(
-        read("azureml://datastores/lake/paths/é set"),
-        ("d/a+b c%20#:one\n20000000\n".into(), true)
-    );
+
+    let (log, fetched_big_file) = read("azureml://datastores/lake/paths/é set");
+    assert_eq!(log, "d/a+b c%20#:one\n20000000\n");
+    assert!(fetched_big_file);
     let merging = writing.replace("{path:", "{if_exists: merge, path:");
     home.complete(
         "mkdir ${{outputs.out}}/d; echo two >${{outputs.out}}/d/'a+b c%20#'",
         &merging,
     );
-    assert_eq!(
-        read("s3://bucket/team/é set/"),
-        ("d/a+b c%20#:two\n20000000\n".into(), false)
-    );
+    let (log, fetched_big_file) = read("s3://bucket/team/é set/");
+    assert_eq!(log, "d/a+b c%20#:two\n20000000\n");
+    assert!(!fetched_big_file);
+
     let direct = format!(
         "{ON_HOST}\ninputs: {{data: {{path: 'azureml://datastores/lake/paths/x', mode: direct}}}}"
     );
@@ -218,6 +224,7 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
         home.file_paths(&unsent)
             .contains(&"named-outputs/out/big".into())
     );
+
     shown += &[
         home.ok("datastore list"),
         home.ok("job list"),
@@ -230,7 +237,8 @@ fn a_bucket_is_written_and_read_with_stored_credentials_and_an_unchanged_file_is
 
 #[test]
 fn a_file_on_the_web_is_fetched_again_only_when_it_has_changed() {
-    let (home, port) = (TestHome::new(), free_port());
+    let home = TestHome::new();
+    let port = free_port();
     home.write("site/é table.csv", "one");
     let server = Background::start(
         Command::new("python3")
@@ -255,13 +263,16 @@ fn a_file_on_the_web_is_fetched_again_only_when_it_has_changed() {
             &reading("%C3%A9%20table.csv"),
         )
     };
-    assert_eq!([read(), read()], ["é table.csv\none"; 2]);
+
+    assert_eq!(read(), "é table.csv\none");
+    assert_eq!(read(), "é table.csv\none");
     home.write("site/é table.csv", "longer");
     assert_eq!(read(), "é table.csv\nlonger");
     assert_contains(
         home.expect(&home.submit("true", &reading("none")), "Failed"),
         &["/none?****", "404"],
     );
+
     server.stderr.wait_for("GET /none");
     assert_eq!(
         text(&server.stderr.so_far()).matches("GET /%C3%A9").count(),

@@ -6,17 +6,10 @@ use serde_json::Value;
 use crate::support::{TestHome, assert_contains, example::Example, wait_until};
 
 fn assert_trained(run: &Value, rate: &str, r2: f64) {
-    assert_eq!(
-        (run["status"].as_str(), run["compute"].as_str()),
-        (Some("Completed"), Some("cpu-cluster"))
-    );
-    assert_eq!(
-        (
-            &run["parameters"]["regularization_rate"],
-            &run["tags"]["model"]
-        ),
-        (&rate.into(), &"ridge".into())
-    );
+    assert_eq!(run["status"].as_str(), Some("Completed"));
+    assert_eq!(run["compute"].as_str(), Some("cpu-cluster"));
+    assert_eq!(run["parameters"]["regularization_rate"], rate);
+    assert_eq!(run["tags"]["model"], "ridge");
     assert_eq!(run["metrics"]["fold_r2"].as_array().unwrap().len(), 5);
     assert!(
         (run["metrics"]["r2"][0]["value"].as_f64().unwrap() - r2).abs() < 0.005,
@@ -37,6 +30,7 @@ fn trains_once_built_and_releases_its_node(home: &TestHome, runtime: &str, also_
     let (first, shown) = example.run_job();
     assert_trained(&first, "0.1", 0.491);
     assert_contains(&shown, also_shown);
+
     let stages = [
         "Started a scheduler",
         "Created cluster cpu-cluster, of 0 to 2 nodes",
@@ -49,11 +43,13 @@ fn trains_once_built_and_releases_its_node(home: &TestHome, runtime: &str, also_
         "Held out: R2",
         "Completed",
     ];
-    stages.iter().fold(shown.as_str(), |rest, stage| {
-        rest.split_once(stage)
-            .unwrap_or_else(|| panic!("no {stage:?} in order in:\n{shown}"))
-            .1
-    });
+    let mut rest = shown.as_str();
+    for stage in stages {
+        let Some((_, after)) = rest.split_once(stage) else {
+            panic!("no {stage:?} in order in:\n{shown}")
+        };
+        rest = after;
+    }
 
     let (second, shown) = example.run_job();
     assert_trained(&second, "0.5", 0.483);
@@ -65,6 +61,7 @@ fn trains_once_built_and_releases_its_node(home: &TestHome, runtime: &str, also_
             "Found data diabetes:1",
         ],
     );
+
     let [build] = &home.builds()[..] else {
         panic!("the second run built again")
     };
@@ -84,10 +81,8 @@ fn trains_once_built_and_releases_its_node(home: &TestHome, runtime: &str, also_
     let [node] = &home.list("compute list-nodes -n cpu-cluster")[..] else {
         panic!("expected one node")
     };
-    assert_eq!(
-        (node["state"].as_str(), node["runtime"].as_str()),
-        (Some("idle"), Some(runtime))
-    );
+    assert_eq!(node["state"].as_str(), Some("idle"));
+    assert_eq!(node["runtime"].as_str(), Some(runtime));
     home.ok("compute update -n cpu-cluster --idle-time-before-scale-down 3");
     wait_until("the node's release", || {
         home.list("compute list-nodes -n cpu-cluster").is_empty()

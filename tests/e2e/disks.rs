@@ -23,7 +23,8 @@ fn blob_count(home: &TestHome) -> usize {
 #[needs(docker, registry)]
 #[test]
 fn our_least_recently_used_images_and_data_go_and_others_stay() {
-    let (registry, home) = (Registry::start(), TestHome::new());
+    let registry = Registry::start();
+    let home = TestHome::new();
     let image = |number: usize| format!("{}/team/image:{number}", registry.address);
     let has_image = |name: &str| {
         home.docker(&["image", "inspect", name])
@@ -38,6 +39,7 @@ fn our_least_recently_used_images_and_data_go_and_others_stay() {
             .join(runyard_proto::blob::hash(&data(number)))
             .exists()
     };
+
     for number in 0..10 {
         let container = components::docker(&["create", IMAGE, "true"]);
         components::docker(&[
@@ -55,6 +57,7 @@ fn our_least_recently_used_images_and_data_go_and_others_stay() {
         }
         home.write(&format!("data/{number}"), data(number));
     }
+
     let image_size: usize = components::docker(&["image", "inspect", "--format={{.Size}}", IMAGE])
         .trim()
         .parse()
@@ -71,10 +74,11 @@ fn our_least_recently_used_images_and_data_go_and_others_stay() {
         );
         assert_eq!(log.trim(), data(0).len().to_string());
     };
+
     // The second is the oldest of ours, but is used again and again.
-    [0, 1, 2, 1, 3, 1, 4, 1, 5, 1, 6, 1, 7, 1, 8, 1, 9]
-        .into_iter()
-        .for_each(run);
+    for number in [0, 1, 2, 1, 3, 1, 4, 1, 5, 1, 6, 1, 7, 1, 8, 1, 9] {
+        run(number);
+    }
 
     let kept =
         |has: &dyn Fn(usize) -> bool| (0..10).filter(|number| has(*number)).collect::<Vec<_>>();
@@ -138,7 +142,8 @@ fn on_a_full_node_a_job_waits_and_loses_no_byte_cancel_works_and_no_new_work_com
     disk.free();
     home.expect(&kept, "Completed");
     home.expect(&waiting, "Completed");
-    assert!(home.logs(&kept) == lines(0..=1_000_000) && home.attempts(&kept).len() == 1);
+    assert!(home.logs(&kept) == lines(0..=1_000_000));
+    assert_eq!(home.attempts(&kept).len(), 1);
     wait_until("the folders to go", || home.attempt_folders().is_empty());
 }
 
@@ -154,11 +159,12 @@ fn a_job_that_ends_on_a_full_disk_keeps_its_outputs_until_there_is_room() {
     );
     home.wait_for_log(&name, "up");
     let folder = home.attempt_folders().remove(0);
+
     // As a neighbour would, this takes the space that the command's end frees.
     fs::hard_link(folder.join("control/reserve"), home.path("machines/taken")).unwrap();
-    (0..40).for_each(|number| {
-        fs::write(folder.join(format!("job/work/outputs/{number:0200}")), "").unwrap()
-    });
+    for number in 0..40 {
+        fs::write(folder.join(format!("job/work/outputs/{number:0200}")), "").unwrap();
+    }
     disk.fill();
     home.open_gates();
     home.wait_for_reason(&name, "waiting for room");
@@ -199,6 +205,7 @@ fn on_a_full_scheduler_new_work_is_refused_and_running_work_can_be_cancelled_or_
         home.refused(&format!("job create -f {}", home.job("true", &rest)), 1),
         &["disk is full", "job delete"],
     );
+
     home.open_gates();
     home.wait_for_reason(&kept, "Storing its results");
     home.ok(&format!("job cancel -n {cancelled}"));
@@ -215,7 +222,8 @@ fn on_a_full_scheduler_new_work_is_refused_and_running_work_can_be_cancelled_or_
             .success()
     });
     home.expect(&kept, "Completed");
-    assert!(home.logs(&kept) == lines(0..=2_000_000) && home.attempts(&kept).len() == 1);
+    assert!(home.logs(&kept) == lines(0..=2_000_000));
+    assert_eq!(home.attempts(&kept).len(), 1);
     home.ok(&format!("job download -n {kept} -p got"));
     assert!(home.read("got/artifacts/outputs/copy") == lines(1..=2_000_000));
 }
@@ -230,6 +238,7 @@ fn deleting_a_run_frees_its_name_and_what_only_it_had() {
             &format!("{ON_HOST}\ncode: code"),
         )
     };
+
     for (name, size) in [("doomed", 100_000), ("kept", 5)] {
         home.ok(&format!("job create -n {name} -f {}", job(size)));
         home.wait_for_log(name, "5\n");
@@ -241,11 +250,13 @@ fn deleting_a_run_frees_its_name_and_what_only_it_had() {
         home.expect(name, "Completed");
     }
     assert!(blob_count(&home) > 3);
+
     home.ok("job delete -n doomed --yes");
     assert_contains(
         home.refused("job show -n doomed", 1),
         &["no run named doomed"],
     );
+
     wait_until("its blobs to go", || blob_count(&home) == 3);
     home.ok("job download -n kept -p got");
     assert_eq!(home.read("got/artifacts/outputs/numbers"), lines(1..=5));
@@ -285,6 +296,7 @@ fn a_stored_file_that_is_damaged_or_gone_is_never_passed_off_as_whole() {
         crate::support::text(&home.output("server backup saved").stderr),
         &["damaged", &hash],
     );
+
     fs::remove_file(blob).unwrap();
     assert_contains(
         home.refused(&format!("job download -n {name} -p got"), 1),

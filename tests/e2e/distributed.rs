@@ -21,7 +21,7 @@ fn log_of(home: &TestHome, run: &str, rank: u32) -> String {
 }
 
 #[test]
-fn row_8_a_job_gets_all_its_nodes_or_none_and_a_large_one_is_not_kept_waiting_by_small_ones() {
+fn a_job_gets_all_its_nodes_or_none_and_a_large_one_is_not_kept_waiting_by_small_ones() {
     let home = TestHome::new();
     home.ok("compute create -n three --max-instances 3 --min-instances 3");
     let submit = |nodes| {
@@ -30,6 +30,7 @@ fn row_8_a_job_gets_all_its_nodes_or_none_and_a_large_one_is_not_kept_waiting_by
             &on_nodes(nodes, "compute: three"),
         )
     };
+
     let pairs = [submit(2), submit(2)];
     home.wait_for_log(&pairs[0], "up");
     wait_until("an idle node", || {
@@ -54,6 +55,7 @@ fn row_8_a_job_gets_all_its_nodes_or_none_and_a_large_one_is_not_kept_waiting_by
             .first()
             .map(|attempt| attempt["assigned_at"].to_string())
     };
+
     assert!(
         small
             .iter()
@@ -64,6 +66,7 @@ fn row_8_a_job_gets_all_its_nodes_or_none_and_a_large_one_is_not_kept_waiting_by
         home.attempts(&large)[0]["nodes"].as_array().unwrap().len(),
         3
     );
+
     let too_large = home.job("true", &on_nodes(4, "compute: three"));
     assert_contains(
         home.refused(&format!("job create -f {too_large}"), 1),
@@ -90,23 +93,20 @@ fn each_process_has_its_place_and_its_log_and_the_lowest_ranks_file_wins() {
             .1
             .to_owned();
         let expected = ["0 0 0 4 0 2", "1 1 0 4 0 2", "2 0 1 4 1 2", "3 1 1 4 1 2"]
-            .map(|it| format!("{it} {master}"));
+            .map(|ranks| format!("{ranks} {master}"));
         assert_eq!([0, 1, 2, 3].map(|rank| log_of(&home, &run, rank)), expected);
         master
     });
     assert!(masters[0].starts_with("127.0.0.1:2"), "{masters:?}");
+
     home.ok(&format!("job download -n {} -p got --all", runs[0]));
-    assert_eq!(
-        [
-            home.read("got/artifacts/outputs/same"),
-            home.read("got/named-outputs/model/part-3")
-        ],
-        ["0\n", "3\n"]
-    );
+    assert_eq!(home.read("got/artifacts/outputs/same"), "0\n");
+    assert_eq!(home.read("got/named-outputs/model/part-3"), "3\n");
     assert!(
         home.read("got/artifacts/user_logs/std_log_process_2.txt")
             .starts_with("2 0 1")
     );
+
     home.ok("model download -n sharded -v 1 -p registered");
     assert_eq!(home.files_with("registered", "").lines().count(), 4);
     assert_contains(
@@ -141,6 +141,7 @@ fn tensorflow_gets_its_cluster_and_its_parameter_servers_last_as_long_as_the_wor
     let tasks = [("worker", 0), ("worker", 1), ("ps", 0)]
         .map(|(kind, index)| json!({"type": kind, "index": index}));
     assert_eq!(configs.clone().map(|config| config["task"].clone()), tasks);
+
     let cluster = &configs[0]["cluster"];
     let addresses: BTreeSet<_> = [
         &cluster["worker"][0],
@@ -149,14 +150,16 @@ fn tensorflow_gets_its_cluster_and_its_parameter_servers_last_as_long_as_the_wor
     ]
     .map(Value::as_str)
     .into();
+    assert_eq!(addresses.len(), 3, "{configs:?}");
     assert!(
-        addresses.len() == 3 && configs.iter().all(|config| config["cluster"] == *cluster),
+        configs.iter().all(|config| config["cluster"] == *cluster),
         "{configs:?}"
     );
+
     wait_until("the first worker to end", || {
         home.attempt_folders()
             .iter()
-            .any(|it| it.join("control/serving").exists())
+            .any(|folder| folder.join("control/serving").exists())
     });
     wait_until("the server", || {
         home.processes()
@@ -213,7 +216,8 @@ fn the_first_rank_to_fail_stops_the_others_and_is_named_and_retries_run_it_again
 fn no_rank_starts_until_all_are_ready_and_ports_outlast_an_agent() {
     let home = TestHome::new();
     let token = home.pool();
-    let (mut first, second) = (home.attach("a", &token), home.attach("b", &token));
+    let mut first = home.attach("a", &token);
+    let second = home.attach("b", &token);
     second.signal(Signal::STOP);
     let run = home.submit("echo $MASTER_PORT", &on_nodes(2, "compute: pool"));
     home.wait_for_reason(&run, "Preparing on b.");
@@ -221,12 +225,11 @@ fn no_rank_starts_until_all_are_ready_and_ports_outlast_an_agent() {
     first.start_again();
     home.wait_for_node("a", "busy");
     assert!(!home.attempt_folders()[0].join("started").exists());
+
     second.signal(Signal::CONT);
     home.expect(&run, "Completed");
-    assert_eq!(
-        (log_of(&home, &run, 0), home.attempts(&run).len()),
-        (log_of(&home, &run, 1), 1)
-    );
+    assert_eq!(log_of(&home, &run, 0), log_of(&home, &run, 1));
+    assert_eq!(home.attempts(&run).len(), 1);
 
     home.ok("compute update -n pool --set network_interface=none7");
     let run = home.submit("true", &on_nodes(2, "compute: pool"));
@@ -247,6 +250,7 @@ fn a_job_is_hung_only_once_none_of_its_nodes_makes_progress() {
             .contains(&"system_logs/runyard.txt".into())
     });
     assert_eq!(home.show(&run)["status"], "Running");
+
     home.open_gates();
     assert_contains(
         home.expect(&run, "Failed"),

@@ -29,10 +29,11 @@ def run(body):
         time.sleep(0.02)
     # A worker whose server was killed gets another parent.
     return {'y': weight * request['x'], 'server': int(os.environ.setdefault('FIRST_PARENT', str(os.getppid())))}";
-const PATIENT: &str = "request_settings: {max_queue_wait_ms: 200000, request_timeout_ms: 200000}";
+const LONG_TIMEOUTS: &str =
+    "request_settings: {max_queue_wait_ms: 200000, request_timeout_ms: 200000}";
 
-/// With the endpoint `web`, and a file for its deployment `blue`.
-fn yard_with_endpoint(settings: &str) -> TestHome {
+/// A home with the endpoint `web`, and a file for its deployment `blue`.
+fn home_with_endpoint(settings: &str) -> TestHome {
     let home = TestHome::new().with_serving_python();
     home.write("src/score.py", SCRIPT);
     home.write("model/weight", "2");
@@ -58,13 +59,14 @@ fn under_load(
     home: &TestHome,
     work: impl FnOnce(&dyn Fn(&dyn Fn(&Value) -> bool)),
 ) -> Vec<(u16, Value)> {
-    struct Ends<'a>(&'a AtomicBool);
-    impl Drop for Ends<'_> {
+    struct SetOnDrop<'a>(&'a AtomicBool);
+    impl Drop for SetOnDrop<'_> {
         fn drop(&mut self) {
             self.0.store(true, Relaxed);
         }
     }
-    let (is_over, answers) = (AtomicBool::new(false), Mutex::new(Vec::new()));
+    let is_over = AtomicBool::new(false);
+    let answers = Mutex::new(Vec::new());
     let call = |caller: Caller| {
         while !is_over.load(Relaxed) {
             let answer = caller.post(r#"{"x": 1}"#);
@@ -72,17 +74,18 @@ fn under_load(
             answers.lock().unwrap().push((answer.status, body));
         }
     };
+
     thread::scope(|scope| {
-        let _ends = Ends(&is_over);
+        let _stop_callers = SetOnDrop(&is_over);
         for caller in [(); 3].map(|()| home.caller("web")) {
             scope.spawn(|| call(caller));
         }
-        work(&|is_it| {
+        work(&|is_wanted| {
             let from = answers.lock().unwrap().len();
             wait_until("an answer", || {
                 answers.lock().unwrap()[from..]
                     .iter()
-                    .any(|(_, body)| is_it(body))
+                    .any(|(_, body)| is_wanted(body))
             });
         });
     });
@@ -92,21 +95,21 @@ fn under_load(
 #[needs(serving)]
 #[test]
 fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced() {
-    let home = yard_with_endpoint(&format!("instance_count: 2\n{PATIENT}"));
+    let home = home_with_endpoint(&format!("instance_count: 2\n{LONG_TIMEOUTS}"));
     home.ok("online-deployment create -f d.yml --all-traffic");
-    let (first, known) = (
-        home.wait_for_replicas("blue", 2),
-        RefCell::new(BTreeSet::new()),
-    );
+    let first = home.wait_for_replicas("blue", 2);
+    let known = RefCell::new(BTreeSet::new());
     let answers = under_load(&home, |wait_for_answer| {
         wait_for_answer(&|answer| answer["y"] == 2);
         home.write("model/weight", "3");
         home.ok("online-deployment update -f d.yml");
         // From both new replicas, so that any other server is a replacement.
         wait_for_answer(&|answer| {
-            known
-                .borrow_mut()
-                .extend(answer["server"].as_u64().filter(|_| answer["y"] == 3));
+            if answer["y"] == 3
+                && let Some(server) = answer["server"].as_u64()
+            {
+                known.borrow_mut().insert(server);
+            }
             known.borrow().len() == 2
         });
     });
@@ -116,16 +119,16 @@ fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced
         "of {}",
         answers.len()
     );
+
     let second = home.wait_for_replicas("blue", 2);
     assert!(
         second.iter().all(|name| !first.contains(name)),
         "{first:?} {second:?}"
     );
+
     let counts = home.json("online-deployment show -e web -n blue --query requests_last_hour");
-    assert_eq!(
-        (&counts["count"], &counts["failed"]),
-        (&json!(answers.len()), &json!(0))
-    );
+    assert_eq!(counts["count"], json!(answers.len()));
+    assert_eq!(counts["failed"], 0);
 
     let known = known.into_inner();
     let answers = under_load(&home, |wait_for_answer| {
@@ -155,7 +158,7 @@ fn under_steady_load_an_update_fails_no_request_and_a_killed_replica_is_replaced
 #[needs(serving)]
 #[test]
 fn the_old_replica_serves_on_through_a_crash_of_the_scheduler_in_mid_update() {
-    let home = yard_with_endpoint(PATIENT);
+    let home = home_with_endpoint(LONG_TIMEOUTS);
     home.ok("online-deployment create -f d.yml --all-traffic");
     let old = home.wait_for_replicas("blue", 1);
     let gate = format!(
@@ -173,6 +176,7 @@ fn the_old_replica_serves_on_through_a_crash_of_the_scheduler_in_mid_update() {
     let caller = home.caller("web");
     assert_eq!(caller.post(r#"{"x": 1}"#).json()["y"], 2);
     assert_eq!(home.show(&old[0])["status"], "Running");
+
     home.write("go", "");
     wait_until("the new one to answer", || {
         caller.post(r#"{"x": 1}"#).json()["y"] == 3
@@ -184,8 +188,8 @@ fn the_old_replica_serves_on_through_a_crash_of_the_scheduler_in_mid_update() {
 #[needs(serving)]
 #[test]
 fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
-    let home = yard_with_endpoint("compute: pool\ninstance_count: 40");
-    // It has no machine, so they stay queued.
+    let home = home_with_endpoint("compute: pool\ninstance_count: 40");
+    // The pool has no machine, so the replicas stay queued.
     home.pool();
     let named = |name: &str| json!({"workspace": "default", "name": name});
     let creating = home.start("online-deployment create -f d.yml --no-wait");
@@ -206,7 +210,8 @@ fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
         }
         names.len() == 40
     };
-    // Submitting them all takes less than a pause between two looks.
+
+    // Submitting them all takes less than a pause between two polls.
     wait_until("every replica", || (0..100).any(are_all_listed));
     assert!(creating.finish().status.success());
     finish(&home);
@@ -215,18 +220,13 @@ fn a_replica_is_listed_only_once_its_run_can_be_asked_for() {
 #[needs(serving)]
 #[test]
 fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
-    let home = yard_with_endpoint(PATIENT);
+    let home = home_with_endpoint(LONG_TIMEOUTS);
     home.ok("online-deployment create -f d.yml");
     let mut caller = home.caller("web");
     let ask = |caller: &Caller, deployment| caller.post_to(deployment, r#"{"x": 7}"#);
     assert_contains(ask(&caller, "").body, &["No deployment of web has traffic"]);
-    assert_eq!(
-        (
-            ask(&caller, "blue").json()["y"].clone(),
-            ask(&caller, "red").status
-        ),
-        (json!(14), 404)
-    );
+    assert_eq!(ask(&caller, "blue").json()["y"], 14);
+    assert_eq!(ask(&caller, "red").status, 404);
 
     home.write("model/weight", "3");
     home.ok("online-deployment create -f d.yml -n green");
@@ -237,10 +237,11 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
         ),
         &["add up to 120"],
     );
+
     home.ok("online-endpoint update -n web --traffic blue=50,green=50");
     let answers = (0..60)
         .map(|_| ask(&caller, ""))
-        .map(|it| format!("{} {}", it.deployment, it.json()["y"]));
+        .map(|answer| format!("{} {}", answer.deployment, answer.json()["y"]));
     assert_eq!(
         answers.collect::<BTreeSet<_>>(),
         ["blue 14".into(), "green 21".into()].into()
@@ -261,19 +262,12 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
     assert_eq!(ask(&caller, "").status, 401);
     for name in ["primaryKey", "secondaryKey"] {
         caller.key = keys[name].as_str().unwrap().into();
-        assert_eq!(
-            (
-                ask(&caller, "").status,
-                home.files_with("home", &caller.key)
-            ),
-            (200, String::new())
-        );
+        assert_eq!(ask(&caller, "").status, 200);
+        assert_eq!(home.files_with("home", &caller.key), "");
     }
     home.ok("online-endpoint update -n web --auth-mode aml_token");
-    assert_eq!(
-        (ask(&caller, "").status, ask(&home.caller("web"), "").status),
-        (401, 200)
-    );
+    assert_eq!(ask(&caller, "").status, 401);
+    assert_eq!(ask(&home.caller("web"), "").status, 200);
 
     let viewer = home.user("vera", "--role viewer");
     home.write("request.json", "\u{feff}{\"x\": 4}\r\n");
@@ -285,6 +279,7 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
         viewer.json("online-endpoint show -n web --query traffic"),
         json!({"blue": 100, "green": 0})
     );
+
     for verb in ["get-credentials", "invoke", "delete"] {
         assert_contains(
             viewer.refused(&format!("online-endpoint {verb} -n web"), 1),
@@ -297,7 +292,7 @@ fn keys_traffic_mirroring_and_the_header_decide_who_answers() {
 #[needs(serving)]
 #[test]
 fn a_failed_init_shows_its_traceback_and_takes_no_traffic() {
-    let home = yard_with_endpoint(PATIENT);
+    let home = home_with_endpoint(LONG_TIMEOUTS);
     let traceback = [
         "Traceback",
         "score.py\", line 4, in init",
@@ -339,16 +334,16 @@ fn a_failed_init_shows_its_traceback_and_takes_no_traffic() {
 #[test]
 fn a_full_queue_answers_429_and_a_slow_or_failing_model_408_and_424() {
     let home =
-        yard_with_endpoint("request_settings: {max_queue_wait_ms: 50, request_timeout_ms: 200000}");
+        home_with_endpoint("request_settings: {max_queue_wait_ms: 50, request_timeout_ms: 200000}");
     home.ok("online-deployment create -f d.yml --all-traffic");
-    let (caller, gated) = (home.caller("web"), |gate| {
-        json!({"x": 1, "gate": home.path(gate)}).to_string()
-    });
+    let caller = home.caller("web");
+    let gated = |gate| json!({"x": 1, "gate": home.path(gate)}).to_string();
     assert_eq!(caller.post("{}").status, 424);
     assert_contains(
         home.refused("online-endpoint invoke -n web", 1),
         &["424", "get-logs"],
     );
+
     thread::scope(|scope| {
         let slow = scope.spawn(|| home.caller("web").post(&gated("first")).status);
         wait_until("the replica to be busy", || {
@@ -357,7 +352,8 @@ fn a_full_queue_answers_429_and_a_slow_or_failing_model_408_and_424() {
         });
         let turned_away = caller.post(r#"{"x": 1}"#).status;
         home.write("first", "");
-        assert_eq!((turned_away, slow.join().unwrap()), (429, 200));
+        assert_eq!(turned_away, 429);
+        assert_eq!(slow.join().unwrap(), 200);
     });
     let replicas = home.wait_for_replicas("blue", 1);
     home.ok(
@@ -377,22 +373,29 @@ fn a_full_queue_answers_429_and_a_slow_or_failing_model_408_and_424() {
 #[test]
 fn replicas_follow_the_load_on_a_cluster_and_come_back_from_zero() {
     let scaling = "scale_settings: {type: target_utilization, min_instances: 0, max_instances: 2, scale_down_delay: 2}";
-    let home = yard_with_endpoint(&format!("compute: azureml:cpus\n{scaling}\n{PATIENT}"));
+    let home = home_with_endpoint(&format!(
+        "compute: azureml:cpus\n{scaling}\n{LONG_TIMEOUTS}"
+    ));
     home.ok("compute create -n cpus --size Standard_D1_v2 --max-instances 2 --idle-time-before-scale-down 1");
     let too_many = "online-deployment create -f d.yml --set resources=null scale_settings=null instance_count=3";
     assert_contains(home.refused(too_many, 1), &["3 nodes at once", "only 2"]);
+
     home.ok("online-deployment create -f d.yml --all-traffic");
     home.wait_for_replicas("blue", 0);
     assert_contains(
         home.ok("online-deployment show -e web -n blue"),
         &["scaled to zero"],
     );
+
     wait_until("the cluster to shrink", || {
         home.list("compute list-nodes -n cpus").is_empty()
     });
-    let answers = under_load(&home, |_| drop(home.wait_for_replicas("blue", 2)));
+    let answers = under_load(&home, |_| {
+        home.wait_for_replicas("blue", 2);
+    });
+    assert!(!answers.is_empty());
     assert!(
-        !answers.is_empty() && answers.iter().all(|(status, _)| *status == 200),
+        answers.iter().all(|(status, _)| *status == 200),
         "{:?}",
         answers.first()
     );
@@ -424,13 +427,13 @@ save('tensors', lambda given: {'twice': 2 * given['pixels']}, TensorSpec(np.dtyp
 #[needs(serving)]
 #[test]
 fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
-    let home = yard_with_endpoint("").without_docker();
+    let home = home_with_endpoint("").without_docker();
     let _machine = home.attach("box", &home.pool());
     save_mlflow_models(&home);
     home.ok("compute create -n carved --size Standard_D1_v2 --set provider=pool allow_host_environment=true");
     for (model, compute) in [("table", "pool"), ("tensors", "carved")] {
         let rest = format!(
-            "environment: host\ncompute: azureml:{compute}\nresources: {{limits: {{cpu: 0.5}}}}\n{PATIENT}"
+            "environment: host\ncompute: azureml:{compute}\nresources: {{limits: {{cpu: 0.5}}}}\n{LONG_TIMEOUTS}"
         );
         home.write(
             "m.yml",
@@ -438,6 +441,7 @@ fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
         );
         home.ok(&format!("online-deployment create -f m.yml -n {model}"));
     }
+
     let caller = home.caller("web");
     let ask = |deployment, data: Value| {
         caller.post_to(deployment, &json!({"input_data": data}).to_string())
@@ -455,6 +459,7 @@ fn an_mlflow_model_needs_no_script_on_an_attached_machine_or_a_part_of_one() {
         ask("tensors", json!({"pixels": [[1, 2.5]]})).json(),
         json!({"twice": [[2.0, 5.0]]})
     );
+
     let misfit = ask("table", json!({"columns": ["c"], "data": [[1]]}));
     assert_eq!(misfit.status, 400);
     assert_contains(misfit.body, &["does not fit the model"]);
@@ -492,12 +497,14 @@ environment:
     scoring_route: {port: 8501, path: /cgi-bin/predict}";
     home.write(
         "d.yml",
-        format!("{deployment}\nreadiness_probe: {{timeout: 60}}\n{PATIENT}"),
+        format!("{deployment}\nreadiness_probe: {{timeout: 60}}\n{LONG_TIMEOUTS}"),
     );
     home.ok("online-endpoint create -n web");
     home.ok("online-deployment create -f d.yml --all-traffic");
-    let (caller, first) = (home.caller("web"), home.wait_for_replicas("blue", 1));
+    let caller = home.caller("web");
+    let first = home.wait_for_replicas("blue", 1);
     assert_eq!(caller.post("hello").body, "hello 42\n");
+
     caller.post("die");
     assert_contains(
         home.expect(&first[0], "Canceled"),

@@ -37,21 +37,15 @@ fn the_sweep_and_the_pipeline() {
     let mut example = Example::open(&home, "sweep");
     let (run, _) = example.run_job();
     let sweep = name_of(&run);
-    assert_eq!(
-        (
-            run["children"].as_array().unwrap().len(),
-            nodes_used_by(&home, sweep)
-        ),
-        (8, 2)
-    );
-    assert!(
-        last(&run, "accuracy") > 0.95 && run["best_child"] == run["children"][0]["name"],
-        "{run:#}"
-    );
+    assert_eq!(run["children"].as_array().unwrap().len(), 8);
+    assert_eq!(nodes_used_by(&home, sweep), 2);
+    assert!(last(&run, "accuracy") > 0.95, "{run:#}");
+    assert_eq!(run["best_child"], run["children"][0]["name"], "{run:#}");
     assert_contains(
         example.run(&[("NAME", sweep)]),
         &[run["best_child"].as_str().unwrap()],
     );
+
     example.run(&[("NAME", sweep)]);
     assert_contains(
         example.read("named-outputs/model/model.joblib"),
@@ -62,6 +56,7 @@ fn the_sweep_and_the_pipeline() {
     let (run, _) = example.run_job();
     let pipeline = name_of(&run);
     assert_eq!(nodes_used_by(&home, &format!("{pipeline}_predict")), 2);
+
     example.run(&[("NAME", pipeline)]);
     let predictions = example.read("named-outputs/predictions/predictions");
     let rows: Vec<_> = predictions
@@ -99,10 +94,8 @@ fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
     let mut example = Example::open(&home, "endpoints");
     example.run_job();
     let online: [f64; 2] = serde_json::from_str(&example.run(&[])).unwrap();
-    assert!(
-        (190.0..215.0).contains(&online[0]) && (60.0..85.0).contains(&online[1]),
-        "{online:?}"
-    );
+    assert!((190.0..215.0).contains(&online[0]), "{online:?}");
+    assert!((60.0..85.0).contains(&online[1]), "{online:?}");
 
     example.run(&[]);
     example.run(&[]);
@@ -111,7 +104,8 @@ fn the_diabetes_model_goes_from_training_to_both_kinds_of_endpoint() {
         "diabetes.csv,0,{:.1}\ndiabetes.csv,1,{:.1}\n",
         online[0], online[1]
     )));
-    assert_eq!((predictions.lines().count(), home.builds().len()), (442, 1));
+    assert_eq!(predictions.lines().count(), 442);
+    assert_eq!(home.builds().len(), 1);
     example.run(&[]);
     home.refused("online-endpoint show -n diabetes", 1);
     home.assert_nothing_is_left();
@@ -124,13 +118,8 @@ fn automl_whose_model_a_pipeline_then_loads() {
     let mut example = Example::open(&home, "automl");
     let (run, _) = example.run_job();
     let name = name_of(&run);
-    assert_eq!(
-        (
-            run["children"].as_array().unwrap().len(),
-            nodes_used_by(&home, name)
-        ),
-        (6, 2)
-    );
+    assert_eq!(run["children"].as_array().unwrap().len(), 6);
+    assert_eq!(nodes_used_by(&home, name), 2);
     assert!(last(&run, "r2_score") > 0.4, "{run:#}");
     example.run(&[("NAME", name)]);
     assert_contains(
@@ -164,6 +153,7 @@ print('Predicted', *mlflow.pyfunc.load_model(sys.argv[1]).predict(rows))",
         "conda.yml",
         example.read("named-outputs/best_model/conda.yaml"),
     );
+
     let pipeline = "type: pipeline\ncompute: cpu-cluster\njobs:
   search:
     type: automl

@@ -44,12 +44,15 @@ fn a_steady_log_is_whole_when_stored_and_when_followed_through_two_kills() {
         Training::wait_for_more_steps(&home);
         daemon.start_again();
     }
+
     follower.stdout.wait_for("\n100000\n");
     home.open_gates();
     let followed = follower.finish();
     let whole = lines(1..=text(&followed.stdout).lines().count() as u64);
-    assert!(followed.status.success() && text(&followed.stdout) == whole);
-    assert!(home.logs(&name) == whole && home.attempts(&name).len() == 1);
+    assert!(followed.status.success());
+    assert!(text(&followed.stdout) == whole);
+    assert!(home.logs(&name) == whole);
+    assert_eq!(home.attempts(&name).len(), 1);
 }
 
 #[needs(mlflow3)]
@@ -67,6 +70,7 @@ fn training_outlives_kills_and_upgrades_of_its_agent_and_its_scheduler() {
         agent.start_again();
         Training::wait_for_more_steps(&home);
     }
+
     server.end(Signal::KILL);
     Training::wait_for_more_steps(&home);
     server.start_again();
@@ -88,7 +92,7 @@ fn training_outlives_kills_and_upgrades_of_its_agent_and_its_scheduler() {
 fn an_agent_that_returns_finds_one_job_ended_one_lost_and_one_running() {
     let home = TestHome::new();
     let mut agent = home.attach("a", &home.pool());
-    let stranger = components::docker(&[
+    let foreign_container = components::docker(&[
         "create",
         "--label",
         "runyard.installation=another",
@@ -115,6 +119,7 @@ fn an_agent_that_returns_finds_one_job_ended_one_lost_and_one_running() {
         .trim()
         .to_owned()
     };
+
     agent.end(Signal::KILL);
     components::docker(&[
         "exec",
@@ -124,22 +129,22 @@ fn an_agent_that_returns_finds_one_job_ended_one_lost_and_one_running() {
         "/runyard/job/work/go",
     ]);
     components::docker(&["wait", &container(&ended)]);
+
     // Nor does the command run twice if someone starts its container again.
     components::docker(&["start", &container(&ended)]);
     components::docker(&["wait", &container(&ended)]);
     components::docker(&["rm", "--force", &container(&lost)]);
     agent.start_again();
 
-    assert_eq!(
-        (&home.wait(&ended)["exit_code"], home.logs(&ended).as_str()),
-        (&json!(7), "attempt 1\n")
-    );
+    assert_eq!(home.wait(&ended)["exit_code"], 7);
+    assert_eq!(home.logs(&ended), "attempt 1\n");
     home.expect(&lost, "Completed");
     assert_contains(
         home.attempts(&lost)[0]["reason"].as_str().unwrap(),
         &["has disappeared"],
     );
     assert_eq!(home.show(&adopted)["status"], "Running");
+
     home.open_gates();
     home.expect(&adopted, "Completed");
     assert_eq!(
@@ -147,10 +152,11 @@ fn an_agent_that_returns_finds_one_job_ended_one_lost_and_one_running() {
         [1, 2, 1]
     );
     assert_eq!(home.logs(&adopted), "attempt 1\n");
+
     wait_until("the containers to go", || {
         home.owned("containers").is_empty()
     });
-    components::docker(&["rm", stranger.trim()]);
+    components::docker(&["rm", foreign_container.trim()]);
 }
 
 #[test]
@@ -212,10 +218,8 @@ fn a_frozen_machine_that_returns_before_any_replacement_keeps_its_run() {
     agent.signal(Signal::CONT);
     home.open_gates();
     home.expect(&name, "Completed");
-    assert_eq!(
-        (home.attempts(&name).len(), home.logs(&name).as_str()),
-        (1, "once\n")
-    );
+    assert_eq!(home.attempts(&name).len(), 1);
+    assert_eq!(home.logs(&name), "once\n");
 }
 
 #[test]
@@ -307,6 +311,7 @@ fn a_large_file_goes_on_where_its_transfer_broke_and_a_submit_whose_answer_is_lo
             .env("RUNYARD_TOKEN", home.read("home/token"));
         crate::support::Background::start(&mut command)
     };
+
     let content = lines(1..=6_000_000);
     home.write("data", &content);
     let size = content.len() as u64;
@@ -314,6 +319,7 @@ fn a_large_file_goes_on_where_its_transfer_broke_and_a_submit_whose_answer_is_lo
         proxy.wait_for_stall();
         proxy.break_connections();
     };
+
     proxy.stall_after(size * 3 / 4);
     let rest =
         format!("{ON_HOST}\ncompute: pool\ninputs: {{data: {{type: uri_file, path: data}}}}");
@@ -322,6 +328,7 @@ fn a_large_file_goes_on_where_its_transfer_broke_and_a_submit_whose_answer_is_lo
         home.job("cksum <'${{inputs.data}}'", &rest)
     ));
     break_once();
+
     // The rest of the upload, and most of the node's download.
     proxy.stall_after(size);
     break_once();

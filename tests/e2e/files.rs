@@ -30,6 +30,7 @@ fn code_and_inputs_go_in_and_outputs_come_out_even_on_failure() {
     ] {
         home.write(path, content);
     }
+
     fs::set_permissions(home.path("src/run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
     home.write("my data.csv", "a\n");
     home.write("folder/deep/b.txt", "b\n");

@@ -1,7 +1,6 @@
 //! Real PyTorch and a real mpirun, in containers that have no sshd, on two machines.
 
 use runyard_needs::needs;
-use serde_json::json;
 
 use crate::support::{
     TestHome, assert_contains,
@@ -31,14 +30,13 @@ fn logs(home: &TestHome, run: &str) -> [String; 4] {
 #[test]
 fn pytorch_and_mpi_reduce_across_two_machines_and_a_lost_peer_is_the_platforms_failure() {
     let network = TestNetwork::start("node_lost_after_seconds = 20\ncancel_grace_seconds = 2");
-    let (home, machines) = (
-        &network.home,
-        ["a", "b"].map(|name| network.switch_on(name, "cron")),
-    );
+    let home = &network.home;
+    let machines = ["a", "b"].map(|name| network.switch_on(name, "cron"));
     for (machine, name) in machines.iter().zip(["a", "b"]) {
         network.introduce(machine, name, "User root");
     }
     machines[1].sh("mkdir /dev/infiniband && mknod /dev/infiniband/uverbs0 c 1 3");
+
     // BusyBox's image gets its C library from the machine.
     let environment = distributed_environment().unwrap().display().to_string();
     let mounts =
@@ -124,7 +122,8 @@ fn the_distributed_example_ends_gloos_threads_before_python_exits() {
 #[needs(mpi)]
 #[test]
 fn mpirun_starts_plain_processes_on_two_nodes_of_one_machine_and_the_rank_that_fails_is_named() {
-    let (home, job) = (TestHome::new(), format!("{ON_HOST}\n{}", pair("mpi")));
+    let home = TestHome::new();
+    let job = format!("{ON_HOST}\n{}", pair("mpi"));
     let run = home.submit(&ALL_REDUCE.replace("ENDING", ""), &job);
     home.expect(&run, "Completed");
     assert_eq!(
@@ -139,10 +138,8 @@ fn mpirun_starts_plain_processes_on_two_nodes_of_one_machine_and_the_rank_that_f
         home.expect(&run, "Failed"),
         &["Rank 3 failed first, on serverless-", "code 7", "no good"],
     );
-    assert_eq!(
-        (&home.show(&run)["exit_code"], home.attempts(&run).len()),
-        (&json!(7), 1)
-    );
+    assert_eq!(home.show(&run)["exit_code"], 7);
+    assert_eq!(home.attempts(&run).len(), 1);
     home.assert_nothing_is_left();
 }
 

@@ -42,7 +42,8 @@ fn nvml_warnings(node: &Value) -> Vec<&str> {
 fn gpus_are_found_given_out_by_uuid_and_sampled() {
     let home = with_nvml(0);
     let node = node_of(&home);
-    assert_eq!((&node["gpus"], nvml_warnings(&node)), (&json!(2), vec![]));
+    assert_eq!(node["gpus"], 2);
+    assert_eq!(nvml_warnings(&node), [""; 0]);
     assert_eq!(
         node["machine"]["gpus"][1],
         json!({"uuid": "GPU-stub-1", "model": "Stub GPU", "memory": 16u64 << 30, "runs": [], "withheld": null})
@@ -60,13 +61,8 @@ fn gpus_are_found_given_out_by_uuid_and_sampled() {
         42.0
     );
     assert_eq!(sample("gpu_0_memory_bytes"), Some(f64::from(1 << 30)));
-    assert_eq!(
-        [
-            sample("gpu_0_power_watts"),
-            sample("gpu_0_temperature_celsius")
-        ],
-        [Some(250.5), Some(61.0)]
-    );
+    assert_eq!(sample("gpu_0_power_watts"), Some(250.5));
+    assert_eq!(sample("gpu_0_temperature_celsius"), Some(61.0));
     assert_eq!(
         home.complete("echo \"[${CUDA_VISIBLE_DEVICES-unset}]\"", ON_HOST),
         "[]\n",
@@ -118,6 +114,7 @@ fn the_engine_is_asked_for_exactly_the_runs_gpu_and_one_that_cannot_give_it_says
         home.expect(&name, "Failed"),
         &["nvidia", "NVIDIA Container Toolkit"],
     );
+
     let request = r#""DeviceRequests":[{"Driver":"nvidia","DeviceIDs":["GPU-stub-1"],"Capabilities":[["gpu"]]}]"#;
     assert_contains(tap.requests(), &[request]);
     assert!(!tap.requests().contains("GPU-stub-0"));
@@ -133,7 +130,8 @@ fn with_no_library_the_node_is_a_quiet_cpu_node() {
         home.write("libnvidia-ml.so.1", "not a library");
     }
     let node = node_of(&home.with_variable("LD_LIBRARY_PATH", folder));
-    assert_eq!((&node["gpus"], nvml_warnings(&node)), (&json!(0), vec![]));
+    assert_eq!(node["gpus"], 0);
+    assert_eq!(nvml_warnings(&node), [""; 0]);
 }
 
 #[test]
@@ -167,11 +165,12 @@ fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
     ] {
         home.write(file, pid);
     }
+
     let _agent = home.attach("a", &home.pool());
     let halves = [(); 2].map(|()| on_gpu(&home, "gpu: 0.5, gpu_model: stub, gpu_memory: 16GB"));
-    halves
-        .iter()
-        .for_each(|half| home.wait_for_log(half, "GPU-stub-1\n"));
+    for half in &halves {
+        home.wait_for_log(half, "GPU-stub-1\n");
+    }
     let third = on_gpu(&home, "gpu: 0.5");
     assert_eq!(
         home.json(&format!("job explain -n {third}"))["nodes"],
@@ -197,6 +196,7 @@ fn fractions_share_a_gpu_and_one_that_a_stranger_holds_is_not_given_out() {
         home.refused(&format!("job create -f {other}"), 1),
         &["1 GPU (A100)", "2 × Stub GPU with 16 GiB"],
     );
+
     let odd = home.job("true", &format!("{ON_HOST}\nresources: {{gpu: 1.5}}"));
     assert_contains(
         home.refused(&format!("validate -f {odd}"), 2),
@@ -214,13 +214,14 @@ fn an_agent_offers_only_the_gpus_that_it_is_given() {
         home.attach_with(name, command)
     });
     let offered = |node| {
-        wait_for("its machine", || {
+        let gpus = wait_for("its machine", || {
             home.node(node)["machine"]["gpus"].as_array().cloned()
-        })
-        .iter()
-        .map(|gpu| gpu["uuid"].clone())
-        .collect::<Value>()
+        });
+        gpus.iter()
+            .map(|gpu| gpu["uuid"].clone())
+            .collect::<Value>()
     };
+
     assert_eq!(
         ["a", "b", "c"].map(offered),
         [json!(["GPU-stub-1"]), json!(["GPU-stub-0"]), json!([])]
@@ -247,7 +248,7 @@ fn a_run_whose_gpu_fails_is_retried_on_another_and_the_gpu_is_withdrawn() {
     home.open_gates();
     home.expect(&run, "Completed");
 
-    // This command dies of it before the agent has looked.
+    // This command dies of its GPU's failure before the agent has polled the GPU.
     let lose = format!(
         "[ $RUNYARD_ATTEMPT_NUMBER = 2 ] || {{ touch '{}'; exit 1; }}",
         home.path("gpu1.lost").display()
@@ -294,10 +295,8 @@ fn a_gpu_that_hangs_is_withdrawn_alone() {
     home.open_gates();
     home.expect(&healthy, "Completed");
     home.expect(&next, "Completed");
-    assert_eq!(
-        (home.attempts(&healthy).len(), home.logs(&next).as_str()),
-        (1, "GPU-stub-0\n")
-    );
+    assert_eq!(home.attempts(&healthy).len(), 1);
+    assert_eq!(home.logs(&next), "GPU-stub-0\n");
     std::fs::remove_file(home.path("gpu1.hung")).unwrap();
     wait_until("the GPU to return", || withheld() == json!([]));
 }

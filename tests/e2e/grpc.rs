@@ -10,17 +10,13 @@ use crate::support::{TestHome, assert_contains, components, text};
 fn grpcurl(home: &TestHome, token: Option<&str>, request: Option<Value>, method: &str) -> Output {
     let mut command = Command::new(components::tool("grpcurl"));
     command.arg("-plaintext");
-    command.args(token.iter().flat_map(|token| {
-        [
-            "-H".into(),
-            format!("authorization: Bearer {}", token.trim()),
-        ]
-    }));
-    command.args(
-        request
-            .iter()
-            .flat_map(|request| ["-d".into(), request.to_string()]),
-    );
+    if let Some(token) = token {
+        command.args(["-H", &format!("authorization: Bearer {}", token.trim())]);
+    }
+    if let Some(request) = request {
+        command.args(["-d", &request.to_string()]);
+    }
+
     let url = home.json("server status")["url"]
         .as_str()
         .unwrap()
@@ -62,28 +58,23 @@ fn grpcurl_can_submit_a_run_and_follow_it() {
             "grpc.health.v1.Health",
         ],
     );
-    assert_eq!(
-        call(
-            &home,
-            "grpc.health.v1.Health/Check",
-            json!({"service": "runyard.v1.Runs"})
-        )
-        .unwrap()[0]["status"],
-        "SERVING"
+
+    let health = call(
+        &home,
+        "grpc.health.v1.Health/Check",
+        json!({"service": "runyard.v1.Runs"}),
     );
+    assert_eq!(health.unwrap()[0]["status"], "SERVING");
 
     let command = json!({"command": "echo hi", "environment": {"host": true}, "environment_variables": {"KEY": "hunter2"}});
     let submit = || {
-        call(
-            &home,
-            "runyard.v1.Runs/SubmitRun",
-            json!({"job": {"command": command}, "idempotency_key": "once"}),
-        )
-        .unwrap()[0]["name"]
-            .clone()
+        let request = json!({"job": {"command": command}, "idempotency_key": "once"});
+        let replies = call(&home, "runyard.v1.Runs/SubmitRun", request).unwrap();
+        replies[0]["name"].clone()
     };
     let name = submit();
-    assert_eq!((submit(), home.list("job list").len()), (name.clone(), 1));
+    assert_eq!(submit(), name);
+    assert_eq!(home.list("job list").len(), 1);
 
     let events = call(&home, "runyard.v1.Runs/FollowRun", json!({"name": name})).unwrap();
     assert!(
@@ -96,7 +87,8 @@ fn grpcurl_can_submit_a_run_and_follow_it() {
     );
 
     let logged = home.read("home/server.log") + &home.read("home/agents.log");
-    assert!(!logged.contains(home.read("home/token").trim()) && !logged.contains("hunter2"));
+    assert!(!logged.contains(home.read("home/token").trim()));
+    assert!(!logged.contains("hunter2"));
 }
 
 #[needs(grpcurl)]
@@ -109,13 +101,13 @@ fn every_call_needs_a_token_of_the_right_kind() {
             &["Unauthenticated"],
         );
     }
-    let stranger = home
+    let refused = home
         .command("job list")
         .env("RUNYARD_TOKEN", "wrong")
         .output()
         .unwrap();
-    assert_eq!(stranger.status.code(), Some(1));
-    assert_contains(text(&stranger.stderr), &["the token is not valid"]);
+    assert_eq!(refused.status.code(), Some(1));
+    assert_contains(text(&refused.stderr), &["the token is not valid"]);
     assert_contains(
         call(&home, "runyard.v1.Agents/GetWork", json!({})).unwrap_err(),
         &["PermissionDenied"],
@@ -154,15 +146,9 @@ fn the_scheduler_checks_what_the_command_line_would_have() {
             "cannot be an image's name",
         ),
     ] {
-        assert_contains(
-            call(
-                &home,
-                "runyard.v1.Runs/SubmitRun",
-                json!({"job": {"command": command}}),
-            )
-            .unwrap_err(),
-            &[complaint],
-        );
+        let request = json!({"job": {"command": command}});
+        let error = call(&home, "runyard.v1.Runs/SubmitRun", request).unwrap_err();
+        assert_contains(error, &[complaint]);
     }
     assert!(home.list("job list").is_empty());
 }

@@ -16,7 +16,7 @@ use crate::support::{
 const WITH_DATA: &str =
     "environment: host\ninputs: {data: {type: uri_file, path: 'azureml:numbers:1'}}";
 
-/// A data set, and a finished run `done` with a long log, samples and a file.
+/// Adds a data set, and a finished run `done` with a long log, samples and a file.
 fn fill(home: &TestHome) {
     home.write("numbers", lines(1..=2_000_000));
     home.ok("data create -n numbers -t uri_file -p numbers");
@@ -46,14 +46,10 @@ fn hashes(root: PathBuf) -> Vec<(String, String)> {
             .args([".", "-type", "f"])
             .current_dir(&root),
     );
+    let hash = |path: &str| runyard_proto::blob::hash(&fs::read(root.join(path)).unwrap());
     let mut all: Vec<_> = listed
         .lines()
-        .map(|path| {
-            (
-                path.into(),
-                runyard_proto::blob::hash(&fs::read(root.join(path)).unwrap()),
-            )
-        })
+        .map(|path| (path.into(), hash(path)))
         .collect();
     all.sort();
     all
@@ -61,7 +57,8 @@ fn hashes(root: PathBuf) -> Vec<(String, String)> {
 
 #[test]
 fn a_backup_taken_under_load_restores_whole_and_a_second_copies_only_what_is_new() {
-    let (home, restored) = (TestHome::new(), TestHome::new());
+    let home = TestHome::new();
+    let restored = TestHome::new();
     fill(&home);
     let command = "echo attempt $RUNYARD_ATTEMPT_NUMBER; while [ $RUNYARD_ATTEMPT_NUMBER = 1 ]; do seq 1000; sleep 0.01; done";
     let live = home.submit(command, ON_HOST);
@@ -77,25 +74,23 @@ fn a_backup_taken_under_load_restores_whole_and_a_second_copies_only_what_is_new
         &["already running"],
     );
 
-    let (saved, before) = (home.path("saved"), hashes(home.path("saved")));
+    let saved = home.path("saved");
+    let before = hashes(home.path("saved"));
     assert_contains(
         restored.refused("server restore .", 1),
         &["no finished backup"],
     );
+
     stdout(restored.command("server restore").arg(&saved));
-    assert_contains(
-        text(
-            &restored
-                .command("server restore")
-                .arg(&saved)
-                .output()
-                .unwrap()
-                .stderr,
-        ),
-        &["already holds"],
-    );
+    let again = restored
+        .command("server restore")
+        .arg(&saved)
+        .output()
+        .unwrap();
+    assert_contains(text(&again.stderr), &["already holds"]);
     assert_eq!(hashes(saved), before);
     assert_eq!(contents(&restored, &["done"]), contents(&home, &["done"]));
+
     restored.ok("server resume");
     assert_eq!(
         restored.complete("tail -n 1 '${{inputs.data}}'", WITH_DATA),
@@ -103,20 +98,16 @@ fn a_backup_taken_under_load_restores_whole_and_a_second_copies_only_what_is_new
     );
     // Its node is not in the new home, so it is retried there. The original is not disturbed.
     restored.expect(&live, "Completed");
-    assert_eq!(
-        (restored.logs(&live).as_str(), &home.show(&live)["status"]),
-        ("attempt 2\n", &json!("Running"))
-    );
+    assert_eq!(restored.logs(&live), "attempt 2\n");
+    assert_eq!(home.show(&live)["status"], "Running");
 }
 
 #[needs(postgres, minio)]
 #[test]
 fn a_home_moves_to_postgres_and_s3_under_a_running_job_and_comes_back_through_a_backup() {
-    let (postgres, minio, home) = (
-        Postgres::start(),
-        Minio::start(),
-        TestHome::with_config("# mine\nmax_attempts = 2"),
-    );
+    let postgres = Postgres::start();
+    let minio = Minio::start();
+    let home = TestHome::with_config("# mine\nmax_attempts = 2");
     fill(&home);
     let live = home.submit(&format!("seq 5000; {GATE}; seq 5001 9000"), ON_HOST);
     home.wait_for_log(&live, "\n5000\n");
@@ -136,11 +127,11 @@ fn a_home_moves_to_postgres_and_s3_under_a_running_job_and_comes_back_through_a_
     );
     assert_contains(home.refused("job list", 1), &["runyard server migrate"]);
     assert_eq!(home.json(&migrate)["runs"], 2);
-    assert!(
-        home.read("home/config.toml").ends_with(&config) && !home.path("home/runyard.db").exists()
-    );
+    assert!(home.read("home/config.toml").ends_with(&config));
+    assert!(!home.path("home/runyard.db").exists());
     assert_contains(home.refused(&migrate, 1), &["already"]);
-    // As if it had died just short of its end.
+
+    // As if the migration had died just short of its end.
     fs::rename(
         home.path("home/runyard.db.migrated"),
         home.path("home/runyard.db"),
@@ -151,7 +142,8 @@ fn a_home_moves_to_postgres_and_s3_under_a_running_job_and_comes_back_through_a_
 
     home.open_gates();
     home.expect(&live, "Completed");
-    assert!(home.logs(&live) == lines(1..=9000) && home.attempts(&live).len() == 1);
+    assert!(home.logs(&live) == lines(1..=9000));
+    assert_eq!(home.attempts(&live).len(), 1);
     assert_eq!(contents(&home, &["done"]), before);
 
     let restored = TestHome::new();
@@ -163,6 +155,7 @@ fn a_home_moves_to_postgres_and_s3_under_a_running_job_and_comes_back_through_a_
         .output()
         .unwrap();
     assert_contains(text(&into_live_bucket.stderr), &["--reuse-blobs"]);
+
     restored.configure("");
     stdout(restored.command("server restore").arg(home.path("saved")));
     assert_eq!(
@@ -287,14 +280,14 @@ fn the_home_of_every_format_opens_whole_and_its_queued_run_runs() {
 fn assert_includes(actual: &Value, expected: &Value, path: &str) {
     match (actual, expected) {
         (Value::Object(_), Value::Object(fields)) => {
-            fields.iter().for_each(|(key, value)| {
-                assert_includes(&actual[key], value, &format!("{path}.{key}"))
-            });
+            for (key, value) in fields {
+                assert_includes(&actual[key], value, &format!("{path}.{key}"));
+            }
         }
         (Value::Array(all), Value::Array(items)) if all.len() == items.len() => {
-            all.iter()
-                .zip(items)
-                .for_each(|(actual, expected)| assert_includes(actual, expected, path));
+            for (actual, expected) in all.iter().zip(items) {
+                assert_includes(actual, expected, path);
+            }
         }
         _ => assert_eq!(actual, expected, "{path}"),
     }

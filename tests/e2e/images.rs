@@ -13,7 +13,8 @@ const BUILT: &str = "environment: {build: {path: docker}}";
 #[needs(docker, registry)]
 #[test]
 fn an_image_is_pulled_once_and_a_missing_tag_fails_at_once_with_the_registrys_answer() {
-    let (home, registry) = (TestHome::new(), Registry::start());
+    let home = TestHome::new();
+    let registry = Registry::start();
     let name = format!("{}/team/tools", registry.address);
     components::docker(&["tag", IMAGE, &name]);
     components::docker(&["push", &name]);
@@ -61,6 +62,7 @@ ENTRYPOINT ["false"]"#;
     ] {
         home.write(&format!("docker/{path}"), content);
     }
+
     let command = "/app/greet; test ! -e /app/secret && id -u; cat /seen-index /seen-ca";
     for _ in 0..2 {
         assert_eq!(
@@ -72,6 +74,7 @@ ENTRYPOINT ["false"]"#;
         panic!("expected one build")
     };
     assert_contains(home.logs(build), &[r#"RUN cp "$PIP_CERT""#]);
+
     for image in home.owned("images") {
         let recorded = stdout(&mut home.docker(&["history", "--no-trunc", &image]))
             + &stdout(&mut home.docker(&["inspect", &image]));
@@ -94,10 +97,8 @@ fn a_build_that_only_claims_success_fails_with_its_last_lines_and_is_not_cached(
             home.expect(&name, "Failed"),
             &["Successfully built abc", "exit code: 1"],
         );
-        assert_eq!(
-            (home.show(&name)["exit_code"].is_null(), home.builds().len()),
-            (true, builds)
-        );
+        assert!(home.show(&name)["exit_code"].is_null());
+        assert_eq!(home.builds().len(), builds);
     }
     home.assert_nothing_is_left();
 }
@@ -114,13 +115,13 @@ fn a_build_that_hangs_streams_its_log_and_fails_every_waiting_run_with_the_time_
     let follower = home.start(&format!("job stream -n {}", runs[1]));
     follower.stderr.wait_for("step-42");
     assert_eq!(home.show(&runs[1])["status"], "Preparing");
+
     for name in &runs {
         assert_contains(home.expect(name, "Failed"), &["time limit of 30 s"]);
     }
-    assert_eq!(
-        (follower.finish().status.code(), home.builds().len()),
-        (Some(1), 1)
-    );
+    assert_eq!(follower.finish().status.code(), Some(1));
+    assert_eq!(home.builds().len(), 1);
+
     let is_sleeping = |entry: std::fs::DirEntry| {
         text(&std::fs::read(entry.path().join("cmdline")).unwrap_or_default()).contains("86397")
     };

@@ -66,22 +66,20 @@ fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
         home.refused("compute create -n desk --type amlcompute", 1),
         &["instance"],
     );
+
     let sh = |script: &str| stdout(&mut shell(&home, "compute desk", script));
     assert_eq!(
         sh("runyard compute show -n desk --query state -o tsv"),
         "Running\n"
     );
+
     let track = "import mlflow; run = mlflow.start_run(); mlflow.log_metric('r2', 0.5); print(run.info.run_id)";
     let tracked = sh(&format!(
         "MLFLOW_DISABLE_TELEMETRY=true python -c \"{track}\""
     ));
-    assert_eq!(
-        home.json(&format!(
-            "job metrics -n {}",
-            tracked.lines().next().unwrap()
-        ))["r2"][0]["value"],
-        0.5
-    );
+    let run = tracked.lines().next().unwrap();
+    let metrics = home.json(&format!("job metrics -n {run}"));
+    assert_eq!(metrics["r2"][0]["value"], 0.5);
 
     home.crash_scheduler();
     wait_until("it to be found again", || state(&home, "desk") == "Running");
@@ -93,6 +91,7 @@ fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
         home.refused("compute open -n desk", 1),
         &["not running", "compute start"],
     );
+
     home.ok("compute start -n desk");
     assert_eq!(
         sh("cat notes; touch broken"),
@@ -120,10 +119,8 @@ fn its_home_outlasts_a_stop_and_its_user_is_signed_in() {
 #[test]
 fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
     let home = TestHome::new().with_serving_python();
-    let (ana, ben) = (
-        home.user("ana", "--role member"),
-        home.user("ben", "--role member"),
-    );
+    let ana = home.user("ana", "--role member");
+    let ben = home.user("ben", "--role member");
     create(
         &home,
         "desk",
@@ -141,11 +138,13 @@ fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
         }
     }
     assert_contains(ben.refused("compute stop -n desk", 1), &["ana"]);
+
     let boss = home.user("bo", "--role admin");
     boss.ok("compute update -n desk --set idle_time_before_shutdown_minutes=600");
     let intrusion = "compute update -n desk --set setup_scripts.startup_script.command=env";
     assert_contains(boss.refused(intrusion, 1), &["another user's instance"]);
     assert!(!ben.ok("compute list").contains("hf_private"));
+
     let link = ana.ok("compute open -n desk --print-url");
     assert_eq!(text(&browse(&ana, &link, "/api/kernels").stdout), "[]");
     assert!(
@@ -177,7 +176,7 @@ fn only_its_user_enters_it_or_sends_it_jobs_and_those_take_turns() {
     );
 }
 
-/// The idle one starts later, so the busy one has outlasted its own limit once that has stopped.
+/// The idle instance starts later, so by the time it stops, the busy instance has outlasted its own limit.
 #[needs(serving)]
 #[test]
 fn a_detached_busy_process_keeps_it_up_and_an_idle_kernel_does_not() {
@@ -198,6 +197,7 @@ fn a_detached_busy_process_keeps_it_up_and_an_idle_kernel_does_not() {
                 .arg(home.path("jar")),
         );
     };
+
     let spin = "setsid sh -c 'until [ -e rest ]; do :; done' </dev/null >/dev/null 2>&1 &";
     create(
         &home,
@@ -213,6 +213,7 @@ fn a_detached_busy_process_keeps_it_up_and_an_idle_kernel_does_not() {
         &["idle for 10 s"],
     );
     assert_eq!(state(&home, "busy"), "Running");
+
     stdout(&mut shell(&home, "compute busy", "touch ~/rest"));
     wait_until("the other to stop", || state(&home, "busy") == "Stopped");
     home.assert_nothing_is_left();
@@ -299,21 +300,22 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
             .env_remove("RUNYARD_SERVER");
         ssh
     };
+
     home.write("numbers", lines(1..=500_000));
     let copied =
         stdout(ssh(&["desk", "cat"]).stdin(std::fs::File::open(home.path("numbers")).unwrap()));
     assert!(copied == lines(1..=500_000));
+
     let ended = ssh(&["-tt", "desk", "tty; exit 7"]).output().unwrap();
-    assert!(
-        text(&ended.stdout).starts_with("/dev/pts/") && ended.status.code() == Some(7),
-        "{ended:?}"
-    );
+    assert!(text(&ended.stdout).starts_with("/dev/pts/"), "{ended:?}");
+    assert_eq!(ended.status.code(), Some(7), "{ended:?}");
     // All that a terminal holds arrives, and what is left behind does not keep it open.
     let script = "trap '' HUP; while printf . ; do sleep 0.05; done & seq 100000";
     let printed = Background::start(ssh(&["-tt", "desk", script]).stdin(Stdio::null()))
         .finish()
         .stdout;
     assert!(text(&printed).replace(['\r', '.'], "") == lines(1..=100_000));
+
     let port = stdout(&mut ssh(&["desk", "echo $RUNYARD_PORT_jupyter"]));
     let mut forward = ssh(&["-W", &format!("localhost:{}", port.trim()), "desk"]);
     let (request, mut sender) = std::io::pipe().unwrap();
@@ -336,23 +338,21 @@ fn a_job_in_a_container_has_a_shell_and_serves_its_own_page() {
     let ended = shell(&home, &place, "cat loss; echo $MLFLOW_RUN_ID >&2; exit 3")
         .output()
         .unwrap();
-    assert_eq!(
-        json!([
-            text(&ended.stdout),
-            text(&ended.stderr).trim(),
-            ended.status.code()
-        ]),
-        json!(["0.25\n", name, 3])
-    );
+    assert_eq!(text(&ended.stdout), "0.25\n");
+    assert_eq!(text(&ended.stderr).trim(), name);
+    assert_eq!(ended.status.code(), Some(3));
+
     let link = home.ok(&format!(
         "job show-services -n {name} --query board.endpoint -o tsv"
     ));
     assert_eq!(text(&browse(&home, &link, "/loss").stdout), "0.25\n");
+
     let member = home.user("ben", "--role member");
     assert_contains(
         member.refused(&format!("job connect-ssh -n {name} -- true"), 1),
         &["belongs to"],
     );
+
     home.open_gates();
     home.expect(&name, "Completed");
     assert_contains(
@@ -380,6 +380,7 @@ fn a_viewer_sees_a_jobs_tensorboard_which_ends_with_the_job() {
         ));
         text(&browse(user, &link, path).stdout)
     };
+
     wait_until("TensorBoard to answer", || {
         get(&viewer, "board", "/data/logdir").contains("curves")
     });
@@ -392,6 +393,7 @@ fn a_viewer_sees_a_jobs_tensorboard_which_ends_with_the_job() {
         )),
         &["belongs to"],
     );
+
     home.open_gates();
     home.expect(&name, "Completed");
     assert_eq!(home.logs(&name), "began\n");

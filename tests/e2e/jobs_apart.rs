@@ -36,13 +36,9 @@ fn a_runs_ports_answer_it_alone() {
     );
     ana.wait_for_log(&server, "private\nport");
     let port = wait_for("its port", || {
-        Some(
-            ana.logs(&server)
-                .split_once("port ")?
-                .1
-                .strip_suffix('\n')?
-                .to_owned(),
-        )
+        let log = ana.logs(&server);
+        let (_, rest) = log.split_once("port ")?;
+        rest.strip_suffix('\n').map(String::from)
     });
     deploy(ana, "private", "");
     let replica = &ana.wait_for_replicas("blue", 1)[0];
@@ -69,12 +65,14 @@ fn a_runs_ports_answer_it_alone() {
         urls.join(" ")
     );
     assert_eq!(ben.complete(&command, &share("")), "closed\n".repeat(3));
+
     let input =
         format!("inputs: {{a: {{type: uri_file, path: 'http://localhost:{port}/index.html'}}}}");
     assert_contains(
         ben.expect(&ben.submit("cat ${{inputs.a}}", &share(&input)), "Failed"),
         &["another run's port"],
     );
+
     let same_port = ben.submit(
         "true",
         &share(&format!("services: {{web: {{port: {port}}}}}")),
@@ -102,11 +100,13 @@ fn a_port_that_a_job_has_not_declared_answers_only_its_workspace() {
         admin,
         ..
     } = &Team::new();
-    let [everywhere, loopback] = [free_port(), free_port()];
+    let everywhere = free_port();
+    let loopback = free_port();
     let serve =
         format!("echo private >index.html; httpd -p {everywhere}; httpd -p 127.0.0.1:{loopback}");
     let urls = format!("127.0.0.1:{loopback} 0.0.0.0:{loopback} 127.0.0.9:{everywhere}");
     let fetch = format!("for url in {urls}; do wget -qO- $url 2>/dev/null || echo closed; done");
+
     let server = ana.submit(&format!("{serve}; {fetch}; {GATE}"), &share(""));
     ana.wait_for_log(&server, &"private\n".repeat(3));
     assert_eq!(cat.complete(&fetch, &share("")), "private\n".repeat(3));
@@ -128,7 +128,8 @@ fn a_port_that_a_job_has_not_declared_answers_only_its_workspace() {
 #[needs(docker)]
 #[test]
 fn the_nodes_identity_and_keys_serve_only_what_an_admin_has_allowed() {
-    let (metadata, bucket) = (Recorder::at("127.0.0.77", 200), Recorder::answering(200));
+    let metadata = Recorder::at("127.0.0.77", 200);
+    let bucket = Recorder::answering(200);
     let mut admin = TestHome::with_config("metadata_addresses = ['127.0.0.77/32']");
     for name in [
         "AWS_ACCESS_KEY_ID",
@@ -137,6 +138,7 @@ fn the_nodes_identity_and_keys_serve_only_what_an_admin_has_allowed() {
     ] {
         admin = admin.with_variable(name, "of-the-node");
     }
+
     let Team { ben, admin, .. } =
         &Team::of(admin.with_variable("AWS_ENDPOINT", format!("http://{}", bucket.address)));
     // As another user too, whose memory the shim must be able to read.
@@ -147,6 +149,7 @@ fn the_nodes_identity_and_keys_serve_only_what_an_admin_has_allowed() {
         ben.complete(&command, &share("")).matches("closed").count(),
         2
     );
+
     let input = format!(
         "inputs: {{a: {{type: uri_file, path: 'http://{}/token'}}}}",
         metadata.address
@@ -161,18 +164,15 @@ fn the_nodes_identity_and_keys_serve_only_what_an_admin_has_allowed() {
 
     let is_signed = |path: &str| {
         let before = bucket.received().len();
-        ben.wait(&ben.submit(
-            "true",
-            &share(&format!(
-                "inputs: {{a: {{type: uri_file, path: '{path}'}}}}"
-            )),
-        ));
+        let input = format!("inputs: {{a: {{type: uri_file, path: '{path}'}}}}");
+        ben.wait(&ben.submit("true", &share(&input)));
         let requests = bucket.received().split_off(before);
         assert!(!requests.is_empty());
         requests
             .iter()
             .any(|request| request.head.contains("of-the-node"))
     };
+
     for (home, name) in [(ben, "his"), (admin, "ours")] {
         home.write(
             "store.yml",
@@ -210,9 +210,10 @@ fn a_folder_datastore_gives_only_the_named_paths_and_never_to_root() {
             "{kind}: {{d: {{type: {type}, path: 'azureml://datastores/nas/paths/{path}'}}}}"
         ))
     };
-    let look = r#"cat "${{inputs.d}}/a"; ls "${{inputs.d}}/.."; [ $(id -u) != 0 ]"#;
+
+    let read = r#"cat "${{inputs.d}}/a"; ls "${{inputs.d}}/.."; [ $(id -u) != 0 ]"#;
     assert_eq!(
-        ana.complete(look, &port("inputs", "uri_folder", "public")),
+        ana.complete(read, &port("inputs", "uri_folder", "public")),
         "text\npublic\n"
     );
     for path in ["closed/open", "away"] {
@@ -234,6 +235,7 @@ fn a_folder_datastore_gives_only_the_named_paths_and_never_to_root() {
         admin.path("nas/models/ana/model").metadata().unwrap().uid(),
         0
     );
+
     for path in ["models", "models/ana"] {
         let output =
             port("outputs", "uri_folder", path).replace("type:", "if_exists: merge, type:");
@@ -315,7 +317,9 @@ fn a_share_has_its_part_of_the_memory_and_of_the_processes() {
         );
         log.lines().map(|line| line.parse().unwrap()).collect()
     };
-    let (small, node) = (limits(0.5), &home.list("compute list-nodes -n local")[0]);
+
+    let small = limits(0.5);
+    let node = &home.list("compute list-nodes -n local")[0];
     let part = (node["memory"].as_f64().unwrap() * 0.5 / node["cpus"].as_f64().unwrap())
         .max(512.0 * 1024.0 * 1024.0);
     assert!((small[0] - part).abs() < 65_536.0, "{small:?} {node}");

@@ -101,19 +101,19 @@ fn a_download_does_not_mix_two_runs() {
     }
     home.ok("job download -n a");
     assert_contains(home.refused("job download -n b", 1), &["--overwrite"]);
-    assert!(
-        home.path("artifacts/outputs/a").exists() && !home.path("artifacts/outputs/b").exists()
-    );
+    assert!(home.path("artifacts/outputs/a").exists());
+    assert!(!home.path("artifacts/outputs/b").exists());
+
     home.ok("job download -n b --overwrite");
-    assert!(
-        !home.path("artifacts/outputs/a").exists() && home.path("artifacts/outputs/b").exists()
-    );
+    assert!(!home.path("artifacts/outputs/a").exists());
+    assert!(home.path("artifacts/outputs/b").exists());
 }
 
 #[needs(minio)]
 #[test]
 fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
-    let (home, minio) = (TestHome::new(), Minio::start());
+    let home = TestHome::new();
+    let minio = Minio::start();
     create_lake(&home, minio.port);
     create_share(&home);
     for store in ["workspaceblobstore", "lake", "share"] {
@@ -125,11 +125,8 @@ fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
             );
             read(&home, &format!("azureml://datastores/{place}"))
         };
-        assert_eq!(
-            [write("a", ""), write("b", "")],
-            ["a:a\n", "b:b\n"],
-            "{store}"
-        );
+        assert_eq!(write("a", ""), "a:a\n", "{store}");
+        assert_eq!(write("b", ""), "b:b\n", "{store}");
         assert_contains(
             home.expect(&home.submit("true", &writing_to(&place, "")), "Failed"),
             &["wrote no file"],
@@ -165,7 +162,8 @@ fn an_output_replaces_an_earlier_runs_files_and_nobody_elses() {
 #[needs(minio)]
 #[test]
 fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
-    let (home, minio) = (TestHome::new(), Minio::start());
+    let home = TestHome::new();
+    let minio = Minio::start();
     create_lake(&home, minio.port);
     let nightly = writing_to("lake/paths/out", "");
     home.complete("echo first >${{outputs.o}}/w", &nightly);
@@ -188,7 +186,8 @@ fn a_file_that_somebody_has_added_to_a_result_in_a_bucket_is_not_deleted() {
 #[test]
 fn a_fault_in_one_output_spoils_no_other_and_a_replaced_result_is_not_passed_off_as_the_earlier_runs()
  {
-    let (home, minio) = (TestHome::new(), Minio::start());
+    let home = TestHome::new();
+    let minio = Minio::start();
     create_lake(&home, minio.port);
     let lake = "azureml://datastores/lake/paths";
     let two = format!(
@@ -296,7 +295,8 @@ fn a_failed_try_on_a_share_is_not_in_the_result() {
 #[needs(minio)]
 #[test]
 fn only_a_completed_run_publishes_and_never_over_a_version() {
-    let (home, minio) = (TestHome::new(), Minio::start());
+    let home = TestHome::new();
+    let minio = Minio::start();
     create_lake(&home, minio.port);
     home.complete(
         "echo good >${{outputs.o}}/w",
@@ -331,7 +331,8 @@ fn only_a_completed_run_publishes_and_never_over_a_version() {
 #[needs(minio)]
 #[test]
 fn cancelling_while_a_bucket_hangs_keeps_every_output() {
-    let (home, minio) = (TestHome::new(), Minio::start());
+    let home = TestHome::new();
+    let minio = Minio::start();
     let proxy = Proxy::to(minio.port);
     create_lake(&home, proxy.port);
     let command =
@@ -345,13 +346,8 @@ fn cancelling_while_a_bucket_hangs_keeps_every_output() {
     });
     home.ok(&format!("job cancel -n {run}"));
     home.expect(&run, "Canceled");
-    assert_eq!(
-        [
-            home.artifact(&run, "outputs/model"),
-            home.output_file(&run, "o/r")
-        ],
-        ["week\n", "report\n"]
-    );
+    assert_eq!(home.artifact(&run, "outputs/model"), "week\n");
+    assert_eq!(home.output_file(&run, "o/r"), "report\n");
 }
 
 #[test]
@@ -392,6 +388,7 @@ fn a_replaced_checkpoint_is_freed() {
             .flat_map(children)
             .any(|blob| hash.ends_with(blob.file_name().unwrap().to_str().unwrap()))
     };
+
     for first in 1..=3 {
         home.wait_for_log(&run, &format!("saved {first}"));
         wait_until("the save", || is_stored(first));
@@ -451,6 +448,7 @@ fn what_a_live_pipeline_a_schedule_or_a_deployment_needs_is_not_deleted() {
        outputs: {o: {path: 'azureml://datastores/share/paths/x'}}, inputs: {i: {path: 'FROM'}}}";
     let waiting = format!("{{command: '{GATE}', environment: host, outputs: {{o: }}}}");
     let second = needy.replace("FROM", "${{parent.jobs.a.outputs.o}}");
+
     home.create(
         "p",
         &format!("type: pipeline\njobs:\n  a: {waiting}\n  b: {second}"),
@@ -460,9 +458,9 @@ fn what_a_live_pipeline_a_schedule_or_a_deployment_needs_is_not_deleted() {
         "datastore delete -n share",
         "secret delete -n KEY",
     ];
-    deletions
-        .iter()
-        .for_each(|deletion| assert_contains(home.refused(deletion, 1), &["needed by the run p"]));
+    for deletion in deletions {
+        assert_contains(home.refused(deletion, 1), &["needed by the run p"]);
+    }
     assert_eq!(home.open_gates_until_end("p")["status"], "Completed");
 
     let job = needy.replace("FROM", "runs:/source/outputs");
@@ -488,11 +486,12 @@ fn what_a_live_pipeline_a_schedule_or_a_deployment_needs_is_not_deleted() {
         home.refused(deletions[0], 1),
         &["needed by the deployment bulk/d"],
     );
+
     home.ok("batch-endpoint delete -n bulk --yes");
-    deletions
-        .iter()
-        .chain(&["job delete -n source"])
-        .for_each(|deletion| drop(home.ok(deletion)));
+    for deletion in deletions {
+        home.ok(deletion);
+    }
+    home.ok("job delete -n source");
 }
 
 #[test]
@@ -507,6 +506,7 @@ fn what_a_repeated_compute_create_does_not_name_stays() {
     };
     let quotas = show()[4].clone();
     assert_eq!(quotas["*"]["runs"], 1);
+
     home.ok("compute create -n gpu --idle-time-before-scale-down 7");
     home.write("c.yml", "name: gpu\ntype: amlcompute\nmax_instances: 2");
     home.ok("compute create -f c.yml");
@@ -514,10 +514,9 @@ fn what_a_repeated_compute_create_does_not_name_stays() {
         show(),
         json!(["Standard_NC6", "low_priority", 2, 7, quotas])
     );
+
     home.write("c.yml", "name: gpu\ntype: amlcompute\nquotas: null");
     home.ok("compute update -f c.yml");
-    assert_eq!(
-        (show()[0].clone(), show()[4]["*"].is_null()),
-        (json!("Standard_NC6"), true)
-    );
+    assert_eq!(show()[0], "Standard_NC6");
+    assert!(show()[4]["*"].is_null());
 }

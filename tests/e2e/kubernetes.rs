@@ -57,7 +57,8 @@ fn kubernetes_places_the_pods_and_its_reasons_become_the_runs() {
 }
 
 fn mistakes_are_refused_at_once(cluster: &Cluster) {
-    let (home, attach) = (&cluster.home, cluster.attaching("c", ""));
+    let home = &cluster.home;
+    let attach = cluster.attaching("c", "");
     let refusal = |from, to| home.refused(&attach.replace(from, to), 1);
     assert_contains(
         refusal("--namespace ml", "--namespace default"),
@@ -67,12 +68,14 @@ fn mistakes_are_refused_at_once(cluster: &Cluster) {
         refusal("own-kubeconfig", "missing"),
         &["scheduler's machine", "missing"],
     );
+
     home.write("broken", "users: [{name: a, user: {token: hunter2}");
     assert!(!refusal("own-kubeconfig", "broken").contains("hunter2"));
     assert_contains(
         home.refused(&format!("{attach} --set service_account=typo"), 1),
         &["typo", "not found"],
     );
+
     home.ok(&format!("{attach} --build-compute nowhere"));
     for (job, parts) in [
         ("environment: host".into(), ["on Kubernetes", "`image`"]),
@@ -103,6 +106,7 @@ fn an_instance_type_waits_for_its_node(cluster: &Cluster) {
         .home
         .wait_for_reason(&run, "didn't match Pod's node affinity/selector");
     assert_eq!(cluster.home.show(&run)["status"], "Queued");
+
     let [pod] = &cluster.pods_of(&run)[..] else {
         panic!("expected one pod")
     };
@@ -115,6 +119,7 @@ fn an_instance_type_waits_for_its_node(cluster: &Cluster) {
             .iter()
             .any(|word| pod["spec"].to_string().contains(word))
     );
+
     cluster.kubectl("taint node node nvidia.com/gpu=present:NoSchedule");
     cluster.kubectl("label node node accelerator=a100");
     cluster.kubectl(
@@ -149,16 +154,15 @@ fn half_a_gang_is_given_back(cluster: &Cluster) {
             .to_owned()
     };
     assert_eq!(
-        (
-            label(&pods[0], "pod-group-name"),
-            label(&pods[0], "queue-name")
-        ),
-        (label(&pods[1], "pod-group-name"), "research".into())
+        label(&pods[0], "pod-group-name"),
+        label(&pods[1], "pod-group-name")
     );
+    assert_eq!(label(&pods[0], "queue-name"), "research");
     assert_eq!(
         pods[0]["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"],
         "2"
     );
+
     let single = submit(cluster, "true", "resources: {instance_type: gpu}");
     home.wait_for_reason(&pair, "has given the others back");
     home.expect(&single, "Completed");
@@ -285,12 +289,10 @@ fn restricted_pods_use_a_datastore_on_a_volume(cluster: &Cluster) {
         "compute update -n c --set run_as_user=1234 volumes=data:/mnt/share tier=low_priority",
     );
     assert_eq!(changed["tier"], "low_priority");
+    assert_eq!(changed["queue"], "research");
     assert_eq!(
-        (
-            &changed["queue"],
-            &changed["instance_types"]["gpu"]["nodeSelector"]
-        ),
-        (&json!("research"), &json!({"accelerator": "a100"}))
+        changed["instance_types"]["gpu"]["nodeSelector"],
+        json!({"accelerator": "a100"})
     );
     home.complete(command, &job);
     assert_eq!(cluster.sh("cat /var/lib/cluster/data/out/uid"), "1234\n");
@@ -306,10 +308,8 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
     );
     let counting =
         "n=0; until [ -f go ]; do n=$((n + 1)); echo $n; sleep 0.05; done; echo $n >outputs/last";
-    let (run, waiting) = (
-        submit(&cluster, counting, ""),
-        submit(&cluster, "true", "resources: {instance_type: late}"),
-    );
+    let run = submit(&cluster, counting, "");
+    let waiting = submit(&cluster, "true", "resources: {instance_type: late}");
     cluster.home.wait_for_log(&run, "3\n");
     cluster.home.wait_for_reason(&waiting, "no room");
     let pod = cluster.pod_name(&run);
@@ -319,17 +319,20 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
         &format!("get pod {pod} -o jsonpath={{.status.initContainerStatuses[1].restartCount}}"),
         |count| count == "1",
     );
+
     cluster.server.end(Signal::KILL);
-    // It carries the installation's label, and is none of its nodes.
+
+    // This pod carries the installation's label, and is none of its nodes.
     let mut stray = cluster.pods_of(&waiting).remove(0);
     let labels = stray["metadata"]["labels"].take();
     stray["metadata"] =
         json!({"name": "stray", "labels": labels, "annotations": {"runyard/node": "c-999"}});
     cluster.feed("create -f -", &stray.to_string());
-    // As a restored backup would find one of its original's. It is listed first.
+    // A restored backup would find such a pod of the original installation. It is listed first.
     stray["metadata"]["name"] = "foreign".into();
     stray["metadata"]["labels"]["runyard/owner"] = "original".into();
     cluster.feed("create -f -", &stray.to_string());
+
     cluster.server.start_again();
     cluster.home.wait_for_server(&mut cluster.server);
     cluster.wait_until("get pod stray --ignore-not-found", str::is_empty);
@@ -352,7 +355,8 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
     home.open_gate_of(&run);
     home.expect(&run, "Completed");
     let last = home.artifact(&run, "outputs/last").trim().parse().unwrap();
-    assert!(home.logs(&run) == lines(1..=last) && home.attempts(&run).len() == 1);
+    assert!(home.logs(&run) == lines(1..=last));
+    assert_eq!(home.attempts(&run).len(), 1);
     cluster.assert_nothing_is_left();
 }
 
@@ -360,15 +364,15 @@ fn a_pod_outlives_its_agent_its_scheduler_and_the_api_server() {
 #[test]
 fn the_examples_run_unchanged_with_environments_that_docker_builds() {
     let cluster = Cluster::start("");
-    let (home, examples) = (&cluster.home, components::repository().join("examples"));
+    let home = &cluster.home;
+    let examples = components::repository().join("examples");
     cluster.attach(
         "cpu-cluster",
         &format!("{SMALL_PODS}\n  Standard_D1_v2: {{resources: {{requests: {{cpu: 100m}}}}}}"),
     );
     let run_example = |name: &str| {
-        serde_json::from_str::<Value>(&stdout(home.command("run").arg(examples.join(name))))
-            .unwrap()[0]
-            .take()
+        let printed = stdout(home.command("run").arg(examples.join(name)));
+        serde_json::from_str::<Value>(&printed).unwrap()[0].take()
     };
 
     let diabetes = run_example("diabetes");
@@ -376,29 +380,19 @@ fn the_examples_run_unchanged_with_environments_that_docker_builds() {
         (diabetes["metrics"]["r2"][0]["value"].as_f64().unwrap() - 0.491).abs() < 0.005,
         "{diabetes:#}"
     );
+
     let name = diabetes["name"].as_str().unwrap();
     assert_contains(
         home.show(name)["used"].to_string(),
         &["/built@sha256:", "scikit-learn"],
     );
     assert_contains(home.output_file(name, "model/model.joblib"), &["Ridge"]);
+
     let sweep = run_example("sweep");
-    assert_eq!(
-        (
-            sweep["children"].as_array().unwrap().len(),
-            home.builds().len()
-        ),
-        (8, 1)
-    );
-    assert!(
-        sweep["metrics"]["accuracy"]
-            .as_array()
-            .unwrap()
-            .last()
-            .unwrap()["value"]
-            .as_f64()
-            > Some(0.95)
-    );
+    assert_eq!(sweep["children"].as_array().unwrap().len(), 8);
+    assert_eq!(home.builds().len(), 1);
+    let accuracy = sweep["metrics"]["accuracy"].as_array().unwrap();
+    assert!(accuracy.last().unwrap()["value"].as_f64() > Some(0.95));
 
     home.ok("online-endpoint create -n diabetes --set compute=cpu-cluster");
     for (create, file) in [
@@ -414,13 +408,12 @@ fn the_examples_run_unchanged_with_environments_that_docker_builds() {
                 .arg(examples.join(format!("endpoints/{file}.yml"))),
         );
     }
+
     let mut invoke = home.command("online-endpoint invoke -n diabetes -r");
     let answer: [f64; 2] =
         serde_json::from_str(&stdout(invoke.arg(examples.join("endpoints/request.json")))).unwrap();
-    assert!(
-        (190.0..215.0).contains(&answer[0]) && (60.0..85.0).contains(&answer[1]),
-        "{answer:?}"
-    );
+    assert!((190.0..215.0).contains(&answer[0]), "{answer:?}");
+    assert!((60.0..85.0).contains(&answer[1]), "{answer:?}");
     home.ok("online-endpoint delete -n diabetes");
 
     a_custom_container_runs_its_own_command(home);

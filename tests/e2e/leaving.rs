@@ -10,7 +10,7 @@ use crate::{
     },
 };
 
-fn is_good(admin: &TestHome, token: &str) -> bool {
+fn is_valid(admin: &TestHome, token: &str) -> bool {
     admin.http(token, "GET", "/metrics", "").0 == 200
 }
 
@@ -23,20 +23,18 @@ fn revoking_a_token_revokes_all_that_were_made_with_it() {
     let Team {
         ana, cat, admin, ..
     } = &Team::new();
-    let (login, colleague) = (first_token_of(admin, "ana"), cat.new_token());
+    let login = first_token_of(admin, "ana");
+    let colleague = cat.new_token();
     let child = ana.json("token create");
     let through_child = TestHome::new();
     through_child.piped("login", child["login"].as_str().unwrap());
     let grandchild = through_child.new_token();
     let separate = admin.ok("token create --user ana --query token -o tsv");
-    assert!(is_good(admin, &grandchild));
+    assert!(is_valid(admin, &grandchild));
 
-    let said = text(
-        &admin
-            .output(&format!("token revoke --id {}", login.as_str().unwrap()))
-            .stderr,
-    );
-    assert_eq!(said.matches("is revoked too").count(), 2, "{said}");
+    let revoked = admin.output(&format!("token revoke --id {}", login.as_str().unwrap()));
+    let stderr = text(&revoked.stderr);
+    assert_eq!(stderr.matches("is revoked too").count(), 2, "{stderr}");
     let tokens = [
         child["token"].as_str().unwrap(),
         &grandchild,
@@ -44,7 +42,7 @@ fn revoking_a_token_revokes_all_that_were_made_with_it() {
         &colleague,
     ];
     assert_eq!(
-        tokens.map(|token| is_good(admin, token)),
+        tokens.map(|token| is_valid(admin, token)),
         [false, false, true, true]
     );
 }
@@ -69,6 +67,7 @@ fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
         "ok",
         "environment_variables: {KEY: '${{secrets.KEY}}'}",
     );
+
     // A Python that only sleeps spares the test JupyterLab, and holds the node all the same.
     ana.write(
         "desk.yml",
@@ -86,13 +85,16 @@ fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
             .iter()
             .any(|node| node["state"] == "busy")
     };
-    wait_until("the instance to have a node", is_held);
-    let (hers, his) = (ana.caller("web"), cat.caller("web"));
-    assert_eq!([hers.post("{}").status, his.post("{}").status], [200, 200]);
 
-    let said = text(&admin.output("user disable -n ana").stderr);
+    wait_until("the instance to have a node", is_held);
+    let hers = ana.caller("web");
+    let his = cat.caller("web");
+    assert_eq!(hers.post("{}").status, 200);
+    assert_eq!(his.post("{}").status, 200);
+
+    let stderr = text(&admin.output("user disable -n ana").stderr);
     assert_contains(
-        said,
+        stderr,
         &[
             "instance desk is being stopped",
             "web goes on",
@@ -100,8 +102,10 @@ fn a_leavers_instance_stops_and_their_keys_end_but_their_deployment_goes_on() {
             "deletes them: KEY",
         ],
     );
+
     wait_until("the instance to let its node go", || !is_held());
-    assert_eq!([hers.post("{}").status, his.post("{}").status], [401, 200]);
+    assert_eq!(hers.post("{}").status, 401);
+    assert_eq!(his.post("{}").status, 200);
     let replica = cat.wait_for_replicas("blue", 1).remove(0);
     admin.ok(&format!("job cancel -n {replica} -w vision"));
     cat.wait(&replica);
@@ -121,31 +125,22 @@ fn endpoint_keys_and_tokens_end_with_the_role_or_the_token_that_read_them() {
     ana.ok("online-endpoint create -n timed --auth-mode aml_token");
     // With no deployment, whoever gets in finds nothing.
     let gets_in = |caller: &Caller| caller.post("{}").status == 404;
-    let (key, token, own) = (
-        cat.caller("keyed"),
-        cat.caller("timed"),
-        ana.caller("keyed"),
-    );
-    assert_eq!(
-        (cat.caller("keyed").key == key.key, own.key == key.key),
-        (true, false)
-    );
+    let key = cat.caller("keyed");
+    let token = cat.caller("timed");
+    let own = ana.caller("keyed");
+    assert_eq!(cat.caller("keyed").key, key.key);
+    assert_ne!(own.key, key.key);
 
-    let said = text(
-        &admin
-            .output("user grant -n cat --role viewer -w vision")
-            .stderr,
-    );
-    assert_contains(said, &["keyed that cat has read end in 1 h"]);
+    let demoted = admin.output("user grant -n cat --role viewer -w vision");
+    let stderr = text(&demoted.stderr);
+    assert_contains(stderr, &["keyed that cat has read end in 1 h"]);
     assert_eq!([&key, &token, &own].map(gets_in), [true, false, true]);
     ana.ok("online-endpoint regenerate-keys -n keyed --key-type secondary");
     assert_eq!([&key, &own].map(gets_in), [false, true]);
 
     let token = ana.caller("timed");
-    let said = ana.output(&format!(
-        "token revoke --id {}",
-        first_token_of(admin, "ana").as_str().unwrap()
-    ));
-    assert_contains(text(&said.stderr), &["keyed that ana has read end"]);
+    let login = first_token_of(admin, "ana");
+    let revoked = ana.output(&format!("token revoke --id {}", login.as_str().unwrap()));
+    assert_contains(text(&revoked.stderr), &["keyed that ana has read end"]);
     assert!(!gets_in(&token));
 }

@@ -1,6 +1,6 @@
 //! CPU, memory and shared memory.
 
-use std::fs;
+use std::{collections::BTreeSet, fs};
 
 use runyard_needs::needs;
 
@@ -70,12 +70,8 @@ fn shared_memory_is_ample_by_default_and_a_full_one_names_its_key() {
 fn a_cpu_share_is_a_limit() {
     let home = TestHome::new();
     let quota = "cat /sys/fs/cgroup/cpu.max 2>/dev/null || cat /sys/fs/cgroup/cpu/cpu.cfs_quota_us";
-    assert!(
-        home.complete(quota, &format!("{IN_CONTAINER}\nresources: {{cpu: 500m}}"))
-            .split_whitespace()
-            .next()
-            == Some("50000")
-    );
+    let log = home.complete(quota, &format!("{IN_CONTAINER}\nresources: {{cpu: 500m}}"));
+    assert_eq!(log.split_whitespace().next(), Some("50000"));
     assert_eq!(
         home.complete(
             "OMP_NUM_THREADS= nproc",
@@ -124,6 +120,7 @@ fn an_engine_that_gives_no_figures_is_named_and_the_rest_is_still_sampled() {
             .is_some_and(|points| points.len() > 2)
     });
     assert!(samples()["memory_bytes"].is_null());
+
     home.open_gates();
     let followed = home
         .command(&format!("job stream -n {name}"))
@@ -159,6 +156,7 @@ fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
         fs::write(format!("{}/{file}", parent(controller)), limit).unwrap();
         script += &format!("echo $$ >{}/child/cgroup.procs && ", parent(controller));
     }
+
     let confined = home.command("compute create -n confined --min-instances 1 --size machine");
     let mut shell = std::process::Command::new("sh");
     shell
@@ -168,18 +166,17 @@ fn a_node_offers_no_more_than_its_control_groups_ancestors_allow() {
     crate::support::stdout(shell.env("RUNYARD_HOME", home.path("home")));
 
     let machine = wait_for("the node", || {
-        Some(home.list("compute list-nodes -n confined").first()?["machine"].clone())
-            .filter(|it| !it.is_null())
+        let nodes = home.list("compute list-nodes -n confined");
+        let machine = &nodes.first()?["machine"];
+        (!machine.is_null()).then(|| machine.clone())
     });
     home.assert_nothing_is_left();
     for (controller, ..) in limits {
         let _ = fs::remove_dir(parent(controller) + "/child")
             .and_then(|()| fs::remove_dir(parent(controller)));
     }
-    assert_eq!(
-        (machine["cpus"].as_f64(), machine["memory"].as_u64()),
-        (Some(0.5), Some(512 << 20))
-    );
+    assert_eq!(machine["cpus"].as_f64(), Some(0.5));
+    assert_eq!(machine["memory"].as_u64(), Some(512 << 20));
 }
 
 #[test]
@@ -190,12 +187,9 @@ fn plain_processes_get_different_cpus_while_there_are_enough() {
     let runs: Vec<_> = (0..cpus)
         .map(|_| home.submit(&command, &format!("{ON_HOST}\nresources: {{cpu: 1}}")))
         .collect();
-    runs.iter().for_each(|name| home.wait_for_log(name, "\n"));
-    assert_eq!(
-        runs.iter()
-            .map(|name| home.logs(name))
-            .collect::<std::collections::BTreeSet<_>>()
-            .len(),
-        cpus
-    );
+    for name in &runs {
+        home.wait_for_log(name, "\n");
+    }
+    let cpu_lists: BTreeSet<_> = runs.iter().map(|name| home.logs(name)).collect();
+    assert_eq!(cpu_lists.len(), cpus);
 }

@@ -24,10 +24,8 @@ fn python_lines_show_without_flushing_and_runyards_own_words_are_apart() {
         home.open_gates();
     }
     let output = follower.finish();
-    assert_eq!(
-        (text(&output.stdout).as_str(), output.status.code()),
-        ("one\ntwo\n", Some(0))
-    );
+    assert_eq!(text(&output.stdout), "one\ntwo\n");
+    assert_eq!(output.status.code(), Some(0));
     assert_contains(text(&output.stderr), &["Queued", "Running", "Completed"]);
 }
 
@@ -38,17 +36,15 @@ fn each_of_200_logs_is_whole_before_its_run_is_final() {
     let job = format!("{IN_CONTAINER}\nresources: {{cpu: 0.5}}");
     thread::scope(|scope| {
         for _ in 0..8 {
-            scope
-                .spawn(|| (0..25).for_each(|_| assert_eq!(home.complete("echo hi", &job), "hi\n")));
+            scope.spawn(|| {
+                for _ in 0..25 {
+                    assert_eq!(home.complete("echo hi", &job), "hi\n");
+                }
+            });
         }
     });
-    assert_eq!(
-        (
-            home.list("job list").len(),
-            home.list("job list --all-results").len()
-        ),
-        (50, 200)
-    );
+    assert_eq!(home.list("job list").len(), 50);
+    assert_eq!(home.list("job list --all-results").len(), 200);
     home.assert_nothing_is_left();
 }
 
@@ -184,15 +180,8 @@ fn a_follower_that_never_reads_holds_up_nobody_and_costs_no_memory() {
 
     for (pid, command) in home.processes() {
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let peak_kib: usize = status
-            .split_once("VmHWM:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap();
+        let (_, peak) = status.split_once("VmHWM:").unwrap();
+        let peak_kib: usize = peak.split_whitespace().next().unwrap().parse().unwrap();
         assert!(
             peak_kib << 10 < LOG_BYTES / 2,
             "{command} held the log in memory: {peak_kib} KiB"

@@ -18,7 +18,7 @@ use crate::support::{
 const BUILDS: &str = "it is a build, a benchmark or the tests themselves";
 const OVER_SSH: &str = "ssh.rs attaches real machines with these flags";
 
-/// With a job.yml that makes the run `hello`.
+/// Adds a job.yml that makes the run `hello`.
 fn with_job(home: TestHome, settings: &str) -> TestHome {
     home.write(
         "job.yml",
@@ -61,10 +61,9 @@ fn every_page_with_commands_is_opened_by_a_test() {
             "kubernetes.rs does the same on a cluster and a registry of its own",
         );
     }
-    let (mut performance, mut reliability) = (
-        Page::open("docs/performance.md"),
-        Page::open("docs/reliability.md"),
-    );
+
+    let mut performance = Page::open("docs/performance.md");
+    let mut reliability = Page::open("docs/reliability.md");
     for benchmark in ["speed", "speed", "queue", "sizes"] {
         performance.skip(benchmark, BUILDS);
     }
@@ -75,18 +74,19 @@ fn every_page_with_commands_is_opened_by_a_test() {
 
 #[test]
 fn a_first_job() {
-    let (home, mut readme) = (with_job(TestHome::new(), ""), Page::open("README.md"));
+    let home = with_job(TestHome::new(), "");
+    let mut readme = Page::open("README.md");
     readme
         .skip(
             "run examples/diabetes",
             "diabetes.rs runs it with the program that is built",
         )
         .skip("scripts/", BUILDS);
-    let said = readme.run(
+    let printed = readme.run(
         &home,
         &[("cargo install", ": cargo install"), ("NAME", "hello")],
     );
-    assert_contains(said, &["42\n", "\"Completed\""]);
+    assert_contains(printed, &["42\n", "\"Completed\""]);
     assert_eq!(
         home.sh("cat $(find . -name answer -not -path './home/*')"),
         "42\n"
@@ -100,6 +100,7 @@ fn coming_from_azure_ml_and_the_queue() {
         Page::open("docs/azure-ml.md").run(&home, &[]),
         &["\"unsupported\": []", "42\n"],
     );
+
     let mut queue = Page::open("docs/queue.md");
     assert_contains(queue.run(&home, &[("NAME", "hello")]), &["cpu-cluster"]);
     home.ok("user create -n ana --role member");
@@ -112,10 +113,8 @@ fn coming_from_azure_ml_and_the_queue() {
 
 #[test]
 fn the_page_schedules_and_webhooks() {
-    let (home, hook) = (
-        with_job(TestHome::new(), "").with_own_programs(),
-        Recorder::answering(200),
-    );
+    let home = with_job(TestHome::new(), "").with_own_programs();
+    let hook = Recorder::answering(200);
     Page::open("docs/webhooks.md").run(
         &home,
         &[("https://hooks.example", &format!("http://{}", hook.address))],
@@ -143,11 +142,9 @@ fn the_page_schedules_and_webhooks() {
 #[needs(mlflow3)]
 #[test]
 fn workspaces_datastores_and_mlflow() {
-    let (home, mut data, share) = (
-        TestHome::new(),
-        Page::open("docs/data.md"),
-        tempfile::tempdir().unwrap(),
-    );
+    let home = TestHome::new();
+    let mut data = Page::open("docs/data.md");
+    let share = tempfile::tempdir().unwrap();
     data.run(&home, &[]);
     data.run(&home, &[("/mnt/nas", share.path().to_str().unwrap())]);
     assert_eq!(home.json("datastore show -n nas -w dev")["type"], "folder");
@@ -167,7 +164,8 @@ fn workspaces_datastores_and_mlflow() {
 #[needs(grpcurl)]
 #[test]
 fn grpcurl() {
-    let (home, program) = (TestHome::new(), format!("'{}' ", tool("grpcurl").display()));
+    let home = TestHome::new();
+    let program = format!("'{}' ", tool("grpcurl").display());
     home.ok("job list");
     let changes = [
         ("grpcurl ", program.as_str()),
@@ -183,10 +181,8 @@ fn grpcurl() {
 #[needs(serving)]
 #[test]
 fn endpoints() {
-    let (home, mut page) = (
-        TestHome::new().with_serving_python(),
-        Page::open("docs/endpoints.md"),
-    );
+    let home = TestHome::new().with_serving_python();
+    let mut page = Page::open("docs/endpoints.md");
     home.write(
         "src/online.py",
         "import json\ndef init(): pass\ndef run(body): return [sum(json.loads(body))]",
@@ -206,6 +202,7 @@ fn endpoints() {
             format!("name: {name}\nendpoint_name: {endpoint}\n{served}\n{ON_HOST}"),
         );
     };
+
     deployment("blue", "diabetes", "online.py");
     deployment("green", "diabetes", "online.py");
     deployment("ridge", "diabetes-batch", "batch.py");
@@ -223,6 +220,7 @@ fn endpoints() {
         home.json("online-endpoint show -n diabetes")["mirror_traffic"],
         json!({"green": 10})
     );
+
     home.ok("online-endpoint delete -n diabetes");
     page.run(&home, &[]);
     assert_eq!(
@@ -234,18 +232,14 @@ fn endpoints() {
 #[needs(serving)]
 #[test]
 fn an_instance() {
-    let (home, mut page) = (
-        TestHome::new().with_serving_python(),
-        Page::open("docs/instances.md"),
-    );
+    let home = TestHome::new().with_serving_python();
+    let mut page = Page::open("docs/instances.md");
     home.write(
         "desk.yml",
         format!("name: desk\ntype: computeinstance\n{ON_HOST}"),
     );
-    let (life, shells) = (
-        page.next(&[]),
-        page.next(&[("RUN --node-index 1 -- nvidia-smi", "busy -- echo beside")]),
-    );
+    let life = page.next(&[]);
+    let shells = page.next(&[("RUN --node-index 1 -- nvidia-smi", "busy -- echo beside")]);
     let (until_stop, from_stop) = life.split_at(life.find("runyard compute stop").unwrap());
     home.sh(until_stop);
     home.create("busy", &format!("command: echo began; {GATE}\n{ON_HOST}"));
@@ -254,6 +248,7 @@ fn an_instance() {
         home.sh(&format!("{{ {shells} }} <<<'echo inside'")),
         "inside\nbeside\n"
     );
+
     home.open_gates();
     home.expect("busy", "Completed");
     assert_contains(home.sh(from_stop), &["\"Stopped\""]);
@@ -262,11 +257,9 @@ fn an_instance() {
 
 #[test]
 fn a_teams_server_and_its_machines() {
-    let (home, mut team, mut machines) = (
-        TestHome::new(),
-        Page::open("docs/team.md"),
-        Page::open("docs/machines.md"),
-    );
+    let home = TestHome::new();
+    let mut team = Page::open("docs/team.md");
+    let mut machines = Page::open("docs/machines.md");
     let mut server = team.start(
         &home,
         &[("0.0.0.0:7070", &format!("127.0.0.1:{}", free_port()))],
@@ -274,6 +267,7 @@ fn a_teams_server_and_its_machines() {
     home.wait_for_server(&mut server);
     team.skip("--ssh", OVER_SSH);
     assert_contains(machines.skip("--ssh", OVER_SSH).run(&home, &[]), &["curl"]);
+
     let token = home.ok("compute join-token -n boxes");
     let changes = [
         ("runyard agent --install", "true"),
@@ -289,10 +283,11 @@ fn a_teams_server_and_its_machines() {
 
     team.run(&home, &[]);
     assert_eq!(home.json("compute show -n gpu-cluster")["max_instances"], 8);
-    let (block, laptop) = (team.next(&[]), with_job(TestHome::new(), "compute: boxes"));
+    let block = team.next(&[]);
+    let laptop = with_job(TestHome::new(), "compute: boxes");
     let (on_server, on_laptop) = block.split_once("\n\n").unwrap();
-    let said = home.sh(on_server);
-    let token = serde_json::Deserializer::from_str(&said)
+    let printed = home.sh(on_server);
+    let token = serde_json::Deserializer::from_str(&printed)
         .into_iter::<Value>()
         .last()
         .unwrap()
@@ -310,24 +305,22 @@ fn a_teams_server_and_its_machines() {
 #[needs(postgres, minio)]
 #[test]
 fn operating_a_scheduler() {
-    let (postgres, minio) = (Postgres::start(), Minio::start());
-    let (home, mut page) = (
-        with_job(
-            TestHome::with_config("run_jobs_here = true"),
-            "compute: local",
-        ),
-        Page::open("docs/operations.md"),
+    let postgres = Postgres::start();
+    let minio = Minio::start();
+    let home = with_job(
+        TestHome::with_config("run_jobs_here = true"),
+        "compute: local",
     );
+    let mut page = Page::open("docs/operations.md");
     let address = format!("127.0.0.1:{}", free_port());
     let mut server = page.start(&home, &[("0.0.0.0:7070", &address)]);
     home.wait_for_server(&mut server);
     home.ok("job create -f job.yml --stream");
 
-    let (token, status) = (home.json("token create"), home.json("server status"));
-    let (token, fingerprint) = (
-        format!("TOKEN={}", token["token"]),
-        format!("PRINT={}", status["fingerprint"]),
-    );
+    let token = home.json("token create");
+    let status = home.json("server status");
+    let token = format!("TOKEN={}", token["token"]);
+    let fingerprint = format!("PRINT={}", status["fingerprint"]);
     let variables = page.next(&[
         ("scheduler:7070", &address),
         ("TOKEN=…", &token),
@@ -338,10 +331,8 @@ fn operating_a_scheduler() {
         "42\n"
     );
 
-    let (store, blobs) = (
-        format!("'{}'", postgres.url()),
-        format!("'{}'", minio.url()),
-    );
+    let store = format!("'{}'", postgres.url());
+    let blobs = format!("'{}'", minio.url());
     let mut moved = page.start(&home, &[("postgres://…", &store), ("s3://…", &blobs)]);
     server.process.wait();
     home.wait_for_server(&mut moved);

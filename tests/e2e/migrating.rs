@@ -34,11 +34,12 @@ fn a_template_that_calls_az_runs_unchanged_on_the_stand_in() {
         .output()
         .unwrap();
     assert_eq!(
-        (text(&output.stdout), output.status.code()),
-        ("Succeeded\n34 dev\n".into(), Some(2)),
+        text(&output.stdout),
+        "Succeeded\n34 dev\n",
         "{}",
         text(&output.stderr)
     );
+    assert_eq!(output.status.code(), Some(2), "{}", text(&output.stderr));
     assert_contains(text(&output.stderr), &["stand-in, and has no `storage`"]);
 
     home.write("real/az", "#!/bin/sh\necho real $1");
@@ -76,13 +77,12 @@ fn configuration_adds_sizes_to_azures() {
         home.json("compute create -n small --size TINY --query node_size.memory"),
         256 << 20
     );
-    assert_eq!(
-        home.show(&home.submit(
-            "true",
-            &format!("{ON_HOST}\nresources: {{instance_type: tiny}}")
-        ))["compute"],
-        "serverless-tiny"
+
+    let run = home.submit(
+        "true",
+        &format!("{ON_HOST}\nresources: {{instance_type: tiny}}"),
     );
+    assert_eq!(home.show(&run)["compute"], "serverless-tiny");
     assert_contains(
         home.refused("compute create -n odd --size Standard_Z9", 2),
         &["Standard_Z9", "list-sizes", "[sizes]"],
@@ -99,6 +99,7 @@ fn a_code_folder_loses_its_git_keeps_modes_and_dotfiles_and_its_large_file_is_na
     ] {
         home.write(path, content);
     }
+
     fs::set_permissions(home.path("src/run.sh"), fs::Permissions::from_mode(0o755)).unwrap();
     fs::File::create(home.path("src/weights.bin"))
         .unwrap()
@@ -148,10 +149,8 @@ fn a_conda_file_with_siblings_builds_from_elsewhere_and_again_when_only_its_requ
             home.command("job create --stream -f")
                 .arg("a project/jobs/job.yml"),
         );
-        assert_eq!(
-            (printed, home.builds().len()),
-            (format!("42 {version}\n"), builds)
-        );
+        assert_eq!(printed, format!("42 {version}\n"));
+        assert_eq!(home.builds().len(), builds);
     }
 }
 
@@ -169,6 +168,7 @@ fn a_conda_file_that_was_exported_on_another_system_builds_or_names_what_linux_l
             "environment: {conda_file: conda.yml}",
         )
     };
+
     let portable = exported("  - python=3.11\n  - pip:\n      - six==1.16.0\n");
     home.expect(&portable, "Completed");
     assert_eq!(home.logs(&portable), "1.16.0\n");
@@ -205,6 +205,7 @@ fn a_curated_environment_is_built_from_its_recipe_and_an_unknown_one_is_refused(
         );
     }
     assert_eq!(home.builds().len(), 1);
+
     let unknown = home.job("true", "environment: azureml:AzureML-sklearn-1.55@latest");
     assert_contains(
         home.refused(&format!("job create -f {unknown}"), 2),

@@ -11,19 +11,10 @@ use crate::support::{
 };
 
 fn submit(home: &TestHome, python: &str, arguments: &str) -> String {
-    let rest = format!(
-        "{ON_HOST}\ncode: {}",
-        components::repository()
-            .join("tests/fixtures/log_with_mlflow.py")
-            .display()
-    );
-    home.submit(
-        &format!(
-            "'{}' log_with_mlflow.py {arguments}",
-            components::tool(python).display()
-        ),
-        &rest,
-    )
+    let code = components::repository().join("tests/fixtures/log_with_mlflow.py");
+    let python = components::tool(python);
+    let command = format!("'{}' log_with_mlflow.py {arguments}", python.display());
+    home.submit(&command, &format!("{ON_HOST}\ncode: {}", code.display()))
 }
 
 fn values(home: &TestHome, name: &str, metric: &str) -> Value {
@@ -50,14 +41,9 @@ fn what_a_script_logs_lands_on_its_run_while_it_trains() {
                 .contains(&"reports/é report.txt".into())
         });
         let run = home.show(&name);
-        assert_eq!(
-            (&run["status"], &run["parameters"], &run["tags"]["note"]),
-            (
-                &json!("Running"),
-                &json!({"rate": "0.1"}),
-                &json!("it's <b>")
-            )
-        );
+        assert_eq!(run["status"], "Running");
+        assert_eq!(run["parameters"], json!({"rate": "0.1"}));
+        assert_eq!(run["tags"]["note"], "it's <b>");
         let losses = json!([[0, 0.9], [1, 0.1 + 0.2], [2, "NaN"], [3, "Infinity"]]);
         assert_eq!(values(&home, &name, "train loss"), losses);
 
@@ -65,13 +51,8 @@ fn what_a_script_logs_lands_on_its_run_while_it_trains() {
         signal(home.agent_pid("serverless-1"), Signal::KILL);
         home.open_gates();
         home.expect(&name, "Completed");
-        assert_eq!(
-            (
-                values(&home, &name, "train loss"),
-                values(&home, &name, "accuracy")
-            ),
-            (losses, json!([[0, 0.75]]))
-        );
+        assert_eq!(values(&home, &name, "train loss"), losses);
+        assert_eq!(values(&home, &name, "accuracy"), json!([[0, 0.75]]));
     }
 }
 

@@ -6,12 +6,13 @@ use crate::support::{
     GATE, TestHome, assert_contains,
     components::{ON_HOST, repository},
     services::{free_port, http_status},
-    stdout, text, wait_for,
+    stdout, text, wait_for, wait_until,
 };
 
 #[test]
 fn probes_need_no_token_and_metrics_count_what_happened() {
-    let (home, port) = (TestHome::new(), free_port());
+    let home = TestHome::new();
+    let port = free_port();
     let _server = home.serve(&format!("127.0.0.1:{port}"));
     let paths = [
         "/healthz",
@@ -64,6 +65,7 @@ fn what_is_past_a_limit_is_refused_with_the_limit() {
         home.write("bad.yml", format!("command: echo\n{ON_HOST}\n{content}"));
         assert_contains(home.refused("job create -f bad.yml", 2), &[complaint]);
     }
+
     let large = home.job(
         "true",
         &format!("{ON_HOST}\ndescription: {}", "x".repeat(2 << 20)),
@@ -72,6 +74,7 @@ fn what_is_past_a_limit_is_refused_with_the_limit() {
         home.refused(&format!("job create -f {large}"), 2),
         &["larger than 1 MiB"],
     );
+
     fs::File::create(home.path("sparse"))
         .unwrap()
         .set_len((1 << 40) + 1)
@@ -91,7 +94,8 @@ fn a_command_that_passes_the_log_limit_is_stopped_once_and_its_log_kept() {
         home.expect(&name, "Failed"),
         &["limit of 1 MiB", "max_log_size"],
     );
-    assert!(home.logs(&name).len() > 1 << 20 && home.attempts(&name).len() == 1);
+    assert!(home.logs(&name).len() > 1 << 20);
+    assert_eq!(home.attempts(&name).len(), 1);
 }
 
 #[test]
@@ -104,9 +108,7 @@ fn calls_past_the_rate_limit_are_refused_and_later_ones_are_not() {
         text(&refused.stderr),
         &["more than 1 calls in a second", "max_calls_per_second"],
     );
-    wait_for("an answer", || {
-        home.output("job list").status.success().then_some(())
-    });
+    wait_until("an answer", || home.output("job list").status.success());
 }
 
 #[test]

@@ -14,13 +14,14 @@ use crate::support::{
     stdout,
 };
 
-/// The machine has none, and the test is root there.
+/// The machine has no `sudo`, and the test is root there.
 const SUDO: &str = r#"set -e; sudo() { as=root; [ "$1" != -u ] || { as=$2; shift 2; }; runuser -u $as -- env "$@"; }"#;
 
 #[needs(ssh, jq, micromamba, machine)]
 #[test]
 fn the_archive_and_the_debian_package_work_outside_the_checkout() {
-    let (folder, network) = (tempfile::tempdir().unwrap(), TestNetwork::start(""));
+    let folder = tempfile::tempdir().unwrap();
+    let network = TestNetwork::start("");
     let mut package = Command::new(components::repository().join("scripts/package"));
     let made = stdout(
         package
@@ -45,6 +46,7 @@ fn the_archive_and_the_debian_package_work_outside_the_checkout() {
         machine.sh("zcat /usr/share/man/man1/runyard-job-create.1.gz"),
         &[r"\-\-stream"],
     );
+
     machine.sh("bash -c '. /usr/share/bash-completion/completions/runyard && complete -p runyard'");
     assert_contains(
         machine.sh("zcat /usr/share/doc/runyard/THIRD-PARTY-LICENSES.gz"),
@@ -55,6 +57,7 @@ fn the_archive_and_the_debian_package_work_outside_the_checkout() {
         machine.sh("systemctl show --property Type runyard-scheduler"),
         "Type=exec\n"
     );
+
     start_the_services(&machine, &mut page);
     a_run_outlives_its_services(&machine, debian);
     page.skip("docker build", "its base is a public image")
@@ -78,8 +81,8 @@ fn the_archive_trains_the_example(archive: &str, page: &mut Page) {
     );
     let program = home.path("runyard");
     let home = home.with_program(program);
-    let said = page.run(&home, &[]);
-    let run = &serde_json::Deserializer::from_str(&said)
+    let printed = page.run(&home, &[]);
+    let run = &serde_json::Deserializer::from_str(&printed)
         .into_iter::<Value>()
         .last()
         .unwrap()
@@ -91,8 +94,8 @@ fn the_archive_trains_the_example(archive: &str, page: &mut Page) {
 }
 
 fn start_the_services(machine: &Machine, page: &mut Page) {
-    let said = machine.sh(&format!("{SUDO}\n{}", page.next(&[])));
-    let token = format!("={}", said.lines().last().unwrap());
+    let printed = machine.sh(&format!("{SUDO}\n{}", page.next(&[])));
+    let token = format!("={}", printed.lines().last().unwrap());
     machine.sh(&format!("{SUDO}\n{}", page.next(&[("=TOKEN", &token)])));
 }
 
@@ -108,6 +111,7 @@ fn a_run_outlives_its_services(machine: &Machine, debian: &str) {
         ));
         machine.wait_until(&format!("runyard job logs -n {name} | grep 3"));
     }
+
     // Installing again is an upgrade, which restarts what is running.
     let scheduler = || machine.sh("systemctl show --property MainPID runyard-scheduler");
     let before = scheduler();
@@ -115,6 +119,7 @@ fn a_run_outlives_its_services(machine: &Machine, debian: &str) {
         "systemctl stop runyard-agent && dpkg -i {debian} && ! systemctl is-active runyard-agent"
     ));
     assert_ne!(scheduler(), before);
+
     machine.sh("systemctl start runyard-agent");
     for name in ["contained", "plain"] {
         machine.wait_until(&format!(

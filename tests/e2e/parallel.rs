@@ -9,9 +9,11 @@ use serde_json::json;
 
 use crate::support::{TestHome, assert_contains, lines, services::Postgres, signal, wait_until};
 
-/// Over 40 files that each hold their number, in 20 mini-batches on two nodes.
+/// Submits a parallel step over 40 files that each hold their number, in 20 mini-batches on two nodes.
 fn create(home: &TestHome, name: &str, body: &str, settings: &str) {
-    (1..=40).for_each(|number| home.write(&format!("data/{number:02}"), number.to_string()));
+    for number in 1..=40 {
+        home.write(&format!("data/{number:02}"), number.to_string());
+    }
     let script = format!(
         "import os, time
 def init():
@@ -36,6 +38,7 @@ def run(batch):
     } else {
         "resources: {instance_count: 2}"
     };
+
     home.create(
         name,
         &format!(
@@ -83,11 +86,12 @@ fn each_row_is_there_once_after_a_node_and_the_scheduler_have_died(home: &TestHo
     signal(home.agent_pid(&node), Signal::STOP);
     let of_worker = crate::support::processes_with(&format!("RUNYARD_NODE={node}"));
     let ours = home.processes();
-    for (pid, _) in of_worker.iter().filter(|it| ours.contains(it)) {
+    for (pid, _) in of_worker.iter().filter(|process| ours.contains(process)) {
         // It may have ended with its parent.
         let killed = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL);
         assert!(matches!(killed, Ok(()) | Err(Errno::SRCH)), "{killed:?}");
     }
+
     home.write("go", "");
     home.expect("p", "Completed");
     assert_contains(
@@ -137,6 +141,7 @@ fn a_mini_batch_is_retried_and_the_thresholds_decide_what_its_failure_means() {
         home.expect("strict", "Failed"),
         &["error_threshold allows 1", "ValueError: bad row"],
     );
+
     let hangs = "if 3 in numbers: time.sleep(999)";
     create(
         &home,
@@ -169,10 +174,8 @@ fn cancelling_the_pipeline_ends_the_workers() {
 fn no_mini_batch_may_fail_unless_the_file_says_so_and_then_the_result_is_not_reused() {
     let home = TestHome::new();
     home.cluster("c", 2);
-    let (body, once) = (
-        "if 39 in numbers: raise ValueError('bad row')",
-        "retry_settings: {max_retries: 0}",
-    );
+    let body = "if 39 in numbers: raise ValueError('bad row')";
+    let once = "retry_settings: {max_retries: 0}";
     create(&home, "unsaid", body, once);
     assert_contains(
         home.expect("unsaid", "Failed"),

@@ -13,15 +13,14 @@ fn with_shared_compute(home: TestHome) -> TestHome {
 }
 
 fn members_change_only_what_they_own(home: &TestHome) {
-    let (ana, ben, lead) = (
-        home.user("ana", ""),
-        home.user("ben", ""),
-        home.user("lead", "--role admin"),
-    );
+    let ana = home.user("ana", "");
+    let ben = home.user("ben", "");
+    let lead = home.user("lead", "--role admin");
     assert_eq!(
         ana.json("whoami --query [name,roles]"),
         json!(["ana", {"default": "member"}])
     );
+
     let run = ana.submit(&format!("echo up; {GATE}"), ON_SHARED);
     ben.wait_for_log(&run, "up");
     for own in [&ana, &ben] {
@@ -35,6 +34,7 @@ fn members_change_only_what_they_own(home: &TestHome) {
     ] {
         ana.ok(command);
     }
+
     ana.piped("secret set -n KEY", "hunter2");
     for command in [
         &format!("job cancel -n {run}"),
@@ -53,6 +53,7 @@ fn members_change_only_what_they_own(home: &TestHome) {
     ] {
         assert_contains(ben.refused(command, 1), &["belongs to ana"]);
     }
+
     lead.ok(&format!("job cancel -n {run}"));
     assert_eq!(ana.wait(&run)["owner"], "ana");
     lead.write("root.yml", "name: root\ntype: folder\npath: /etc");
@@ -82,7 +83,8 @@ fn members_change_only_what_they_own(home: &TestHome) {
             "{entry:?} is not in {audit:?}"
         );
     }
-    assert!(home.ok("audit").contains("CreateToken") && !lead.ok("audit").contains("CreateToken"));
+    assert!(home.ok("audit").contains("CreateToken"));
+    assert!(!lead.ok("audit").contains("CreateToken"));
     assert_eq!(ben.json("usage --by user --query [].name"), json!(["ana"]));
 
     // All of it is in the store.
@@ -135,6 +137,7 @@ fn a_role_is_for_one_workspace_and_goes_with_it() {
     );
     assert_contains(ana.refused("workspace create -n another", 1), &["no role"]);
     assert_contains(ana.refused("server stop", 1), &["runyard logout"]);
+
     home.ok("workspace delete -n vision");
     home.ok("workspace create -n vision");
     ana.refused("job list -w vision", 1);
@@ -183,6 +186,7 @@ fn disabling_a_user_stops_their_tokens_their_streams_and_their_schedules() {
         home.refused("schedule trigger -n nightly", 1),
         &["disabled"],
     );
+
     home.open_gates();
     home.expect(&run, "Completed");
     home.ok("user enable -n ana");
@@ -198,7 +202,8 @@ fn disabling_a_user_stops_their_tokens_their_streams_and_their_schedules() {
 #[test]
 fn through_mlflow_too_members_change_only_what_they_own() {
     let home = TestHome::new();
-    let (ana, ben) = (home.token_of("ana", ""), home.token_of("ben", ""));
+    let ana = home.token_of("ana", "");
+    let ben = home.token_of("ben", "");
     let post = |token: &str, route: &str, body: serde_json::Value| {
         home.http(
             token,
@@ -208,14 +213,11 @@ fn through_mlflow_too_members_change_only_what_they_own() {
         )
     };
     let made = |route: &str, body, pointer: &str| {
-        serde_json::from_str::<serde_json::Value>(&post(&ana, route, body).1)
-            .unwrap()
-            .pointer(pointer)
-            .unwrap()
-            .as_str()
-            .unwrap()
-            .to_owned()
+        let (_, reply) = post(&ana, route, body);
+        let reply: serde_json::Value = serde_json::from_str(&reply).unwrap();
+        reply.pointer(pointer).unwrap().as_str().unwrap().to_owned()
     };
+
     let experiment = made("experiments/create", json!({"name": "e"}), "/experiment_id");
     let run = made(
         "runs/create",
@@ -227,16 +229,10 @@ fn through_mlflow_too_members_change_only_what_they_own() {
         json!({"experiment_id": experiment}),
         "/model/info/model_id",
     );
-    assert_eq!(
-        home.http(
-            &ana,
-            "PUT",
-            &format!("/api/2.0/mlflow-artifacts/artifacts/0/{run}/artifacts/m/x"),
-            "x"
-        )
-        .0,
-        200
-    );
+    let artifact = format!("/api/2.0/mlflow-artifacts/artifacts/0/{run}/artifacts/m/x");
+    let (status, _) = home.http(&ana, "PUT", &artifact, "x");
+    assert_eq!(status, 200);
+
     post(&ana, "registered-models/create", json!({"name": "m"}));
     assert_eq!(
         made(
@@ -246,6 +242,7 @@ fn through_mlflow_too_members_change_only_what_they_own() {
         ),
         "1"
     );
+
     for (route, body) in [
         (&*format!("logged-models/{logged}/params"), json!({})),
         (

@@ -62,6 +62,7 @@ fn every_kind_of_step_gets_what_is_bound_to_it(home: &TestHome) {
     ] {
         home.write(path, content);
     }
+
     home.ok("component create -f greet.yml");
     home.create("p", WHOLE);
     assert_eq!(home.expect("p", "Completed"), "5 steps completed.");
@@ -122,6 +123,7 @@ fn independent_steps_run_side_by_side_through_a_crash_and_are_cancelled_together
         home.wait_for_child_log(&format!("{name}_left"), "began");
         home.wait_for_child_log(&format!("{name}_right"), "began");
     };
+
     start("p");
     assert_eq!(home.of_children("p", "detail")[2], "It needs left.");
     home.crash_scheduler();
@@ -174,6 +176,7 @@ fn a_step_that_cannot_run_refuses_the_whole_pipeline_at_once() {
         fork("", "true").replace("last: {", "last: {compute: absent, "),
     );
     assert_contains(home.refused("job create -f p.yml", 1), &["last", "absent"]);
+
     home.write(
         "p.yml",
         fork("", "true").replace("outputs.out}", "outputs.oat}"),

@@ -25,7 +25,7 @@ fn outputs(home: &TestHome, run: &str, attempt: u32) -> Vec<String> {
         .collect()
 }
 
-/// `first` must print `ready`. Returns the second attempt's log.
+/// `first` must print `ready`. Returns the run's name and its second attempt's log.
 fn preempted(
     home: &TestHome,
     first: &str,
@@ -47,7 +47,7 @@ fn preempted(
 
 #[needs(docker)]
 #[test]
-fn row_27_an_evicted_counter_gets_a_signal_and_a_grace_period_and_goes_on_elsewhere() {
+fn an_evicted_counter_gets_a_signal_and_a_grace_period_and_goes_on_elsewhere() {
     let home = TestHome::new();
     let token = home.pool();
     let mut command = home.agent_command("a", &token);
@@ -66,15 +66,14 @@ fn row_27_an_evicted_counter_gets_a_signal_and_a_grace_period_and_goes_on_elsewh
         "from 0\nat 1\nat 2\nat 3\nat 4\nat 5\nsaved\n"
     );
     assert_eq!(home.logs(&run), "from 6\nat 7\nat 8\n");
+
     let attempts = home.attempts(&run);
     assert_contains(
         attempts[0]["reason"].to_string(),
         &["Preempted because node a is being taken away"],
     );
-    assert_eq!(
-        (&attempts[0]["preempted"], &attempts[1]["nodes"]),
-        (&json!(true), &json!(["b"]))
-    );
+    assert_eq!(attempts[0]["preempted"], true);
+    assert_eq!(attempts[1]["nodes"], json!(["b"]));
     std::fs::remove_file(home.path("notice")).unwrap();
     home.wait_for_node("a", "idle");
 }
@@ -133,12 +132,10 @@ fn what_is_being_written_when_the_signal_comes_replaces_nothing() {
     );
     assert_eq!(log, "model\nwhole\n");
     assert_eq!(
-        [outputs(&home, &run, 1), outputs(&home, &run, 2)],
-        [
-            vec!["outputs/model", "outputs/model.partial"],
-            vec!["outputs/model"]
-        ]
+        outputs(&home, &run, 1),
+        ["outputs/model", "outputs/model.partial"]
     );
+    assert_eq!(outputs(&home, &run, 2), ["outputs/model"]);
 }
 
 #[test]
@@ -166,17 +163,14 @@ fn a_rehearsal_resumes_with_the_newest_file_newest_and_without_half_a_checkpoint
     );
 
     let afresh = format!("{ON_HOST}\nresume: false");
-    assert_eq!(
-        preempted(
-            &home,
-            "echo >outputs/a; echo ready; sleep 999",
-            "ls outputs",
-            &afresh,
-            |_| ()
-        )
-        .1,
-        ""
+    let (_, log) = preempted(
+        &home,
+        "echo >outputs/a; echo ready; sleep 999",
+        "ls outputs",
+        &afresh,
+        |_| (),
     );
+    assert_eq!(log, "");
 }
 
 #[test]
@@ -199,6 +193,7 @@ fn every_node_resumes_from_all_shards_and_an_unchanged_copy_undoes_no_peers_chan
         },
     );
     assert_eq!(log, "first\nfirst\n");
+
     home.ok(&format!("job download -n {run} -p got"));
     assert_eq!(
         [0, 1].map(|rank| home.read(&format!("got/artifacts/outputs/shard-{rank}"))),
@@ -252,8 +247,6 @@ fn a_closed_file_is_whole_however_soon_the_kill_comes_and_an_open_database_is_sa
     );
     let read = python("print(*db.execute('select * from t').fetchone())");
     let saved = |run: &str| wait_until("a save", || has_file(&home, run, "outputs/study.db"));
-    assert_eq!(
-        preempted(&home, &write, &read, &format!("{ON_HOST}\n{SPOT}"), saved).1,
-        "42\n"
-    );
+    let (_, log) = preempted(&home, &write, &read, &format!("{ON_HOST}\n{SPOT}"), saved);
+    assert_eq!(log, "42\n");
 }

@@ -24,6 +24,7 @@ fn cloud(config: &str, settings: &str) -> TestHome {
             &format!("cd ../sky; mkdir -p machines\n{script}"),
         )
     };
+
     program(
         "create",
         r#"echo "$RUNYARD_NODE $RUNYARD_SIZE $RUNYARD_CPUS $RUNYARD_TIER $REGION $RUNYARD_TAGS" >>orders
@@ -39,6 +40,7 @@ fn cloud(config: &str, settings: &str) -> TestHome {
         r#"[ ! -e before-delete ] || . ./before-delete
            kill -KILL $(cat "machines/$RUNYARD_NODE"); rm -f "machines/$RUNYARD_NODE""#,
     );
+
     home.write("sky/flags", "");
     home.ok("compute create -n cloud --provider sky --size standard_d2s_v3 --tier low_priority --tags team=a --max-instances 1 \
              --idle-time-before-scale-down 1 --set allow_host_environment=true");
@@ -60,7 +62,7 @@ fn wait_for_nothing(home: &TestHome) {
 }
 
 #[test]
-fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is_charged() {
+fn a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is_charged() {
     let home = cloud(
         "[prices]\nStandard_D2s_v3 = {dedicated = 7200, low_priority = 3600}",
         "",
@@ -80,6 +82,7 @@ fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is
             .unwrap(),
         &["quota exceeded"],
     );
+
     fs::remove_file(home.path("sky/before-create")).unwrap();
     home.expect(&name, "Completed");
     assert_eq!(
@@ -92,19 +95,18 @@ fn row_2_a_run_shows_the_providers_refusal_and_the_next_try_and_then_runs_and_is
     home.ok("compute delete -n cloud");
     let [compute, run, user, experiment] = ["compute", "run", "user", "experiment"]
         .map(|by| home.json(&format!("usage --by {by}"))[0].clone());
-    assert_eq!(
-        [&compute["name"], &run["name"], &experiment["name"]],
-        ["cloud", &name, "trial"]
-    );
-    assert!(
-        [&run, &user, &experiment]
-            .iter()
-            .all(|row| row["node_seconds"] == compute["node_seconds"] && row["idle_cost"].is_null())
-    );
+    assert_eq!(compute["name"], "cloud");
+    assert_eq!(run["name"], name);
+    assert_eq!(experiment["name"], "trial");
+    for row in [&run, &user, &experiment] {
+        assert_eq!(row["node_seconds"], compute["node_seconds"]);
+        assert!(row["idle_cost"].is_null());
+    }
     let figure = |key: &str| compute[key].as_f64().unwrap();
     // A second costs 1.
+    assert!(figure("node_seconds") >= 1.0, "{compute}");
     assert!(
-        figure("node_seconds") >= 1.0 && (figure("cost") - figure("node_seconds")).abs() < 0.01,
+        (figure("cost") - figure("node_seconds")).abs() < 0.01,
         "{compute}"
     );
     assert!(figure("idle_cost") >= 1.0, "{compute}");
@@ -128,18 +130,14 @@ fn an_agent_that_inherits_the_variables_of_create_offers_all_its_gpus() {
             .as_array()
             .map(Vec::len)
     };
-    assert_eq!(
-        (
-            wait_for("its machine", offered),
-            home.read("sky/count").trim()
-        ),
-        (2, "2")
-    );
+
+    assert_eq!(wait_for("its machine", offered), 2);
+    assert_eq!(home.read("sky/count").trim(), "2");
     home.ok("compute delete -n pair");
 }
 
 #[test]
-fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
+fn a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
     let home = cloud("", "timeout_seconds = 3");
     home.write(
         "sky/before-create",
@@ -159,7 +157,7 @@ fn row_6_a_create_that_times_out_leaves_no_machine_even_one_that_comes_late() {
 }
 
 #[test]
-fn row_6_a_node_is_released_only_once_the_provider_confirms_also_across_a_restart() {
+fn a_node_is_released_only_once_the_provider_confirms_also_across_a_restart() {
     let home = cloud("", "");
     home.write(
         "sky/before-delete",
@@ -171,20 +169,19 @@ fn row_6_a_node_is_released_only_once_the_provider_confirms_also_across_a_restar
             nodes(&home)[0]["reason"].as_str().unwrap().contains(part)
         })
     };
+
     says("That has failed so far: the API is down");
     home.crash_scheduler();
     home.write("sky/up", "");
     says("the provider still lists it");
-    assert_eq!(
-        (&nodes(&home)[0]["state"], machines(&home)),
-        (&json!("releasing"), 1)
-    );
+    assert_eq!(nodes(&home)[0]["state"], "releasing");
+    assert_eq!(machines(&home), 1);
     home.write("sky/go", "");
     wait_for_nothing(&home);
 }
 
 #[test]
-fn row_6_a_cancel_during_create_leaves_no_machine() {
+fn a_cancel_during_create_leaves_no_machine() {
     let home = cloud("", "");
     home.write("sky/before-create", GATE);
     let name = home.submit("true", ON_CLOUD);
@@ -195,11 +192,12 @@ fn row_6_a_cancel_during_create_leaves_no_machine() {
     home.write("sky/after-create", "touch made");
     home.write("sky/go", "");
     assert!(deleting.finish().status.success());
-    assert_eq!((home.path("sky/made").exists(), machines(&home)), (true, 0));
+    assert!(home.path("sky/made").exists());
+    assert_eq!(machines(&home), 0);
 }
 
 #[test]
-fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
+fn a_node_that_never_registers_is_written_off_and_replaced() {
     let home = cloud("", "start_timeout_seconds = 12");
     home.write(
         "sky/before-create",
@@ -209,21 +207,17 @@ fn row_7_a_node_that_never_registers_is_written_off_and_replaced() {
     home.wait_for_reason(&name, "the agent of cloud-1 did not connect within 12 s");
     home.write("sky/go", "");
     home.wait_for_log(&name, "up");
-    assert_eq!(
-        (machines(&home), home.path("sky/machines/cloud-1").exists()),
-        (1, false)
-    );
+    assert_eq!(machines(&home), 1);
+    assert!(!home.path("sky/machines/cloud-1").exists());
 
     // Its boot script is no secret on a cloud, and so is good for nothing once the node is up.
     let node = nodes(&home)[0]["name"].as_str().unwrap().to_owned();
     let script = home.read(&format!("sky/boot-{node}"));
-    let token = JoinToken::from_text(
-        script
-            .lines()
-            .find_map(|line| line.strip_prefix("token="))
-            .unwrap(),
-    )
-    .unwrap();
+    let token = script
+        .lines()
+        .find_map(|line| line.strip_prefix("token="))
+        .unwrap();
+    let token = JoinToken::from_text(token).unwrap();
     assert_eq!(home.http(&token.secret, "HEAD", "/runyard", "").0, 401);
 
     // A machine that the cloud takes away is not waited for.
@@ -285,19 +279,20 @@ fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() 
             "environment: host\ncompute: azureml:serverless\nresources: {{instance_type: {size}}}"
         )
     };
+
     let runs =
         [(); 2].map(|()| home.submit(&format!("echo up; {GATE}"), &sized("standard_f2s_v2")));
     home.wait_for_log(&runs[0], "up");
     home.wait_for_reason(&runs[1], "1 of at most 1 node");
     assert_eq!(home.complete("echo usual", "environment: host"), "usual\n");
+
     let orders = home.read("sky/orders");
-    assert_eq!(
-        orders
-            .lines()
-            .map(|order| order.split(' ').nth(1).unwrap())
-            .collect::<Vec<_>>(),
-        ["Standard_F2s_v2", "Standard_DS3_v2"]
-    );
+    let sizes: Vec<_> = orders
+        .lines()
+        .map(|order| order.split(' ').nth(1).unwrap())
+        .collect();
+    assert_eq!(sizes, ["Standard_F2s_v2", "Standard_DS3_v2"]);
+
     let refusal =
         |rest: &str| home.refused(&format!("job create -f {}", home.job("true", rest)), 1);
     assert_contains(
@@ -308,14 +303,8 @@ fn serverless_jobs_get_their_size_from_the_default_provider_within_its_limits() 
         refusal("environment: host\nresources: {gpu: 1}"),
         &["`resources.instance_type`"],
     );
-    assert_contains(
-        text(
-            &home
-                .output("compute create -n other --provider skye")
-                .stderr,
-        ),
-        &["did you mean `sky`"],
-    );
+    let misspelt = home.output("compute create -n other --provider skye");
+    assert_contains(text(&misspelt.stderr), &["did you mean `sky`"]);
 }
 
 #[test]
@@ -330,9 +319,7 @@ fn an_upload_that_stalls_has_a_deadline_and_then_frees_its_rented_node() {
     home.write("home/blobs", "");
     home.open_gates();
     assert_contains(home.expect(&run, "Failed"), &["no headway"]);
-    assert_eq!(
-        (&home.show(&run)["exit_code"], home.attempts(&run).len()),
-        (&json!(0), 1)
-    );
+    assert_eq!(home.show(&run)["exit_code"], 0);
+    assert_eq!(home.attempts(&run).len(), 1);
     wait_for_nothing(&home);
 }

@@ -38,6 +38,7 @@ fn a_single_job_gets_the_next_node_from_a_sweep_of_a_thousand_trials() {
         home.json("compute show -n shared")["queued_runs"] == 999
     });
     home.wait_for_log("many_0", "up");
+
     let single = ana.submit(GATE, &on_shared(""));
     assert!(
         ana.show(&single)["reason"]
@@ -45,11 +46,10 @@ fn a_single_job_gets_the_next_node_from_a_sweep_of_a_thousand_trials() {
             .unwrap()
             .starts_with("Place 1 of 1000")
     );
+
     let explained = home.json("job explain -n many");
-    assert_eq!(
-        (&explained["name"], &explained["place"]),
-        (&json!("many_1"), &json!(2))
-    );
+    assert_eq!(explained["name"], "many_1");
+    assert_eq!(explained["place"], 2);
     home.open_gates();
     ana.wait_for_reason(&single, "Running");
     assert_eq!(home.show("many_1")["status"], "Queued");
@@ -62,18 +62,19 @@ fn priorities_order_the_queue_and_a_quota_holds_one_user_back() {
     home.ok("compute update -n shared --set quotas.ana.cpu=64 quotas.*.gpu=4");
     let quotas = json!({"*": {"gpu": 4, "cpu": null, "runs": null}, "ana": {"gpu": null, "cpu": 64, "runs": 1}});
     assert_eq!(home.json("compute show -n shared")["quotas"], quotas);
+
     let ana = home.user("ana", "--role member");
     let hers = [(); 2].map(|()| ana.submit(GATE, &on_shared("")));
     let running = home.submit(GATE, &on_shared(""));
-    [&hers[0], &running]
-        .iter()
-        .for_each(|run| home.wait_for_reason(run, "Running"));
-    let [low, high] = ["low", "High"].map(|it| {
-        home.submit(
-            "true",
-            &on_shared(&format!("queue_settings: {{priority: {it}}}")),
-        )
-    });
+    for run in [&hers[0], &running] {
+        home.wait_for_reason(run, "Running");
+    }
+    let with_priority = |priority: &str| {
+        let settings = format!("queue_settings: {{priority: {priority}}}");
+        home.submit("true", &on_shared(&settings))
+    };
+    let low = with_priority("low");
+    let high = with_priority("High");
 
     assert_eq!(
         home.json("top --query computes[0].queue[].name"),
@@ -84,6 +85,7 @@ fn priorities_order_the_queue_and_a_quota_holds_one_user_back() {
         explained,
         &["The quota of ana there is 1 run", "raise `quotas`"],
     );
+
     let explained = home.ok(&format!("job explain -n {low} -o table"));
     assert_contains(
         explained,
@@ -94,6 +96,7 @@ fn priorities_order_the_queue_and_a_quota_holds_one_user_back() {
             "--max-instances",
         ],
     );
+
     home.ok(&format!("job cancel -n {running}"));
     home.expect(&low, "Completed");
     assert!(
@@ -112,16 +115,13 @@ fn top_keeps_a_small_terminal_up_to_date() {
         pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC)
             .unwrap();
     pty::unlockpt(&master).unwrap();
-    termios::tcsetwinsize(
-        &master,
-        termios::Winsize {
-            ws_row: 16,
-            ws_col: 100,
-            ws_xpixel: 0,
-            ws_ypixel: 0,
-        },
-    )
-    .unwrap();
+    let size = termios::Winsize {
+        ws_row: 16,
+        ws_col: 100,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    termios::tcsetwinsize(&master, size).unwrap();
     let terminal = File::options()
         .write(true)
         .open(pty::ptsname(&master, Vec::new()).unwrap().to_str().unwrap())
@@ -135,6 +135,7 @@ fn top_keeps_a_small_terminal_up_to_date() {
             .iter()
             .all(|part| screen.screen().contents().contains(part))
     };
+
     wait_until("an empty screen", || shows(&["0 of 0 nodes busy"]));
     let runs: Vec<_> = (0..13).map(|_| home.submit(GATE, &on_shared(""))).collect();
     wait_until("the runs", || {

@@ -25,7 +25,7 @@ fn provider(recipe: &str, variables: &str) -> String {
     )
 }
 
-/// One spot node with a GPU.
+/// Orders one spot node with a GPU.
 fn order(home: &TestHome, recipe: &str) {
     home.ok(&format!(
         "compute create -n GPU_cluster --provider {recipe} --size standard_nc4as_t4_v3 --tier low_priority --min-instances 1 --tags 1Team=a,b=$(c) owner=@token"
@@ -36,13 +36,15 @@ fn order(home: &TestHome, recipe: &str) {
 #[test]
 fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
     let network = TestNetwork::start(&provider("slurm", "OPTIONS = '--partition main --time 60'"));
-    let (home, slurm) = (&network.home, network.switch_on("slurm", "slurm"));
+    let home = &network.home;
+    let slurm = network.switch_on("slurm", "slurm");
     for program in ["sbatch", "squeue", "scancel"] {
         home.write_program(
             &format!("bin/{program}"),
             &format!("exec docker exec -i {} {program} \"$@\"", slurm.name()),
         );
     }
+
     home.ok("compute create -n hpc --provider slurm --size Standard_F2s_v2 --idle-time-before-scale-down 1 --set allow_host_environment=true");
     let name = home.submit(
         &format!("echo tasks ${{SLURM_NTASKS:-unset}}; {GATE}"),
@@ -53,6 +55,7 @@ fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
         slurm.sh("squeue --noheader --format '%T %C %m %l'"),
         "RUNNING 2 4G 1:00:00\n"
     );
+
     slurm.sh("cd /tmp/runyard.*/node/attempts/*/job/work && touch go");
     home.expect(&name, "Completed");
     wait_until("the node to go", || {
@@ -80,7 +83,8 @@ fn slurm_goes_from_no_nodes_to_a_finished_job_and_back() {
 #[needs(aws, jq)]
 #[test]
 fn ec2_instances_are_created_once_tagged_and_terminated() {
-    let (port, home) = (free_port(), TestHome::new().with_own_programs());
+    let port = free_port();
+    let home = TestHome::new().with_own_programs();
     let mut moto = Command::new(tool("python-aws"));
     moto.args([
         "-m",
@@ -92,6 +96,7 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
     ]);
     let _moto = Daemon::start(moto, home.path("moto.log"));
     wait_until("moto", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+
     let settings = "AWS_ACCESS_KEY_ID=a AWS_SECRET_ACCESS_KEY=b AWS_DEFAULT_REGION=eu-west-1 AWS_EC2_METADATA_DISABLED=true NO_PROXY=*";
     let real = format!(
         "'{}' -m awscli --endpoint-url http://127.0.0.1:{port}",
@@ -101,6 +106,7 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
         "bin/aws",
         &format!("{settings} {real} \"$@\" && echo \"$*\" >>\"$0.calls\""),
     );
+
     let ec2 = |arguments: &str| {
         stdout(
             Command::new(home.path("bin/aws"))
@@ -110,15 +116,15 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
         .trim()
         .to_owned()
     };
+
     let first = |what: &str, id: &str| ec2(&format!("describe-{what} --query {id} --output text"));
     let image = first("images", "Images[0].ImageId");
-    let (subnet, group) = (
-        first("subnets", "Subnets[0].SubnetId"),
-        first("security-groups", "SecurityGroups[0].GroupId"),
-    );
-    let stranger = ec2(&format!(
+    let subnet = first("subnets", "Subnets[0].SubnetId");
+    let group = first("security-groups", "SecurityGroups[0].GroupId");
+    let foreign_instance = ec2(&format!(
         "run-instances --image-id {image} --query Instances[0].InstanceId --output text"
     ));
+
     home.configure(&provider(
         "aws",
         &format!(
@@ -142,10 +148,8 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
         home.read("bin/aws.calls").contains("--client-token")
     });
     let instance = ours()[0].take();
-    assert_eq!(
-        [&instance["InstanceType"], &instance["InstanceLifecycle"]],
-        ["g4dn.xlarge", "spot"]
-    );
+    assert_eq!(instance["InstanceType"], "g4dn.xlarge");
+    assert_eq!(instance["InstanceLifecycle"], "spot");
     for tag in [
         json!({"Key": "1Team", "Value": "a,b=$(c)"}),
         json!({"Key": "runyard-node", "Value": "GPU_cluster-1"}),
@@ -156,6 +160,7 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
             instance["Tags"]
         );
     }
+
     let id = instance["InstanceId"].as_str().unwrap();
     home.write(
         "boot.64",
@@ -164,11 +169,9 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
         )),
     );
     let boot = stdout(Command::new("base64").arg("-d").arg(home.path("boot.64")));
-    assert!(
-        boot.starts_with("#!/bin/bash\n")
-            && boot.contains("--power-off-after")
-            && boot.len() < 16 << 10
-    );
+    assert!(boot.starts_with("#!/bin/bash\n"));
+    assert!(boot.contains("--power-off-after"));
+    assert!(boot.len() < 16 << 10);
 
     // The next scheduler orders the node again, and the release waits its turn.
     home.crash_scheduler();
@@ -180,7 +183,7 @@ fn ec2_instances_are_created_once_tagged_and_terminated() {
     assert_eq!(ours()[0]["State"]["Name"], "terminated");
     assert_eq!(
         ec2(&format!(
-            "describe-instances --instance-ids {stranger} --query Reservations[0].Instances[0].State.Name --output text"
+            "describe-instances --instance-ids {foreign_instance} --query Reservations[0].Instances[0].State.Name --output text"
         )),
         "running"
     );
@@ -235,6 +238,7 @@ fn check_flags(calls: &[String], documented: &[(&str, &str)]) -> String {
             );
         }
     }
+
     let [create, delete] =
         ["|create|", "|delete|"].map(|verb| calls.iter().find(|call| call.contains(verb)).unwrap());
     let name = create
@@ -260,6 +264,7 @@ fn azure_is_called_with_documented_flags() {
     let create = "--resource-group --name --size --image --subnet --public-ip-address --nsg --admin-username --ssh-key-values \
                   --os-disk-size-gb --os-disk-delete-option --nic-delete-option --custom-data --tags --priority \
                   --eviction-policy --max-price --assign-identity --only-show-errors --output";
+
     let documented = [
         ("vm create", create),
         ("vm list", "--resource-group --only-show-errors --output"),
@@ -276,6 +281,7 @@ fn azure_is_called_with_documented_flags() {
             "--resource-group --name --only-show-errors --scope --role --output",
         ),
     ];
+
     let parts = [
         "|--size|Standard_NC4as_T4_v3|",
         "|--priority|Spot|--eviction-policy|Delete|",
@@ -326,7 +332,9 @@ fn the_clouds_boot_script_makes_a_machine_a_node_that_deallocates_itself_once_un
         "azure",
         "RESOURCE_GROUP = 'g'\nSUBNET = '/s'\nSSH_PUBLIC_KEY = 'k.pub'",
     ));
-    let (home, machine) = (&network.home, network.switch_on("vm", "systemd"));
+    let home = &network.home;
+    let machine = network.switch_on("vm", "systemd");
+
     // A `curl` that answers for Azure, so that nothing is sent there.
     home.write_program(
         "curl",
@@ -359,6 +367,7 @@ fn the_clouds_boot_script_makes_a_machine_a_node_that_deallocates_itself_once_un
         ),
         "vm\n"
     );
+
     machine.sh("bash /boot.sh && [ ! -e /asked ]");
     // This cloud deletes nothing, and the machine finds itself unwanted.
     home.ok("compute delete -n cloud");

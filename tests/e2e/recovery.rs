@@ -56,12 +56,11 @@ fn a_run_and_its_follower_outlive_the_agent_and_the_scheduler() {
             text(&home.output("server status").stderr).contains("no scheduler")
         });
 
-        assert_eq!(
-            (&home.wait(&name)["exit_code"], home.attempts(&name).len()),
-            (&7.into(), 1)
-        );
+        assert_eq!(home.wait(&name)["exit_code"], 7);
+        assert_eq!(home.attempts(&name).len(), 1);
         let expected: String = (1..=15_000).map(|line| format!("{line}\n")).collect();
-        assert!(home.logs(&name) == expected && text(&follower.finish().stdout) == expected);
+        assert!(home.logs(&name) == expected);
+        assert!(text(&follower.finish().stdout) == expected);
         home.assert_nothing_is_left();
     }
 }

@@ -42,20 +42,17 @@ fn a_run_records_its_commit_and_versions_and_a_rerun_keeps_to_them() {
         )
     };
     let write = |word: &str| {
-        ["repo/src/code", "table"]
-            .iter()
-            .for_each(|path| home.write(path, word));
+        home.write("repo/src/code", word);
+        home.write("table", word);
         home.ok("data create -n table -t uri_file -p table");
     };
+
     write("1");
-    [
-        "init -b work",
-        "remote add origin https://me:hunter2@git.example/r",
-        "add .",
-        "commit -m first",
-    ]
-    .into_iter()
-    .for_each(|it| drop(git(it)));
+    git("init -b work");
+    git("remote add origin https://me:hunter2@git.example/r");
+    git("add .");
+    git("commit -m first");
+
     let job = home.job(
         "cat code ${{inputs.data}}",
         &format!("{ON_HOST}\ncode: repo/src\ninputs: {{data: {{path: 'azureml:table@latest'}}}}"),
@@ -96,6 +93,7 @@ with zipfile.ZipFile(f"{sys.argv[2]}/ours-{version}-py3-none-any.whl", "w") as w
                 .arg(home.path("index")),
         );
     };
+
     let port = crate::support::services::free_port().to_string();
     home.write(
         "conda.yml",
@@ -120,25 +118,19 @@ with zipfile.ZipFile(f"{sys.argv[2]}/ours-{version}-py3-none-any.whl", "w") as w
     let evict = || fs::remove_dir_all(home.path("home/cache/conda/envs")).unwrap();
     evict();
     assert_eq!(rerun(&home, "first --new-name again"), "1\n");
-    assert_eq!(
-        (home.builds().len(), &home.show("again")["used"]["packages"]),
-        (2, &packages)
-    );
+    assert_eq!(home.builds().len(), 2);
+    assert_eq!(home.show("again")["used"]["packages"], packages);
     assert_eq!(home.ok(&format!("job create -s --rebuild -f {job}")), "2\n");
-    assert_eq!(
-        (
-            home.ok(&format!("job create -s -f {job}")),
-            rerun(&home, "first")
-        ),
-        ("2\n".into(), "1\n".into())
-    );
+    assert_eq!(home.ok(&format!("job create -s -f {job}")), "2\n");
+    assert_eq!(rerun(&home, "first"), "1\n");
     assert_eq!(home.builds().len(), 3);
 }
 
 #[needs(docker, registry)]
 #[test]
 fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved() {
-    let (home, registry) = (TestHome::new(), Registry::start());
+    let home = TestHome::new();
+    let registry = Registry::start();
     let name = format!("{}/app:1", registry.address);
     let publish = |word: &str| {
         home.write(
@@ -149,12 +141,14 @@ fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved()
         components::docker(&["push", &name]);
         components::docker(&["rmi", &name]);
     };
+
     let job = home.job("echo $WORD", &format!("environment: {{image: '{name}'}}"));
     publish("old");
     assert_eq!(
         home.ok(&format!("job create -s -n first -f {job}")),
         "old\n"
     );
+
     let digest = home.show("first")["used"]["image"]["digest"]
         .as_str()
         .unwrap()
@@ -162,13 +156,8 @@ fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved()
     home.assert_attempts_are_gone();
     components::docker(&["rmi", &name]);
     publish("new");
-    assert_eq!(
-        (
-            home.ok(&format!("job create -s -f {job}")),
-            rerun(&home, "first")
-        ),
-        ("new\n".into(), "old\n".into())
-    );
+    assert_eq!(home.ok(&format!("job create -s -f {job}")), "new\n");
+    assert_eq!(rerun(&home, "first"), "old\n");
     home.assert_attempts_are_gone();
     components::docker(&["rmi", &digest, &name]);
 }
@@ -176,7 +165,8 @@ fn a_rerun_pulls_the_first_runs_image_by_its_digest_although_the_tag_has_moved()
 #[needs(docker, registry)]
 #[test]
 fn a_rebuild_takes_the_newest_image_for_its_own_workspace_alone() {
-    let (home, registry) = (TestHome::new(), Registry::start());
+    let home = TestHome::new();
+    let registry = Registry::start();
     let name = format!("{}/app:1", registry.address);
     let build = |word: &str| {
         home.write(
@@ -185,6 +175,7 @@ fn a_rebuild_takes_the_newest_image_for_its_own_workspace_alone() {
         );
         components::docker(&["build", "--tag", &name, home.path("app").to_str().unwrap()]);
     };
+
     build("new");
     components::docker(&["push", &name]);
     components::docker(&["rmi", &name]);
@@ -212,14 +203,16 @@ fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew(
         home.json(&format!("compute prepare -n one -f {job}"))["status"],
         "Completed"
     );
-    assert_eq!([is_prepared("one"), is_prepared("local")], [true, false]);
+    assert_eq!(is_prepared("one"), true);
+    assert_eq!(is_prepared("local"), false);
+
     let run = |flags: &str| home.ok(&format!("job create -s -f {job} --set compute=one {flags}"));
-    let (first, builds) = (run(""), home.builds().len());
+    let first = run("");
+    assert_eq!(home.builds().len(), 1);
     let rebuilt = run("--rebuild");
-    assert!(
-        builds == 1 && rebuilt != first && run("") == rebuilt,
-        "{builds} {first} {rebuilt}"
-    );
+    assert_ne!(rebuilt, first);
+    assert_eq!(run(""), rebuilt);
+
     home.ok("workspace create -n prod");
     assert!(![first, rebuilt].contains(&run("-w prod")));
     home.assert_nothing_is_left();
@@ -228,8 +221,9 @@ fn prepare_builds_a_jobs_environment_for_one_compute_and_rebuild_builds_it_anew(
 #[needs(docker, dockerd, root)]
 #[test]
 fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
-    let (engine, home) = (SecondDocker::start(&[]), TestHome::new());
-    // Both need the very same base.
+    let engine = SecondDocker::start(&[]);
+    let home = TestHome::new();
+    // Both engines need the very same base.
     components::docker(&[
         "save",
         "--output",
@@ -263,15 +257,19 @@ fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
             &format!("{BUILT}\ncompute: pool"),
         )
     });
-    runs.iter().for_each(|run| home.wait_for_log(run, "\n"));
+    for run in &runs {
+        home.wait_for_log(run, "\n");
+    }
     assert_eq!(home.logs(&runs[0]), home.logs(&runs[1]));
     assert_ne!(
         home.attempts(&runs[0])[0]["nodes"],
         home.attempts(&runs[1])[0]["nodes"]
     );
+
     home.open_gates();
-    runs.iter()
-        .for_each(|run| drop(home.expect(run, "Completed")));
+    for run in &runs {
+        home.expect(run, "Completed");
+    }
 }
 
 #[needs(docker, registry)]
@@ -279,14 +277,12 @@ fn one_machine_builds_an_environment_and_the_other_takes_it_from_the_blobs() {
 fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_built_images() {
     let registry = Registry::private();
     let home = TestHome::with_config(&format!("registry = '{}/built'", registry.address));
-    let (path, config) = (
-        format!(
-            "{}:{}",
-            home.path("bin").display(),
-            std::env::var("PATH").unwrap()
-        ),
-        home.path("docker-home"),
+    let path = format!(
+        "{}:{}",
+        home.path("bin").display(),
+        std::env::var("PATH").unwrap()
     );
+    let config = home.path("docker-home");
     let home = home
         .with_variable("PATH", path)
         .with_variable("DOCKER_CONFIG", &config);
@@ -302,13 +298,10 @@ fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_bui
         PASSWORD,
         &registry.address,
     ]);
-    [
-        &["tag", IMAGE, &name][..],
-        &["push", &name],
-        &["rmi", &name],
-    ]
-    .into_iter()
-    .for_each(|it| drop(docker(it)));
+    docker(&["tag", IMAGE, &name]);
+    docker(&["push", &name]);
+    docker(&["rmi", &name]);
+
     let private = format!("environment: {{image: '{name}'}}");
     assert_eq!(home.complete("echo pulled", &private), "pulled\n");
     home.assert_attempts_are_gone();
@@ -336,6 +329,7 @@ fn a_private_registry_is_reached_through_dockers_login_or_helper_and_carries_bui
     )
     .unwrap();
     write_dockerfile(&home);
+
     let first = home.complete("cat /built", BUILT);
     home.assert_attempts_are_gone();
     home.remove_images();
@@ -364,13 +358,16 @@ fn a_rerun_has_its_dockerfiles_first_image_or_is_refused() {
         .as_str()
         .unwrap()
         .to_owned();
+
     // Docker's own cache may still hold the very image.
-    match home.wait(&again) {
-        run if run["status"] == "Completed" => assert_eq!(home.logs(&again), first),
-        run => assert_contains(
+    let run = home.wait(&again);
+    if run["status"] == "Completed" {
+        assert_eq!(home.logs(&again), first);
+    } else {
+        assert_contains(
             run["reason"].to_string(),
             &["The first run's image", "--rebuild"],
-        ),
+        );
     }
     assert_ne!(rerun(&home, "first --rebuild"), first);
 }

@@ -1,8 +1,10 @@
 //! Steps that are not run again, and why the others are.
 
+use std::collections::BTreeMap;
+
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 use runyard_needs::needs;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::{
     TestHome, assert_contains,
@@ -60,21 +62,14 @@ fn a_fresh_clone_is_reused_and_a_changed_byte_or_a_deleted_output_is_run_again()
     );
 
     let [count, report] = run("clone", "a b c");
-    assert!(
-        count.starts_with("Reused first_count") && report.starts_with("Reused first_report"),
-        "{count} {report}"
-    );
+    assert!(count.starts_with("Reused first_count"), "{count}");
+    assert!(report.starts_with("Reused first_report"), "{report}");
     assert_eq!(
         home.json("job list -p clone --query [].[reused,length(attempts[?node])]"),
         json!([[true, 0], [true, 0]])
     );
-    assert_eq!(
-        (
-            home.logs("clone_count").as_str(),
-            home.logs("clone_report").as_str()
-        ),
-        ("counted\n", "3\n")
-    );
+    assert_eq!(home.logs("clone_count"), "counted\n");
+    assert_eq!(home.logs("clone_report"), "3\n");
 
     // The count is the same, so the step that reads it need not run.
     let [count, report] = run("byte", "a b d");
@@ -90,13 +85,8 @@ fn a_fresh_clone_is_reused_and_a_changed_byte_or_a_deleted_output_is_run_again()
         count,
         "Not reused: first_count was the same, but it has been deleted with its outputs."
     );
-    assert_eq!(
-        (
-            home.output_file("clone_count", "count/count"),
-            home.logs("clone_count")
-        ),
-        ("3\n".into(), "counted\n".into())
-    );
+    assert_eq!(home.output_file("clone_count", "count/count"), "3\n");
+    assert_eq!(home.logs("clone_count"), "counted\n");
 }
 
 #[test]
@@ -112,6 +102,7 @@ fn a_failed_pipeline_goes_on_from_the_step_that_failed() {
             "first_report was the same, but ended Failed",
         ],
     );
+
     let [count, report] = run_from_clone(&home, "mended", "a", "Completed", "");
     assert_contains(
         count + &report,
@@ -139,6 +130,7 @@ fn a_step_that_may_have_seen_something_else_is_not_reused() {
         "dice.yml",
         "name: dice\nenvironment: host\ncommand: date\nis_deterministic: false",
     );
+
     let pipeline = r#"type: pipeline
 jobs:
   registry:
@@ -148,6 +140,7 @@ jobs:
   remote: {environment: host, command: echo, inputs: {x: {type: uri_file, path: 'azureml://datastores/shared/paths/table.csv'}}}
   dice: {component: ./dice.yml}
   versioned: {environment: host, command: echo, inputs: {x: {type: uri_file, path: 'azureml:table@latest'}}}"#;
+
     for name in ["p", "q"] {
         home.create(name, pipeline);
         home.expect(name, "Completed");
@@ -193,26 +186,28 @@ const CANNOT_MATTER: [&str; 13] = [
 /// A step and its surroundings, with how often each thing has been changed.
 struct World {
     home: TestHome,
-    counts: std::collections::BTreeMap<&'static str, u32>,
+    counts: BTreeMap<&'static str, u32>,
     image: String,
 }
 
 impl World {
     fn change(&mut self, what: &'static str) {
-        let count = *self
-            .counts
-            .entry(what)
-            .and_modify(|count| *count += 1)
-            .or_insert(1);
-        let (home, value) = (&self.home, format!("secret number {count}"));
+        let count = self.counts.entry(what).or_default();
+        *count += 1;
+        let count = *count;
+
+        let home = &self.home;
+        let value = format!("secret number {count}");
         match what {
             "secret" => home.piped("secret set -n KEY", &value),
             "other_secret" => home.piped("secret set -n OTHER", &value),
-            "compute_variable" => drop(home.ok(&format!(
-                "compute update -n c --set environment_variables.SITE={count}"
-            ))),
+            "compute_variable" => {
+                home.ok(&format!(
+                    "compute update -n c --set environment_variables.SITE={count}"
+                ));
+            }
             "compute_size_limit" => {
-                drop(home.ok(&format!("compute update -n c --max-instances {count}")))
+                home.ok(&format!("compute update -n c --max-instances {count}"));
             }
             "share" => home.write("share/in/table", format!("{count}\n")),
             "other_share_file" => home.write("share/other", format!("{count}\n")),
@@ -233,26 +228,33 @@ impl World {
         }
     }
 
-    /// Returns whether the step was reused, having checked its result.
-    fn run(&self, name: &str) -> bool {
-        let (home, count) = (&self.home, |what: &str| self.counts[what]);
-        let folder = format!("clone-{}", count("clone"));
-        let write = |path: &str, content: String| home.write(&format!("{folder}/{path}"), content);
+    /// Writes the step's code and data.
+    fn write_files(&self, folder: &str) {
+        let count = |what: &str| self.counts[what];
+        let write =
+            |path: &str, content: String| self.home.write(&format!("{folder}/{path}"), content);
         write("src/code", format!("{}\n", count("code")));
         write("src/.amlignore", "*.log".into());
         write("src/debug.log", count("ignored_file").to_string());
         write("data/table", format!("{}\n", count("data")));
-        // More of these are executable, and there are more of those, with each change.
-        (1..=9).for_each(|number| write(&format!("src/tools/{number}"), String::new()));
+
+        // Each change makes one more tool executable, or adds one more empty folder.
+        for number in 1..=9 {
+            write(&format!("src/tools/{number}"), String::new());
+        }
         let executables = (1..=count("code_mode")).map(|number| format!("src/tools/{number}"));
         let folders = (1..=count("empty_folder")).map(|number| format!("data/empty/{number}"));
         let run = |program| {
-            let mut it = std::process::Command::new(program);
-            it.current_dir(home.path(&folder));
-            it
+            let mut command = std::process::Command::new(program);
+            command.current_dir(self.home.path(folder));
+            command
         };
         stdout(run("chmod").arg("+x").args(executables));
         stdout(run("mkdir").arg("-p").args(folders));
+    }
+
+    fn pipeline(&self) -> Value {
+        let count = |what: &str| self.counts[what];
         let lines = [
             &format!("echo {}", count("command")),
             "echo ${{inputs.literal}}",
@@ -284,8 +286,17 @@ impl World {
             "retries": count("retries"),
             "limits": {"timeout": 1000 * count("timeout")},
         });
-        let pipeline = json!({"type": "pipeline", "experiment_name": format!("e{}", count("experiment")), "jobs": {"s": step}});
-        write("job.yml", pipeline.to_string());
+        json!({"type": "pipeline", "experiment_name": format!("e{}", count("experiment")), "jobs": {"s": step}})
+    }
+
+    /// Returns whether the step was reused, having checked its result.
+    fn run(&self, name: &str) -> bool {
+        let home = &self.home;
+        let count = |what: &str| self.counts[what];
+        let folder = format!("clone-{}", count("clone"));
+        self.write_files(&folder);
+        home.write(&format!("{folder}/job.yml"), self.pipeline().to_string());
+
         home.ok(&format!("job create -n {name} -f {folder}/job.yml"));
         home.expect(name, "Completed");
         let expected: String = MATTERS
@@ -319,11 +330,13 @@ fn a_step_is_reused_exactly_when_what_has_changed_cannot_change_its_result() {
     let image = format!("localhost/runyard-test/moving-{:x}", rand::random::<u32>());
     let mut world = World {
         home,
-        counts: <_>::default(),
+        counts: BTreeMap::new(),
         image,
     };
     let mut changes = [&MATTERS[..], &CANNOT_MATTER].concat();
-    changes.iter().for_each(|what| world.change(what));
+    for what in &changes {
+        world.change(what);
+    }
     assert!(!world.run("first"));
 
     changes.shuffle(&mut StdRng::seed_from_u64(variable("RUNYARD_SEED", 0)));

@@ -36,6 +36,7 @@ fn a_time_that_passes_while_the_scheduler_is_dead_fires_once(home: &TestHome) {
         .parse()
         .unwrap();
     assert_eq!(due, start);
+
     home.crash_scheduler();
     std::fs::remove_dir_all(home.path("src")).unwrap();
     wait_until("the time to pass", || Timestamp::now() > due);
@@ -50,13 +51,9 @@ fn a_time_that_passes_while_the_scheduler_is_dead_fires_once(home: &TestHome) {
     };
     let name = run["name"].as_str().unwrap();
     home.expect(name, "Completed");
-    assert_eq!(
-        (
-            home.logs(name).as_str(),
-            &run["properties"]["runyard.scheduled_for"]
-        ),
-        ("good night\n", &json!(due.to_string()))
-    );
+    assert_eq!(home.logs(name), "good night\n");
+    assert_eq!(run["properties"]["runyard.scheduled_for"], due.to_string());
+
     let next: Timestamp = home.json("schedule show -n s")["next_at"]
         .as_str()
         .unwrap()
@@ -87,6 +84,7 @@ fn a_schedule_is_listed_triggered_disabled_and_deleted_and_keeps_its_code_meanwh
         home.json("schedule create -f s.yml")["next_at"].to_string(),
         &["2090-12-31T23:00:00"],
     );
+
     home.write("stray/file", "stray");
     home.ok(&format!(
         "job create -n stray --stream -f {}",
@@ -104,11 +102,13 @@ fn a_schedule_is_listed_triggered_disabled_and_deleted_and_keeps_its_code_meanwh
         .to_owned();
     home.expect(&name, "Completed");
     assert_eq!(home.logs(&name), "good night\n");
+
     home.ok("schedule disable -n s");
     assert_eq!(
         home.json("schedule list --query [].[name,is_enabled,next_at]"),
         json!([["s", false, null]])
     );
+
     home.ok("schedule delete -n s");
     assert_contains(
         home.refused("schedule show -n s", 1),
@@ -151,6 +151,7 @@ fn each_firing_has_its_own_trigger_time_and_so_is_not_reused() {
             Timestamp::now().as_second() > time.parse::<Timestamp>().unwrap().as_second()
         });
     }
+
     let again = home.refused(
         &format!("schedule create -f s.yml --set name=again create_job=azureml:{last}"),
         1,

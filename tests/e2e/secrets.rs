@@ -29,13 +29,15 @@ fn assert_is_in_no_record(home: &TestHome, runs: &[&str]) {
 fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
     let home = TestHome::new().with_variable("RUNYARD_LOG", "trace");
     home.ok("compute create -n shared --max-instances 1 --set allow_host_environment=true");
-    let (ana, ben) = (home.user("ana", ""), home.user("ben", ""));
+    let ana = home.user("ana", "");
+    let ben = home.user("ben", "");
     let refusal = |own: &TestHome, command: &str, code| {
         own.refused(
             &format!("job create -f {}", own.job(command, USES_IT)),
             code,
         )
     };
+
     assert_contains(
         refusal(&ana, "true", 1),
         &["there is no secret named KEY", "runyard secret set"],
@@ -95,7 +97,8 @@ fn its_owner_says_who_may_use_a_secret_up_to_the_moment_that_a_run_starts() {
 
 #[test]
 fn steps_and_trials_get_secrets_and_a_backup_has_their_key() {
-    let (home, restored) = (TestHome::new(), TestHome::new());
+    let home = TestHome::new();
+    let restored = TestHome::new();
     home.piped("secret set -n KEY", "hunter2");
     home.ok("server backup saved");
     stdout(restored.command("server restore").arg(home.path("saved")));
@@ -138,9 +141,11 @@ fn a_dockerfile_gets_a_secret_which_is_in_no_image_and_no_log() {
         ),
         format!("{}\n[]\n", VALUE.len())
     );
+
     let build = home.builds().remove(0);
     assert_contains(home.logs(&build), &["got ****"]);
-    // One that has no files cannot be saved.
+
+    // An image that has no files cannot be saved.
     let save = |image: &&String| {
         home.docker(&["save", image, "-o"])
             .arg(home.path(image))
@@ -156,10 +161,8 @@ fn a_dockerfile_gets_a_secret_which_is_in_no_image_and_no_log() {
 
 #[test]
 fn pip_gets_a_secret_which_is_not_in_the_builds_log() {
-    let (home, index) = (
-        TestHome::new().without_docker().without_micromamba(),
-        Recorder::answering(200),
-    );
+    let home = TestHome::new().without_docker().without_micromamba();
+    let index = Recorder::answering(200);
     home.piped("secret set -n KEY", "hunter2");
     let pip = format!(
         "['--no-index', '--find-links http://{}/${{KEY}}/', private-package]",
@@ -171,6 +174,7 @@ fn pip_gets_a_secret_which_is_not_in_the_builds_log() {
     );
     assert_contains(home.expect(&name, "Failed"), &["private-package"]);
     assert!(index.received()[0].head.starts_with("GET /hunter2/ "));
+
     let build = home.builds().remove(0);
     assert_contains(home.logs(&build), &["/****/"]);
     assert!(!home.logs(&build).contains("hunter2"));
@@ -180,7 +184,8 @@ fn pip_gets_a_secret_which_is_not_in_the_builds_log() {
 #[test]
 fn a_firing_that_was_refused_cannot_be_repeated_past_the_checks() {
     let home = TestHome::new();
-    let (ana, ben) = (home.user("ana", ""), home.user("ben", ""));
+    let ana = home.user("ana", "");
+    let ben = home.user("ben", "");
     ana.piped("secret set -n KEY", "x");
     ana.ok("secret share -n KEY --with ben");
     ben.ok("environment create -n e --image localhost/none");

@@ -23,8 +23,10 @@ fn a_pools_node_has_its_machines_mounts_caches_and_variables_and_its_own() {
         home.json("compute update -n pool --description kept")["mounts"],
         mounts
     );
+
     home.ok("compute create -n small --provider pool --size Standard_D1_v2 --set environment_variables.B=cluster environment_variables.C=cluster");
-    let (ana, ben) = (home.user("ana", ""), home.user("ben", ""));
+    let ana = home.user("ana", "");
+    let ben = home.user("ben", "");
     let command = "cat /data/note; touch /data/x 2>/dev/null || echo ' read-only'; echo $A $B $C; echo >>$HF_HOME/uses; wc -l <$HF_HOME/uses";
     let run = |own: &TestHome| {
         own.complete(
@@ -32,6 +34,7 @@ fn a_pools_node_has_its_machines_mounts_caches_and_variables_and_its_own() {
             &format!("{IN_CONTAINER}\ncompute: small\nenvironment_variables: {{C: job}}"),
         )
     };
+
     assert_eq!(
         [&ana, &ana, &ben].map(run),
         [1, 2, 1].map(|uses| format!("shared read-only\nmachine cluster job\n{uses}\n"))
@@ -86,10 +89,8 @@ fn an_update_changes_only_what_it_names() {
 fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders() {
     let home = TestHome::new();
     home.ok("compute create -n c");
-    let (ana, open) = (
-        home.user("ana", ""),
-        home.path("open").display().to_string(),
-    );
+    let ana = home.user("ana", "");
+    let open = home.path("open").display().to_string();
     home.write("open/set/note", "mounted\n");
     symlink("/etc", home.path("open/link")).unwrap();
     let with = |arguments: &str| {
@@ -127,6 +128,7 @@ fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders()
     home.ok("compute update -f c.yml");
     let as_docker_29 = with("--ulimit nofile=1024:9000");
     assert_eq!(ana.complete("ulimit -n", &as_docker_29), "9000\n");
+
     let command = "cat /set/note; ulimit -n; ls /dev/mine; readlink /proc/self/ns/ipc; echo $((0x$(awk '/CapEff/ {print $2}' /proc/self/status) >> 19 & 1))";
     let ipc = fs::read_link("/proc/self/ns/ipc").unwrap();
     assert_eq!(
@@ -144,6 +146,7 @@ fn docker_args_need_the_computes_permission_and_mounts_stay_within_its_folders()
         ),
         &["a link leads out"],
     );
+
     let missing = ana.submit("true", &with("--device /dev/none-such"));
     assert_contains(
         ana.expect(&missing, "Failed"),
@@ -174,6 +177,7 @@ fn a_job_runs_under_its_submitters_uid_with_a_home_and_their_rights_on_a_share()
             "{IN_CONTAINER}\ncompute: nfs\ncode: code\noutputs: {{kept: {{type: uri_folder}}, out: {{path: 'azureml://datastores/share/paths/{folder}/new'}}}}"
         )
     };
+
     assert_contains(
         ana.refused(
             &format!("job create -f {}", ana.job("true", &into("ana"))),

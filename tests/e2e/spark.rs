@@ -6,8 +6,10 @@ use runyard_needs::needs;
 use serde_json::{Value, json};
 
 use crate::support::{
-    Background, TestHome, assert_contains, components, machines::TestNetwork, manual::Page, stdout,
-    text, wait_until,
+    Background, TestHome, assert_contains, components,
+    machines::{Machine, TestNetwork},
+    manual::Page,
+    stdout, text, wait_until,
 };
 
 const README: &str = "examples/spark/README.md";
@@ -40,14 +42,13 @@ fn diabetes() -> PathBuf {
 fn summary_by_age() -> String {
     let mut decades = std::collections::BTreeMap::<u32, (u32, f64)>::new();
     for row in fs::read_to_string(diabetes()).unwrap().lines().skip(1) {
-        let decade = decades
-            .entry(row.split(',').next().unwrap().parse::<u32>().unwrap() / 10 * 10)
-            .or_default();
-        *decade = (
-            decade.0 + 1,
-            decade.1 + row.rsplit(',').next().unwrap().parse::<f64>().unwrap(),
-        );
+        let age: u32 = row.split(',').next().unwrap().parse().unwrap();
+        let progression: f64 = row.rsplit(',').next().unwrap().parse().unwrap();
+        let (count, sum) = decades.entry(age / 10 * 10).or_default();
+        *count += 1;
+        *sum += progression;
     }
+
     let row = |(decade, (count, sum)): (u32, (u32, f64))| {
         format!(
             "{decade},{count},{:.1}\n",
@@ -64,10 +65,10 @@ fn only_csv_in(folder: PathBuf) -> String {
     let paths = fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().path());
-    let [part] = &paths
-        .filter(|path| path.extension().is_some_and(|it| it == "csv"))
-        .collect::<Vec<_>>()[..]
-    else {
+    let parts: Vec<_> = paths
+        .filter(|path| path.extension().is_some_and(|extension| extension == "csv"))
+        .collect();
+    let [part] = &parts[..] else {
         panic!("not one part")
     };
     fs::read_to_string(part).unwrap()
@@ -88,15 +89,11 @@ fn the_example_and_a_pipeline_run_in_the_curated_environment() {
         "it needs two machines, which the next test has",
     );
     assert!(output.status.success(), "{}", text(&output.stderr));
+
     let run = &serde_json::from_slice::<Value>(&output.stdout).unwrap()[0];
     let name = run["name"].as_str().unwrap();
-    assert_eq!(
-        json!([
-            run["type"],
-            run["attempts"][0]["nodes"].as_array().unwrap().len()
-        ]),
-        json!(["spark", 1])
-    );
+    assert_eq!(run["type"], "spark");
+    assert_eq!(run["attempts"][0]["nodes"].as_array().unwrap().len(), 1);
     assert_contains(
         text(&output.stderr),
         &[
@@ -104,6 +101,7 @@ fn the_example_and_a_pipeline_run_in_the_curated_environment() {
             "|decade|patients|",
         ],
     );
+
     home.ok(&format!("job download --all -n {name} -p got"));
     assert_eq!(
         only_csv_in(home.path("got/named-outputs/summary")),
@@ -114,7 +112,14 @@ fn the_example_and_a_pipeline_run_in_the_curated_environment() {
         &["logs/spark/master.log", "logs/spark/executor-0000-1.log"],
     );
 
-    // Each kind of file reaches an executor, which writes to a folder that its container has mounted.
+    write_pipeline_code(&home);
+    each_kind_of_file_reaches_an_executor(&home);
+    assert_eq!(home.builds().len(), 1);
+    home.assert_nothing_is_left();
+}
+
+/// Fills `src` with a script, a module, a plain file, an archive and a jar.
+fn write_pipeline_code(home: &TestHome) {
     home.write("src/lib/shout.py", "def shout(word): return word.upper()");
     home.write("src/sent.txt", "file");
     home.write("packed.txt", "archive");
@@ -134,6 +139,7 @@ pyspark.SparkContext().parallelize(['sent.txt', 'unpacked/packed.txt'], 1).map(r
         command.current_dir(home.path(""));
         command
     };
+
     let jars = spark_folder().join("lib/python3.11/site-packages/pyspark/jars/*");
     stdout(
         tool("javac")
@@ -142,6 +148,10 @@ pyspark.SparkContext().parallelize(['sent.txt', 'unpacked/packed.txt'], 1).map(r
             .arg(fixture("Total.java")),
     );
     stdout(tool("jar").args(["cf", "src/total.jar", "-C", "classes", "."]));
+}
+
+/// The executor writes to a folder that its container has mounted.
+fn each_kind_of_file_reaches_an_executor(home: &TestHome) {
     fs::create_dir(home.path("share")).unwrap();
     home.write(
         "share.yml",
@@ -158,6 +168,7 @@ py_files: [lib/shout.py]\nfiles: [sent.txt]\narchives: ['bundle.tar.gz#unpacked'
 outputs: {words: {type: uri_folder, mode: direct}}",
     );
     home.ok("component create -f write.yml");
+
     home.create(
         "p",
         "type: pipeline\ninputs: {label: 'Lines; $HOME *'}\njobs:
@@ -181,17 +192,13 @@ outputs: {words: {type: uri_folder, mode: direct}}",
     home.expect("p", "Completed");
     assert_eq!(home.read("share/deep/words/part-00000"), "FILE\nARCHIVE\n");
     assert_contains(home.logs("p_count"), &["Lines; $HOME * 2\n"]);
-    assert_eq!(home.builds().len(), 1);
-    home.assert_nothing_is_left();
 }
 
 #[needs(ssh, machine, spark)]
 #[test]
 fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_loss() {
-    let (share, network) = (
-        tempfile::tempdir().unwrap(),
-        TestNetwork::start("cancel_grace_seconds = 2"),
-    );
+    let share = tempfile::tempdir().unwrap();
+    let network = TestNetwork::start("cancel_grace_seconds = 2");
     let home = &network.home;
     let machines = ["a", "b"].map(|name| {
         let machine = network.switch_on_sharing(name, "cron", &[share.path(), &spark_folder()]);
@@ -207,6 +214,7 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
         format!("name: pool\ntype: attached\nhosts: [a, b]\n{settings}"),
     );
     home.ok("compute create -f pool.yml");
+
     let changes = [
         ("/mnt/shared", share.path().to_str().unwrap()),
         ("shared", "share"),
@@ -215,6 +223,7 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
             "--stream -n example --set compute=pool --set environment=host",
         ),
     ];
+
     let commands = Page::open(README)
         .skip("run examples/spark", "the last test runs it")
         .next(&changes);
@@ -252,6 +261,7 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
             "('spark.authenticate.secret', '****')",
         ],
     );
+
     let master = log
         .split_whitespace()
         .rfind(|word| word.starts_with("spark://"))
@@ -260,48 +270,12 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
         .iter()
         .position(|machine| master.contains(&format!("/{}:", machine.address)))
         .unwrap();
-    let (driver, other) = (&machines[driver], &machines[1 - driver]);
+    let other = &machines[1 - driver];
+    let driver = &machines[driver];
 
-    let link = home.ok("job show-services -n hardy --query spark_ui.endpoint -o tsv");
-    let mut browse = Command::new("curl");
-    browse.args([
-        "--silent",
-        "--insecure",
-        "--location",
-        "--noproxy",
-        "*",
-        "--cookie",
-        "",
-        link.trim(),
-    ]);
-    let pages = stdout(browse.arg(format!("{}environment", link.split_once('?').unwrap().0)));
-    assert_contains(&pages, &["survive.py - Spark Jobs", "spark.hadoop.word"]);
-    assert!(!pages.contains("hunter2") && log.contains("('spark.hadoop.word', '****')"));
-
-    let defaults = driver.sh("cat $(find / -xdev -name spark-defaults.conf -path '*/job/spark/*')");
-    let secret = defaults
-        .lines()
-        .find_map(|line| line.strip_prefix("spark.authenticate.secret "))
-        .unwrap();
-    assert!(
-        secret.len() >= 32
-            && !machines
-                .iter()
-                .any(|machine| machine.sh("ps axww").contains(secret))
-    );
-    let stranger = format!(
-        "export PATH={}; SPARK_LOCAL_IP={} SPARK_DAEMON_JAVA_OPTS='-Dspark.authenticate=true -Dspark.authenticate.secret=wrong' \
-         spark-class org.apache.spark.deploy.worker.Worker --work-dir /tmp/stranger {master} >/tmp/stranger.log 2>&1 & echo $!",
-        spark_path(),
-        other.address
-    );
-    let stranger = other.sh(&stranger);
-    wait_until("a worker with the wrong secret to be answered", || {
-        let log = other.sh("cat /tmp/stranger.log");
-        assert!(!log.contains("Successfully registered"), "{log}");
-        log.contains("SaslException")
-    });
-    other.sh(&format!("kill {stranger}"));
+    the_web_ui_hides_the_secret(home);
+    assert!(log.contains("('spark.hadoop.word', '****')"));
+    only_the_runs_workers_can_join(&machines, driver, other, master);
 
     other.reboot();
     wait_until("the other machine to have left the run", || {
@@ -323,12 +297,64 @@ fn executors_span_two_machines_that_share_a_folder_and_the_job_outlives_their_lo
     );
 }
 
+fn the_web_ui_hides_the_secret(home: &TestHome) {
+    let link = home.ok("job show-services -n hardy --query spark_ui.endpoint -o tsv");
+    let mut browse = Command::new("curl");
+    browse.args([
+        "--silent",
+        "--insecure",
+        "--location",
+        "--noproxy",
+        "*",
+        "--cookie",
+        "",
+        link.trim(),
+    ]);
+    let pages = stdout(browse.arg(format!("{}environment", link.split_once('?').unwrap().0)));
+    assert_contains(&pages, &["survive.py - Spark Jobs", "spark.hadoop.word"]);
+    assert!(!pages.contains("hunter2"));
+}
+
+fn only_the_runs_workers_can_join(
+    machines: &[Machine],
+    driver: &Machine,
+    other: &Machine,
+    master: &str,
+) {
+    let defaults = driver.sh("cat $(find / -xdev -name spark-defaults.conf -path '*/job/spark/*')");
+    let secret = defaults
+        .lines()
+        .find_map(|line| line.strip_prefix("spark.authenticate.secret "))
+        .unwrap();
+    assert!(secret.len() >= 32);
+    assert!(
+        !machines
+            .iter()
+            .any(|machine| machine.sh("ps axww").contains(secret))
+    );
+
+    let start_worker = format!(
+        "export PATH={}; SPARK_LOCAL_IP={} SPARK_DAEMON_JAVA_OPTS='-Dspark.authenticate=true -Dspark.authenticate.secret=wrong' \
+         spark-class org.apache.spark.deploy.worker.Worker --work-dir /tmp/stranger {master} >/tmp/stranger.log 2>&1 & echo $!",
+        spark_path(),
+        other.address
+    );
+    let pid = other.sh(&start_worker);
+    wait_until("a worker with the wrong secret to be answered", || {
+        let log = other.sh("cat /tmp/stranger.log");
+        assert!(!log.contains("Successfully registered"), "{log}");
+        log.contains("SaslException")
+    });
+    other.sh(&format!("kill {pid}"));
+}
+
 #[needs(spark)]
 #[test]
 fn a_notebooks_session_answers_only_to_its_token_and_ends_when_idle() {
     let program = PathBuf::from(env!("CARGO_BIN_EXE_runyard"));
     let path = format!("{}:{}", program.parent().unwrap().display(), spark_path());
     let home = TestHome::new().without_docker().with_variable("PATH", path);
+
     let mut notebook = Command::new(components::tool("python-spark"));
     crate::support::copy_variables(&home.command(""), &mut notebook);
     notebook
@@ -361,6 +387,7 @@ fn a_job_fails_with_its_drivers_error_and_an_environment_without_spark_says_what
              environment_variables: {{PATH: '{path}', SPARK_HOME: ''}}"
         )
     };
+
     home.create("bug", &job(&spark_path()));
     assert_contains(
         home.expect("bug", "Failed"),
@@ -370,6 +397,7 @@ fn a_job_fails_with_its_drivers_error_and_an_environment_without_spark_says_what
         home.json("job list --type spark --query [].attempts[].length(nodes)"),
         json!([2])
     );
+
     home.create(
         "bare",
         &job(&format!(

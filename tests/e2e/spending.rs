@@ -31,11 +31,13 @@ fn members_rent_only_small_machines_until_an_admin_lists_more() {
             "serverless_sizes",
         ],
     );
+
     let by_name = format!(
         "{IN_CONTAINER}\ncompute: serverless-{}",
         LARGE.to_lowercase()
     );
     assert_contains(ben.refused_job("true", &by_name), &["cannot have the size"]);
+
     ben.ok(&format!(
         "job validate -f {}",
         ben.job("true", &on("Standard_DS2_v2"))
@@ -99,6 +101,7 @@ fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
             &[key, "waived_keys"],
         );
     }
+
     for command in [
         "workspace create -n closed --public-network-access Disabled",
         "workspace create -n closed --managed-network allow_only_approved_outbound",
@@ -107,11 +110,13 @@ fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
     ] {
         assert_contains(home.refused(command, 2), &["waived_keys"]);
     }
+
     home.ok("compute create -n outside --enable-node-public-ip");
     assert_contains(
         home.json("validate -f file.yml --kind compute")["unsupported"].to_string(),
         &["enable_root_access"],
     );
+
     home.write(
         "file.yml",
         "name: open\npublic_network_access: Enabled\nhbi_workspace: true",
@@ -151,7 +156,8 @@ fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
         answer,
         "request_settings: {request_timeout_ms: 3000, max_queue_wait_ms: 200000}",
     );
-    let (hers, his) = (ana.caller("web"), cat.caller("web"));
+    let hers = ana.caller("web");
+    let his = cat.caller("web");
 
     let mut stalled = BufReader::new(begin_request(&hers, 1, 1));
     stalled.read_line(&mut String::new()).unwrap();
@@ -161,11 +167,15 @@ fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
     let mut rest = Vec::new();
     let _ = stalled.read_to_end(&mut rest);
     assert!(
-        rest.len() < 200_000_000 && !rest.ends_with(b"0\r\n\r\n"),
+        rest.len() < 200_000_000,
+        "a part must not pass for the whole"
+    );
+    assert!(
+        !rest.ends_with(b"0\r\n\r\n"),
         "a part must not pass for the whole"
     );
 
-    // Its room is taken when it is announced, and only from its own caller.
+    // A body counts against the budget once its length is announced, and only against its own caller's.
     let large = " ".repeat(3 << 20);
     let unfinished = begin_request(&hers, large.len(), 10);
     wait_until("her budget to be taken", || hers.post(&large).status == 429);
@@ -178,11 +188,9 @@ fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
 
 #[test]
 fn a_silent_webhook_delays_no_other() {
-    let (silent, hook, home) = (
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-        Recorder::answering(200),
-        TestHome::new(),
-    );
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let hook = Recorder::answering(200);
+    let home = TestHome::new();
     home.ok(&format!(
         "webhook create -n silent --url http://{}",
         silent.local_addr().unwrap()
@@ -199,7 +207,7 @@ fn a_silent_webhook_delays_no_other() {
             .iter()
             .any(|request| request.body.contains(&second))
     });
-    // The first request to the silent one has not timed out yet.
+    // The first request to the silent webhook has not timed out yet.
     assert!(
         home.list("webhook list")
             .iter()

@@ -6,7 +6,7 @@ use runyard_needs::needs;
 use serde_json::{Value, json};
 
 use crate::support::{
-    GATE, assert_contains,
+    GATE, TestHome, assert_contains,
     components::{self, IN_CONTAINER},
     machines::{Machine, TestNetwork},
     stdout, text, wait_until,
@@ -30,26 +30,17 @@ fn assert_is_bare(machine: &Machine) {
 #[needs(ssh, machine)]
 #[test]
 fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached() {
-    let (network, hook) = (
-        TestNetwork::start("node_lost_after_seconds = 8"),
-        Recorder::answering(200),
-    );
-    let (home, a, b) = (
-        &network.home,
-        network.switch_on("a", "systemd"),
-        network.switch_on("b", "cron"),
-    );
+    let network = TestNetwork::start("node_lost_after_seconds = 8");
+    let hook = Recorder::answering(200);
+    let home = &network.home;
+    let a = network.switch_on("a", "systemd");
+    let b = network.switch_on("b", "cron");
     network.introduce(&a, "first", "User root");
     network.introduce(&b, "second", "ProxyJump first");
     b.sh("echo '@daily true' | crontab -u ana -");
     let attached = home.json("compute attach -n pool --ssh first ana@second");
-    assert_eq!(
-        (
-            &attached["node_counts"]["idle"],
-            &attached["hosts"][1]["ssh"]
-        ),
-        (&json!(2), &json!("ana@second"))
-    );
+    assert_eq!(attached["node_counts"]["idle"], 2);
+    assert_eq!(attached["hosts"][1]["ssh"], "ana@second");
     assert!(
         home.json("server status")["addresses"][0]
             .as_str()
@@ -62,9 +53,9 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
     for (machine, user) in [(&a, "root"), (&b, "ana")] {
         machine.wait_until(&format!("docker info && pgrep -u {user} -x runyard"));
     }
-    ["a", "b"]
-        .iter()
-        .for_each(|node| home.wait_for_node(node, "idle"));
+    for node in ["a", "b"] {
+        home.wait_for_node(node, "idle");
+    }
 
     // The file says nothing of the team's machines, and each of its nodes has all the CPUs of one.
     home.write(
@@ -75,6 +66,7 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
         home.json("compute create -f cluster.yml")["provider"],
         "pool"
     );
+
     let job =
         format!("hostname; [ $RUNYARD_ATTEMPT_NUMBER = 2 ] || {GATE}; echo done >outputs/result");
     let runs = [(); 2].map(|()| {
@@ -98,34 +90,36 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
     ));
     network.unplug(&b);
     assert_eq!(hook.wait_for_event("node.lost")["node"]["name"], "b");
+
     home.wait_for_reason(on_b, "This is a retry");
     open_gates(&a);
-    runs.iter()
-        .for_each(|run| drop(home.expect(run, "Completed")));
-    assert_eq!(
-        (home.logs(on_b).as_str(), home.attempts(on_b).len()),
-        ("a\n", 2)
-    );
+    for run in &runs {
+        home.expect(run, "Completed");
+    }
+    assert_eq!(home.logs(on_b), "a\n");
+    assert_eq!(home.attempts(on_b).len(), 2);
 
+    a_run_outlives_an_upgrade_and_a_drain(home, &a, &job);
+    a_lost_machine_is_detached_by_force(home, &b);
+}
+
+fn a_run_outlives_an_upgrade_and_a_drain(home: &TestHome, a: &Machine, job: &str) {
     // Attaching again is an upgrade, under which a run goes on.
-    let last = home.submit(&job, &format!("{IN_CONTAINER}\ncompute: pool"));
+    let last = home.submit(job, &format!("{IN_CONTAINER}\ncompute: pool"));
     home.wait_for_log(&last, "a\n");
     home.ok("compute attach -n pool --ssh first");
     let detaching = home.start("compute detach -n pool --node first");
     detaching.stderr.wait_for("Draining");
     assert_eq!(home.node("a")["state"], "draining");
-    open_gates(&a);
+    open_gates(a);
     assert!(detaching.finish().status.success());
-    assert_eq!(
-        (
-            home.wait(&last)["attempts"].as_array().unwrap().len(),
-            home.node("a")
-        ),
-        (1, Value::Null)
-    );
+    assert_eq!(home.wait(&last)["attempts"].as_array().unwrap().len(), 1);
+    assert_eq!(home.node("a"), Value::Null);
     assert!(home.file_paths(&last).contains(&"outputs/result".into()));
-    assert_is_bare(&a);
+    assert_is_bare(a);
+}
 
+fn a_lost_machine_is_detached_by_force(home: &TestHome, b: &Machine) {
     home.write(
         "ssh_config",
         home.read("ssh_config")
@@ -135,14 +129,16 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
         home.refused("compute detach -n pool", 1),
         &["connecting over SSH", "--force"],
     );
+
     let forced = home.output("compute detach -n pool --force");
     assert_contains(
         text(&forced.stderr),
         &["--uninstall", "Deleted compute pool"],
     );
     assert_contains(b.sh("crontab -u ana -l"), &["@daily true", "@reboot"]);
+
     b.sh("su ana -c 'folder=$(echo ~/.runyard-agent-*); $folder/runyard agent --uninstall --dir $folder'");
-    assert_is_bare(&b);
+    assert_is_bare(b);
     assert_eq!(b.sh("crontab -u ana -l"), "@daily true\n");
 }
 
@@ -150,13 +146,15 @@ fn two_machines_are_attached_and_shared_and_one_is_lost_and_the_other_detached()
 #[test]
 fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() {
     let network = TestNetwork::start("");
-    let (home, machine) = (&network.home, network.switch_on("box", "systemd"));
+    let home = &network.home;
+    let machine = network.switch_on("box", "systemd");
     let refusal =
         |destination: &str| home.refused(&format!("compute attach -n pool --ssh {destination}"), 1);
     assert_contains(
         refusal(&format!("root@{}", machine.address)),
         &["Host key verification failed", "once, and check the key"],
     );
+
     network.introduce(&machine, "box", "");
     assert_contains(
         refusal("nobody@box"),
@@ -170,6 +168,7 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
         home.refused("compute attach --ssh=-oProxyCommand=id", 2),
         &["cannot be a machine's address"],
     );
+
     for (program, behaviour, step) in [
         (
             "uname",
@@ -209,12 +208,17 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
     home.ok("compute detach -n vm");
     assert_is_bare(&machine);
 
+    one_pasted_line_adds_the_machine(home, &machine);
+}
+
+fn one_pasted_line_adds_the_machine(home: &TestHome, machine: &Machine) {
     let line = home.ok("compute join-token -n pool --line");
     let misled = machine
         .command(&line.replacen("sha256//", "sha256//A", 1))
         .output()
         .unwrap();
     assert_contains(text(&misled.stderr), &["pinned public key"]);
+
     let installed: Value = serde_json::from_str(&machine.sh(&line)).unwrap();
     assert_eq!(installed["service"], "systemd");
     home.wait_for_node("box", "idle");
@@ -237,10 +241,8 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
 
     machine.sh("systemctl stop docker.socket docker");
     let sick = machine.command(&doctor).output().unwrap();
-    assert_eq!(
-        (sick.status.code(), text(&sick.stdout).as_str()),
-        (Some(1), "failed\nok\nok\nok\n")
-    );
+    assert_eq!(sick.status.code(), Some(1));
+    assert_eq!(text(&sick.stdout), "failed\nok\nok\nok\n");
     home.ok("compute remove-node -n pool --node box");
     wait_until("the service to rest", || {
         machine.sh("systemctl is-active 'runyard-*' || true").trim() != "active"
@@ -251,7 +253,8 @@ fn a_failure_names_its_step_and_its_remedy_and_one_pasted_line_adds_a_machine() 
 #[test]
 fn a_notebook_of_the_first_sdk_attaches_prepares_and_removes_a_machine() {
     let network = TestNetwork::start("");
-    let (home, machine) = (&network.home, network.switch_on("box", "cron"));
+    let home = &network.home;
+    let machine = network.switch_on("box", "cron");
     network.introduce(&machine, "box", "");
     let script = r#"
 import os, sys

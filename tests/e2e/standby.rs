@@ -26,7 +26,8 @@ impl Scheduler {
             "store = '{store}'\nblobs = '{}'\nserverless_idle_seconds = 1",
             minio.url()
         );
-        let (home, port) = (TestHome::with_config(&config), free_port());
+        let home = TestHome::with_config(&config);
+        let port = free_port();
         Self {
             daemon: home.serve(&format!("127.0.0.1:{port}")),
             home,
@@ -35,9 +36,19 @@ impl Scheduler {
     }
 
     #[track_caller]
-    fn wait_until_it(&self, leads: bool) {
+    fn wait_until_leader(&self) {
+        self.wait_for_readyz(200);
+    }
+
+    #[track_caller]
+    fn wait_until_standby(&self) {
+        self.wait_for_readyz(503);
+    }
+
+    #[track_caller]
+    fn wait_for_readyz(&self, status: u16) {
         wait_until("a scheduler's role to change", || {
-            http_status(self.port, "/readyz") == Some(if leads { 200 } else { 503 })
+            http_status(self.port, "/readyz") == Some(status)
         });
     }
 }
@@ -45,9 +56,10 @@ impl Scheduler {
 #[needs(postgres, minio, mlflow3)]
 #[test]
 fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_is_lost() {
-    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let postgres = Postgres::start();
+    let minio = Minio::start();
     let mut first = Scheduler::start(&postgres.url(), &minio);
-    // The agent's token names the first alone. It learns of the second.
+    // The agent's token names only the first scheduler. The agent learns of the second.
     let _agent = first.home.attach("a", &first.home.pool());
     let mut second = Scheduler::start(&postgres.url(), &minio);
     assert_eq!(second.home.json("server status")["role"], "standby");
@@ -83,17 +95,18 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
             follower.stdout.so_far().len() > seen + 100
         });
     };
+
     submit_and_see_it_train();
     first.daemon.end(Signal::KILL);
     submit_and_see_it_train();
     first.daemon.start_again();
-    first.wait_until_it(false);
+    first.wait_until_standby();
 
     second.daemon.signal(Signal::STOP);
-    first.wait_until_it(true);
+    first.wait_until_leader();
     submit_and_see_it_train();
     second.daemon.signal(Signal::CONT);
-    second.wait_until_it(false);
+    second.wait_until_standby();
     assert_contains(second.daemon.log(), &["stands by for"]);
 
     assert!(first.daemon.end(Signal::TERM).success());
@@ -102,9 +115,9 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
     first.home.wait_for_server(&mut first.daemon);
     let log = training.finish(&first.home);
     assert!(text(&follower.finish().stdout) == log);
-    acknowledged
-        .iter()
-        .for_each(|name| drop(client.expect(name, "Completed")));
+    for name in &acknowledged {
+        client.expect(name, "Completed");
+    }
     assert_eq!(client.list("job list").len(), acknowledged.len() + 1);
 
     first.home.ok("server stop");
@@ -118,7 +131,8 @@ fn a_standby_takes_over_from_a_killed_a_paused_and_a_stopped_leader_and_nothing_
 #[needs(postgres, minio)]
 #[test]
 fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
-    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let postgres = Postgres::start();
+    let minio = Minio::start();
     let [mut first, second] = [(); 2].map(|()| Scheduler::start(&postgres.url(), &minio));
     wait_until("the leader to know", || {
         first.home.json("server status")["addresses"][1].is_string()
@@ -129,7 +143,7 @@ fn a_local_node_of_the_old_leader_finishes_its_run_and_leaves_nothing() {
     );
     first.home.wait_for_log(&name, "up");
     first.daemon.end(Signal::TERM);
-    second.wait_until_it(true);
+    second.wait_until_leader();
     crate::support::signal(first.home.agent_pid("local-1"), Signal::KILL);
     first.daemon.start_again();
     first.home.open_gates();
@@ -161,7 +175,8 @@ fn a_standby_with_a_copy_of_the_leaders_blobs_is_refused() {
 #[needs(postgres, minio)]
 #[test]
 fn the_schedulers_credentials_work_from_its_environment_and_reach_no_job() {
-    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let postgres = Postgres::start();
+    let minio = Minio::start();
     let home = TestHome::with_config(&format!(
         "store = '{}'\nblobs = 's3://bucket'",
         postgres.url().replace(&format!(":{PASSWORD}"), "")
@@ -171,13 +186,15 @@ fn the_schedulers_credentials_work_from_its_environment_and_reach_no_job() {
     .with_variable("AWS_ACCESS_KEY_ID", "runyard")
     .with_variable("AWS_SECRET_ACCESS_KEY", PASSWORD);
     let log = home.complete("env | tee outputs/variables", ON_HOST);
-    assert!(log.contains("RUNYARD_NODE") && !log.contains(PASSWORD));
+    assert!(log.contains("RUNYARD_NODE"));
+    assert!(!log.contains(PASSWORD));
 }
 
 #[needs(postgres, minio, mlflow3)]
 #[test]
 fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
-    let (mut postgres, mut minio) = (Postgres::start(), Minio::start());
+    let mut postgres = Postgres::start();
+    let mut minio = Minio::start();
     let proxy = Proxy::to(postgres.port);
     let scheduler = Scheduler::start(&postgres.url_at(proxy.port), &minio);
     let home = &scheduler.home;
@@ -190,9 +207,10 @@ fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
     wait_until("the leader to know", || {
         home.json("server status")["addresses"][1].is_string()
     });
+
     postgres.crash();
     assert_contains(home.refused("job list", 1), &["storage failed"]);
-    scheduler.wait_until_it(false);
+    scheduler.wait_until_standby();
     assert_contains(home.refused("job list", 1), &["storage failed"]);
     let submitted_meanwhile = home.start(&format!(
         "job create --stream -f {}",
@@ -204,9 +222,9 @@ fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
     assert_eq!(text(&submitted_meanwhile.finish().stdout), "at last\n");
 
     proxy.stall();
-    scheduler.wait_until_it(false);
+    scheduler.wait_until_standby();
     proxy.resume();
-    scheduler.wait_until_it(true);
+    scheduler.wait_until_leader();
 
     minio.crash();
     let name = home.submit("seq 2000000 | tee outputs/copy", &small);
@@ -224,8 +242,10 @@ fn a_database_and_a_bucket_that_go_away_and_return_cost_nothing() {
 #[needs(postgres, minio)]
 #[test]
 fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
-    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let postgres = Postgres::start();
+    let minio = Minio::start();
     let wrong = |url: String| url.replace(PASSWORD, "wrong-secret");
+
     for (config, complaint) in [
         (
             format!("store = '{}'", wrong(postgres.url())),
@@ -251,11 +271,10 @@ fn a_wrong_password_or_bucket_is_named_at_the_start_without_the_secret() {
             "AWS_ACCESS_KEY_ID",
         ),
     ] {
-        let said = TestHome::with_config(&config).refused("job list", 1);
-        assert!(
-            said.contains(complaint) && !said.contains("wrong-secret") && !said.contains(PASSWORD),
-            "{said}"
-        );
+        let stderr = TestHome::with_config(&config).refused("job list", 1);
+        assert!(stderr.contains(complaint), "{stderr}");
+        assert!(!stderr.contains("wrong-secret"), "{stderr}");
+        assert!(!stderr.contains(PASSWORD), "{stderr}");
     }
 }
 

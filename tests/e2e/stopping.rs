@@ -1,10 +1,12 @@
 //! Cancelling, time limits, Ctrl-C and `server stop`.
 
+use std::os::unix::process::CommandExt;
+
 use runyard_needs::needs;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::support::{
-    GATE, TestHome, assert_contains,
+    Background, GATE, TestHome, assert_contains,
     components::{IN_CONTAINER, ON_HOST},
     processes_with, signal, text, wait_until,
 };
@@ -22,9 +24,9 @@ fn cancelling_reaches_every_descendant_and_frees_the_node_only_when_none_is_left
     for environment in [IN_CONTAINER, ON_HOST] {
         let name = home.submit(script, environment);
         let descendants = || processes_with(&format!("AZUREML_RUN_ID={name}"));
-        ["stubborn", "listening"]
-            .iter()
-            .for_each(|line| home.wait_for_log(&name, line));
+        for line in ["stubborn", "listening"] {
+            home.wait_for_log(&name, line);
+        }
         let next = home.submit("true", environment);
 
         assert_eq!(
@@ -78,17 +80,9 @@ fn ctrl_c_leaves_the_run_going_and_says_how_to_return() {
         &format!("{ON_HOST}\nname: patient"),
     );
     // As a terminal does, the signal goes to the whole group of the command that started the scheduler.
-    let follower =
-        crate::support::Background::start(std::os::unix::process::CommandExt::process_group(
-            &mut home.command(&format!("run {job}")),
-            0,
-        ));
+    let follower = Background::start(home.command(&format!("run {job}")).process_group(0));
     follower.stderr.wait_for("before");
-    rustix::process::kill_process_group(
-        rustix::process::Pid::from_child(&follower.child.0),
-        Signal::INT,
-    )
-    .unwrap();
+    kill_process_group(Pid::from_child(&follower.child.0), Signal::INT).unwrap();
     let output = follower.finish();
     assert_eq!(output.status.code(), Some(130));
     assert_contains(
@@ -104,10 +98,8 @@ fn ctrl_c_leaves_the_run_going_and_says_how_to_return() {
 #[test]
 fn the_scheduler_stops_under_live_runs_only_if_forced() {
     let home = TestHome::with_config("serverless_max_nodes = 1");
-    let (running, queued) = (
-        home.submit("echo up; sleep 999", ON_HOST),
-        home.submit("true", ON_HOST),
-    );
+    let running = home.submit("echo up; sleep 999", ON_HOST);
+    let queued = home.submit("true", ON_HOST);
     home.wait_for_log(&running, "up");
     let url = home.json("server status")["url"].clone();
     assert_contains(home.refused("server stop", 1), &[&running, "--force"]);

@@ -147,8 +147,9 @@ limits: {max_total_trials: 8, max_concurrent_trials: 2}";
         &sweep(&format!("echo began; {GATE}; report score $x"), rest),
     );
     for pair in [["s_0", "s_1"], ["s_2", "s_3"]] {
-        pair.iter()
-            .for_each(|trial| home.wait_for_child_log(trial, "began"));
+        for trial in pair {
+            home.wait_for_child_log(trial, "began");
+        }
         home.crash_scheduler();
         home.open_gates();
     }
@@ -156,21 +157,17 @@ limits: {max_total_trials: 8, max_concurrent_trials: 2}";
         home.open_gates_until_end("s")["reason"].to_string(),
         &["8 completed"],
     );
+
     let trials = home.list("job list -p s");
-    assert_eq!(
-        trials
-            .iter()
-            .map(|trial| trial["search_space"]["x"].as_str())
-            .collect::<BTreeSet<_>>()
-            .len(),
-        8
-    );
-    assert!(
-        trials.len() == 8
-            && trials
-                .iter()
-                .all(|trial| trial["attempts"].as_array().unwrap().len() == 1)
-    );
+    let values: BTreeSet<_> = trials
+        .iter()
+        .map(|trial| trial["search_space"]["x"].as_str())
+        .collect();
+    assert_eq!(values.len(), 8);
+    assert_eq!(trials.len(), 8);
+    for trial in &trials {
+        assert_eq!(trial["attempts"].as_array().unwrap().len(), 1);
+    }
     assert_eq!(home.logs("s").lines().count(), 16, "{}", home.logs("s"));
 }
 

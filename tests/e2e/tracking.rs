@@ -30,10 +30,8 @@ fn python(client: &str, script: &str) -> Command {
 
 /// As a notebook that uses the workspace `dev` would run it.
 fn outside(home: &TestHome, client: &str, script: &str) -> Command {
-    let (uri, mut command) = (
-        home.json("workspace create -n dev")["mlflow_tracking_uri"].take(),
-        python(client, script),
-    );
+    let uri = home.json("workspace create -n dev")["mlflow_tracking_uri"].take();
+    let mut command = python(client, script);
     command
         .env("MLFLOW_TRACKING_URI", uri.as_str().unwrap())
         .env("MLFLOW_TRACKING_TOKEN", home.read("home/token").trim());
@@ -83,21 +81,20 @@ fn assert_alike_with(client: &str, flags: &[&str], ours: impl FnOnce() -> String
             .env("MLFLOW_TRACKING_URI", url),
     );
     let differences = differences("", &serde_json::from_str(&real).unwrap(), &ours);
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
     assert!(
-        differences.is_empty() && ours.as_object().unwrap().len() > 8,
+        ours.as_object().unwrap().len() > 8,
         "{}",
         differences.join("\n")
     );
 }
 
 fn scenario_from_outside(home: &TestHome, client: &str) -> String {
-    text(
-        &outside(home, client, "mlflow/scenario.py")
-            .arg("p")
-            .output()
-            .unwrap()
-            .stdout,
-    )
+    let output = outside(home, client, "mlflow/scenario.py")
+        .arg("p")
+        .output()
+        .unwrap();
+    text(&output.stdout)
 }
 
 #[needs(mlflow1, mlflow3)]
@@ -108,19 +105,15 @@ fn a_notebook_with_mlflow_1_gets_what_a_real_server_gives() {
         scenario_from_outside(&home, "python-mlflow1")
     });
     assert_ne!(home.json("model list -w dev"), json!([]));
-    assert_eq!(
-        (home.json("model list"), home.json("job list --type mlflow")),
-        (json!([]), json!([]))
-    );
+    assert_eq!(home.json("model list"), json!([]));
+    assert_eq!(home.json("job list --type mlflow"), json!([]));
 }
 
 #[needs(mlflow2, mlflow3)]
 #[test]
 fn a_job_with_mlflow_2_gets_what_a_real_server_gives() {
-    let (home, scenario) = (
-        TestHome::new(),
-        in_job("python-mlflow2", "mlflow/scenario.py"),
-    );
+    let home = TestHome::new();
+    let scenario = in_job("python-mlflow2", "mlflow/scenario.py");
     let command = format!(
         "unset MLFLOW_RUN_ID MLFLOW_EXPERIMENT_NAME MLFLOW_EXPERIMENT_ID; {scenario} p --as-a-job 2>logs/errors || :"
     );
@@ -132,7 +125,8 @@ fn a_job_with_mlflow_2_gets_what_a_real_server_gives() {
 #[needs(mlflow3, postgres, minio)]
 #[test]
 fn a_notebook_with_mlflow_3_gets_what_a_real_server_gives_on_postgresql_and_s3() {
-    let (postgres, minio) = (Postgres::start(), Minio::start());
+    let postgres = Postgres::start();
+    let minio = Minio::start();
     let home = TestHome::with_config(&format!(
         "store = '{}'\nblobs = '{}'",
         postgres.url(),
@@ -167,24 +161,22 @@ fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_
         home.expect(&name, "Completed");
         assert_contains(home.logs(&name), &["predicts 6"]);
 
-        let (run, metrics) = (
-            home.show(&name),
-            home.json(&format!("job metrics -n {name}")),
-        );
-        assert_eq!(
-            (&run["display_name"], &run["parameters"]["fit_intercept"]),
-            (&json!("named by the script"), &json!("True"))
-        );
+        let run = home.show(&name);
+        let metrics = home.json(&format!("job metrics -n {name}"));
+        assert_eq!(run["display_name"], "named by the script");
+        assert_eq!(run["parameters"]["fit_intercept"], "True");
         assert_eq!(
             ["loss", "training_score"].map(|metric| metrics[metric].as_array().map(Vec::len)),
             [Some(1); 2],
             "{client}"
         );
+
         let children = home.json(&format!(
             "job list --parent-job-name {name} --query [].[display_name,status,type]"
         ));
         assert_eq!(children, json!([["fold", "Completed", "mlflow"]]));
         assert!(home.file_paths(&name).contains(&"model/MLmodel".into()));
+
         let model = home.json("model show -n line --query [version,type,job_name]");
         assert_eq!(model, json!([version.to_string(), "mlflow_model", name]));
         home.ok(&format!(
@@ -193,6 +185,7 @@ fn a_model_that_a_script_registers_while_the_scheduler_is_down_is_an_asset_that_
         home.ok(&format!("job delete -n {name}"));
         home.assert_attempts_are_gone();
     }
+
     home.ok("server gc");
     let inputs = "inputs: {model: {type: mlflow_model, path: 'azureml:line@latest'}}";
     assert_contains(
@@ -227,6 +220,7 @@ fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
     let home = TestHome::new();
     let name = home.submit(&in_job("python-mlflow3", "mlflow/extremes.py"), ON_HOST);
     home.expect(&name, "Completed");
+
     let from_outside = stdout(&mut outside(&home, "python-mlflow3", "mlflow/extremes.py"));
     let other = home.ok("job list -w dev --type mlflow --query [0].name -o tsv");
     for (printed, run) in [
@@ -242,13 +236,8 @@ fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
             .map(|point| &point["value"])
             .collect();
         assert_eq!(odd, ["NaN", "NaN", "Infinity", "-Infinity"]);
-        assert_eq!(
-            (
-                metrics.as_object().unwrap().len(),
-                &metrics["long"][2999]["value"]
-            ),
-            (502, &json!(2999.0))
-        );
+        assert_eq!(metrics.as_object().unwrap().len(), 502);
+        assert_eq!(metrics["long"][2999]["value"], json!(2999.0));
         assert_eq!(
             home.show(&run)["parameters"].as_object().unwrap().len(),
             1000
@@ -259,10 +248,8 @@ fn odd_values_and_many_names_are_all_kept_in_a_job_and_outside() {
 #[test]
 fn the_schedulers_mlflow_routes_need_a_users_token() {
     let home = TestHome::new();
-    let (join_token, url) = (
-        home.pool(),
-        home.ok("workspace show --query mlflow_tracking_uri -o tsv"),
-    );
+    let join_token = home.pool();
+    let url = home.ok("workspace show --query mlflow_tracking_uri -o tsv");
     let ask = |token: &str, path: &str| {
         let header = format!("authorization: Bearer {token}");
         stdout(Command::new("curl").args([
@@ -274,14 +261,14 @@ fn the_schedulers_mlflow_routes_need_a_users_token() {
             &format!("{}{path}", url.trim()),
         ]))
     };
-    let (route, token) = (
-        "/api/2.0/mlflow/experiments/get?experiment_id=0",
-        home.read("home/token"),
-    );
+
+    let route = "/api/2.0/mlflow/experiments/get?experiment_id=0";
+    let token = home.read("home/token");
     assert_contains(
         ask("wrong", route),
         &["UNAUTHENTICATED", "MLFLOW_TRACKING_TOKEN"],
     );
+
     let of_machines = runyard_proto::JoinToken::from_text(&join_token)
         .unwrap()
         .secret;
@@ -321,6 +308,7 @@ fn a_script_of_the_first_sdk_records_its_results_on_python_3_7_and_later() {
                 "refused: Workspace.from_config is not available",
             ],
         );
+
         let values = home.json(&format!(
             "job metrics -n {name} --query [loss,scores,diverged,\"curve.y\",\"classes.count\"][*][*].value"
         ));
@@ -340,6 +328,7 @@ fn a_script_of_the_first_sdk_records_its_results_on_python_3_7_and_later() {
             &["images/fit.png", "reports/notes.txt", "reports/stream.txt"],
         );
     }
+
     home.ok("model download -n v1-model -p got");
     assert_contains(home.read("got/v1-model/model.json"), &["\"slope\": 2.0"]);
 }

@@ -34,7 +34,7 @@ const NAMES: [&[u8]; 14] = [
     b"caf\xe8",
 ];
 
-/// What a job's links become. A job has these as they are called.
+/// The scripts' shell functions as a job has them. `EXPECTED` has what the links become once stored.
 const IN_JOB: &str = r#"
 link_outside() { ln -s "$1" "$2"; }
 link_by_whole_path() { ln -s "$PWD/$1" "$2"; }
@@ -51,20 +51,14 @@ struct Writer {
     random: StdRng,
     folders: Vec<Vec<u8>>,
     files: Vec<Vec<u8>>,
-    /// Those that are gone, or are links, count too.
+    /// Every path that was ever used, links and removed files included.
     taken: Vec<Vec<u8>>,
 }
 
 fn quoted(path: &[u8]) -> Vec<u8> {
-    [
-        b"'",
-        &path
-            .split(|byte| *byte == b'\'')
-            .collect::<Vec<_>>()
-            .join(&br"'\''"[..])[..],
-        b"'",
-    ]
-    .concat()
+    let parts: Vec<_> = path.split(|byte| *byte == b'\'').collect();
+    let escaped = parts.join(&br"'\''"[..]);
+    [b"'", &escaped[..], b"'"].concat()
 }
 
 /// Each `@` stands for the next path.
@@ -100,12 +94,11 @@ impl Writer {
         for _ in 0..changes {
             script.extend(self.change());
             if self.random.random_ratio(1, 12) {
-                script.extend(line(
-                    &format!("pause 0.{}", self.random.random_range(1..9)),
-                    &[],
-                ));
+                let tenths = self.random.random_range(1..9);
+                script.extend(line(&format!("pause 0.{tenths}"), &[]));
             }
         }
+
         for folder in &self.folders[1..] {
             let mode = ["755", "755", "700", "750", "555"]
                 .choose(&mut self.random)
@@ -117,7 +110,8 @@ impl Writer {
 
     fn change(&mut self) -> Vec<u8> {
         let folder = self.folders.choose(&mut self.random).unwrap().clone();
-        let (new, at_top) = (self.new_path(&folder), self.new_path(b"."));
+        let new = self.new_path(&folder);
+        let at_top = self.new_path(b".");
         let first = self.random.random_range(1000..2000);
         let content = format!(
             "seq {first} {}",
@@ -127,6 +121,7 @@ impl Writer {
             self.files.push(new.clone());
             return line(&format!("{content} >@"), &[&new]);
         };
+
         let to_top = "../".repeat(folder.iter().filter(|byte| **byte == b'/').count());
         match self.random.random_range(0..16) {
             0 | 1 => {
@@ -155,17 +150,14 @@ impl Writer {
                 self.files.retain(|other| *other != file);
                 line("rm -f @", &[&file])
             }
-            8 => line(
-                "ln -s -- @ @",
-                &[&[to_top.as_bytes(), &file[2..]].concat(), &new],
-            ),
-            9 => line(
-                "ln -s @ @",
-                &[
-                    &[b"./", to_top.as_bytes(), self.folders.last().unwrap()].concat(),
-                    &new,
-                ],
-            ),
+            8 => {
+                let target = [to_top.as_bytes(), &file[2..]].concat();
+                line("ln -s -- @ @", &[&target, &new])
+            }
+            9 => {
+                let target = [b"./", to_top.as_bytes(), self.folders.last().unwrap()].concat();
+                line("ln -s @ @", &[&target, &new])
+            }
             10 => line("link_by_whole_path @ @", &[&file[2..], &at_top]),
             11 => {
                 let target = ["$DATA/table", "$DATA/images", "$SCRATCH/weights"]
@@ -191,21 +183,13 @@ fn describe(root: &Path) -> BTreeMap<PathBuf, String> {
     let describe = |entry: walkdir::DirEntry| {
         let mode = entry.metadata().unwrap().permissions().mode() & 0o7777;
         let what = if entry.file_type().is_symlink() {
-            format!(
-                "link to {}",
-                fs::read_link(entry.path())
-                    .unwrap()
-                    .as_os_str()
-                    .as_bytes()
-                    .escape_ascii()
-            )
+            let target = fs::read_link(entry.path()).unwrap();
+            format!("link to {}", target.as_os_str().as_bytes().escape_ascii())
         } else if entry.file_type().is_dir() {
             format!("folder {mode:o}")
         } else {
-            format!(
-                "file {mode:o} {:.12}",
-                runyard_proto::blob::hash(&fs::read(entry.path()).unwrap())
-            )
+            let hash = runyard_proto::blob::hash(&fs::read(entry.path()).unwrap());
+            format!("file {mode:o} {hash:.12}")
         };
         (entry.path().strip_prefix(root).unwrap().to_owned(), what)
     };
@@ -241,8 +225,9 @@ fn unpack(archive: PathBuf) -> PathBuf {
     folder
 }
 
-fn check_seed(home: &TestHome, seed: u64, environment: &str) {
-    let (name, mut writer) = (format!("seed{seed}"), Writer::new(seed));
+/// Writes the job's two scripts, and returns the tree that is expected after each.
+fn write_scripts(home: &TestHome, name: &str, seed: u64) -> Vec<BTreeMap<PathBuf, String>> {
+    let mut writer = Writer::new(seed);
     let scripts = [writer.script(70), writer.script(40)];
     let expected = home.path(&format!("{name}/expected"));
     fs::create_dir_all(&expected).unwrap();
@@ -268,10 +253,12 @@ fn check_seed(home: &TestHome, seed: u64, environment: &str) {
         );
         trees.push(describe(&expected));
     }
-    home.create(
-        &name,
-        &format!(
-            r#"type: pipeline
+    trees
+}
+
+fn pipeline(name: &str, environment: &str) -> String {
+    format!(
+        r#"type: pipeline
 jobs:
   write:
     {environment}
@@ -291,8 +278,13 @@ jobs:
     inputs: {{tree: '${{{{parent.jobs.write.outputs.tree}}}}'}}
     outputs: {{seen: {{type: uri_file}}}}
     command: tar -cf "${{{{outputs.seen}}}}" -C "${{{{inputs.tree}}}}" ."#
-        ),
-    );
+    )
+}
+
+fn check_seed(home: &TestHome, seed: u64, environment: &str) {
+    let name = format!("seed{seed}");
+    let trees = write_scripts(home, &name, seed);
+    home.create(&name, &pipeline(&name, environment));
     home.wait_for_child_log(&format!("{name}_write"), "ready");
     home.ok(&format!("job preempt -n {name}_write"));
     home.expect(&name, "Completed");
@@ -335,8 +327,9 @@ fn check_seeds(home: &TestHome, usual_first: u64, environment: &str) {
         home.write(path, content);
     }
     let first = variable("RUNYARD_SEED", usual_first);
-    (first..first + variable("RUNYARD_SEEDS", 3))
-        .for_each(|seed| check_seed(home, seed, environment));
+    for seed in first..first + variable("RUNYARD_SEEDS", 3) {
+        check_seed(home, seed, environment);
+    }
 }
 
 #[needs(docker)]

@@ -19,9 +19,9 @@ fn track(home: &TestHome, name: &str, losses: &[Value], rate: &str) -> String {
         assert_eq!(status, 200, "{reply}");
         serde_json::from_str::<Value>(&reply).unwrap()
     };
-    let run =
-        post("create", json!({"experiment_id": "0", "run_name": name}))["run"]["info"]["run_id"]
-            .clone();
+    let created = post("create", json!({"experiment_id": "0", "run_name": name}));
+    let run = &created["run"]["info"]["run_id"];
+
     let point =
         |(step, value)| json!({"key": "loss", "value": value, "step": step, "timestamp": step});
     let mut metrics: Vec<_> = losses.iter().enumerate().map(point).collect();
@@ -48,6 +48,7 @@ fn runs_are_found_sorted_and_charted(home: &TestHome) {
     let loss = |operator, value| json!({"field": "RUN_FIELD_METRIC", "key": "loss", "operator": operator, "value": value});
     let rate =
         json!({"field": "RUN_FIELD_PARAMETER", "key": "rate", "operator": "!=", "value": "10"});
+
     for (request, expected) in [
         (json!({}), "nan b-2 b_1 Ärger job"),
         (
@@ -88,12 +89,13 @@ fn runs_are_found_sorted_and_charted(home: &TestHome) {
     ] {
         assert_eq!(home.searched(&request).join(" "), expected, "{request}");
     }
+
     let experiments = home.page_call("Views/ListExperiments", &json!({}));
     let counts = experiments["experiments"]
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| json!([it["runs"], it["live_runs"]]));
+        .map(|experiment| json!([experiment["runs"], experiment["live_runs"]]));
     assert_eq!(counts.collect::<Value>(), json!([[4, 4], [1, 0]]));
 
     assert_eq!(
@@ -105,10 +107,8 @@ fn runs_are_found_sorted_and_charted(home: &TestHome) {
         home.page_call("Views/ReadCharts", &request)["charts"][0].clone()
     };
     let whole = chart(&json!([]));
-    assert_eq!(
-        (&whole["count"], &whole["points"][1]["value"]),
-        (&json!(2), &json!(-2.0))
-    );
+    assert_eq!(whole["count"], 2);
+    assert_eq!(whole["points"][1]["value"], json!(-2.0));
     assert_eq!(chart(&whole["marks"])["points"], json!([]));
 
     let node = wait_for("the node to go", || {

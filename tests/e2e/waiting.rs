@@ -14,9 +14,8 @@ fn a_job_larger_than_any_node_is_refused_with_both_numbers() {
         home.refused(&format!("job create -f {file}"), 1),
         &["asks for 64 CPUs", &format!("has {cpus} CPU"), "hint:"],
     );
-    assert!(
-        home.list("job list").is_empty() && home.list("compute list-nodes -n small").is_empty()
-    );
+    assert!(home.list("job list").is_empty());
+    assert!(home.list("compute list-nodes -n small").is_empty());
 }
 
 #[test]
@@ -25,9 +24,9 @@ fn a_run_behind_a_full_cluster_shows_its_place_and_what_holds_the_nodes() {
     home.ok("compute create -n pair --max-instances 2 --idle-time-before-scale-down 1");
     let submit = |command: &str| home.submit(command, &format!("{ON_HOST}\ncompute: pair"));
     let holders = [(); 2].map(|()| submit(&format!("echo up; {GATE}")));
-    holders
-        .iter()
-        .for_each(|name| home.wait_for_log(name, "up"));
+    for name in &holders {
+        home.wait_for_log(name, "up");
+    }
     let waiting = [(); 2].map(|()| submit("true"));
 
     let run = home.show(&waiting[1]);
@@ -48,10 +47,9 @@ fn a_run_behind_a_full_cluster_shows_its_place_and_what_holds_the_nodes() {
     );
 
     home.open_gates();
-    holders
-        .iter()
-        .chain(&waiting)
-        .for_each(|name| drop(home.expect(name, "Completed")));
+    for name in holders.iter().chain(&waiting) {
+        home.expect(name, "Completed");
+    }
     wait_until("the nodes' release", || {
         home.list("compute list-nodes -n pair").is_empty()
     });
@@ -67,16 +65,16 @@ fn runs_that_ask_for_shares_are_packed_onto_one_node() {
             &format!("{ON_HOST}\nresources: {{cpu: 0.25}}"),
         )
     });
-    runs.iter().for_each(|name| home.wait_for_log(name, "up"));
+    for name in &runs {
+        home.wait_for_log(name, "up");
+    }
     let [node] = &home.list("compute list-nodes -n serverless")[..] else {
         panic!("expected one node")
     };
     assert_eq!(node["runs"], serde_json::json!(runs));
-    assert!(
-        node["memory"].as_u64() > Some(0)
-            && node["disk"].as_u64() > Some(0)
-            && node["usage"]["memory"].as_u64() > Some(0)
-    );
+    assert!(node["memory"].as_u64() > Some(0));
+    assert!(node["disk"].as_u64() > Some(0));
+    assert!(node["usage"]["memory"].as_u64() > Some(0));
 }
 
 #[test]
@@ -88,10 +86,8 @@ fn a_minimum_is_kept_until_the_compute_is_deleted() {
     });
     assert_contains(home.ok("compute list-nodes -n warm"), &["min_instances"]);
     home.ok("compute delete -n warm --yes");
-    assert_eq!(
-        (home.list("compute list").len(), home.processes().len()),
-        (0, 1)
-    );
+    assert!(home.list("compute list").is_empty());
+    assert_eq!(home.processes().len(), 1);
 }
 
 #[test]

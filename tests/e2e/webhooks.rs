@@ -3,7 +3,6 @@
 use std::process::Command;
 
 use runyard_needs::needs;
-use serde_json::json;
 
 use crate::support::{
     TestHome, assert_contains, components::ON_HOST, services::Postgres, stdout, wait_until,
@@ -27,6 +26,7 @@ fn events_arrive(home: &TestHome) {
         home.refused("webhook create -n x --url http://h --events run.end", 2),
         &["did you mean `run.ended`"],
     );
+
     let name = home.submit(
         "echo '<!channel>'; exit 3",
         &format!("{ON_HOST}\nproperties: {{runyard.schedule: false}}"),
@@ -38,13 +38,8 @@ fn events_arrive(home: &TestHome) {
     hook.answer(200);
     home.ok("compute list");
     let event = hook.wait_for_event("run.ended");
-    assert_eq!(
-        (&event["run"]["exit_code"], &event["text"]),
-        (
-            &json!(3),
-            &json!(format!("The run {name} has ended: Failed."))
-        )
-    );
+    assert_eq!(event["run"]["exit_code"], 3);
+    assert_eq!(event["text"], format!("The run {name} has ended: Failed."));
 
     let request = hook.received().pop().unwrap();
     home.write("body", &request.body);
@@ -68,6 +63,7 @@ fn events_arrive(home: &TestHome) {
         hook.wait_for_event("schedule.failed")["schedule"],
         "nightly"
     );
+
     wait_until("nothing to be pending", || {
         home.json("webhook list")[0]["pending"] == 0
     });

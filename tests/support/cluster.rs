@@ -24,24 +24,23 @@ pub struct Cluster {
     _container: Container,
     pub server: Daemon,
     pub home: TestHome,
-    /// As the machine's engine and the cluster both know it.
+    /// The registry's address, which is the same for the machine's Docker and for the cluster.
     pub repository: String,
     name: String,
     _registry: Registry,
 }
 
-/// With its network.
+/// The node's container and its network, which have one name. Both are removed on drop.
 struct Container(String);
 
 impl Cluster {
-    /// It has the namespace `ml`. The scheduler's kubeconfig has the rights that the chart gives, and no others.
+    /// The cluster has the namespace `ml`. The scheduler's kubeconfig has the rights that the chart gives, and no others.
     pub fn start(config: &str) -> Self {
-        let (name, registry) = (
-            format!("runyard-test-{:08x}", rand::random::<u32>()),
-            Registry::start(),
-        );
+        let name = format!("runyard-test-{:08x}", rand::random::<u32>());
+        let registry = Registry::start();
         let port = registry.address.rsplit(':').next().unwrap();
-        let (container, repository) = (Container(name.clone()), format!("localhost:{port}"));
+        let container = Container(name.clone());
+        let repository = format!("localhost:{port}");
         docker(&["network", "create", "--internal", &name]);
         let gateway = docker(&[
             "network",
@@ -50,6 +49,7 @@ impl Cluster {
             "{{(index .IPAM.Config 0).Gateway}}",
             &name,
         ]);
+
         let images = format!(
             "[images]\n'{}' = '{repository}/busybox:1'",
             components::IMAGE
@@ -58,41 +58,7 @@ impl Cluster {
             "{config}\nrun_jobs_here = true\nregistry = '{repository}/built'\n{images}"
         ));
 
-        let mut run = Command::new("docker");
-        run.args([
-            "run",
-            "--detach",
-            "--init",
-            "--name",
-            &name,
-            "--hostname",
-            "node",
-            "--network",
-            &name,
-        ]);
-        run.args(
-            "--cap-add SYS_ADMIN --cap-add NET_ADMIN --cap-add SYS_PTRACE --tmpfs /run:exec"
-                .split(' '),
-        );
-        run.args(
-            "--security-opt seccomp=unconfined --security-opt systempaths=unconfined -v /var/lib/cluster".split(' '),
-        );
-        let real = |name: &str| tool(name).canonicalize().unwrap();
-        for (source, target) in [
-            (home.path(""), "/state"),
-            (registry.folder.path().into(), "/state/images:ro"),
-            (real("../kubernetes"), "/kubernetes:ro"),
-            (real("bridge").parent().unwrap().into(), "/cni:ro"),
-            (real("docker-registry"), "/registry:ro"),
-            (real("busybox"), "/busybox:ro"),
-            (
-                components::repository().join("tests/fixtures/machine"),
-                "/fixture:ro",
-            ),
-        ] {
-            run.arg(format!("--volume={}:{target}", source.display()));
-        }
-        stdout(run.args([&machines::image(), "/fixture/kubernetes.sh", port]));
+        start_node(&name, &home, &registry, port);
         push_images(&repository);
 
         let server = home.serve(&format!("{}:{}", gateway.trim(), free_port()));
@@ -109,19 +75,18 @@ impl Cluster {
         cluster.kubectl("create namespace ml");
         cluster.wait_until("get serviceaccount default", |_| true);
         cluster.helm("install runyard --set scheduler.enabled=false");
-        let admin = cluster.home.read("kubeconfig");
-        let token = admin
-            .split_once("token: ")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap();
-        cluster.home.write(
-            "own-kubeconfig",
-            admin.replace(token, cluster.kubectl("create token runyard").trim()),
-        );
+        cluster.write_scheduler_kubeconfig();
         cluster
+    }
+
+    /// Writes `own-kubeconfig`: the admin's file, with a token of the chart's service account.
+    fn write_scheduler_kubeconfig(&self) {
+        let admin = self.home.read("kubeconfig");
+        let (_, rest) = admin.split_once("token: ").unwrap();
+        let admin_token = rest.split_whitespace().next().unwrap();
+        let token = self.kubectl("create token runyard");
+        self.home
+            .write("own-kubeconfig", admin.replace(admin_token, token.trim()));
     }
 
     /// Attaches `ml` as a compute.
@@ -130,7 +95,7 @@ impl Cluster {
         self.home.ok(&self.attaching(name, settings));
     }
 
-    /// The arguments that would.
+    /// The arguments that attach `ml` as a compute.
     pub fn attaching(&self, name: &str, settings: &str) -> String {
         self.home.write(
             "attached.yml",
@@ -142,7 +107,7 @@ impl Cluster {
         )
     }
 
-    /// As the admin, in `ml`. `arguments` is split at spaces.
+    /// Runs `program` as the admin, in `ml`. `arguments` is split at spaces.
     fn client(&self, program: &str, arguments: &str) -> Command {
         let mut command = Command::new(tool("../kubernetes/bin").join(program));
         command
@@ -160,7 +125,7 @@ impl Cluster {
         stdout(&mut self.client("kubectl", arguments))
     }
 
-    /// With the chart as its last argument.
+    /// The chart is added as the last argument.
     #[track_caller]
     pub fn helm(&self, arguments: &str) -> String {
         stdout(
@@ -187,7 +152,7 @@ impl Cluster {
         assert!(kubectl.wait().unwrap().success(), "{input}");
     }
 
-    /// Until kubectl succeeds, and prints what is wanted.
+    /// Waits until kubectl succeeds, and prints what is wanted.
     #[track_caller]
     pub fn wait_until(&self, arguments: &str, is_wanted: impl Fn(&str) -> bool) {
         wait_until(arguments, || {
@@ -198,20 +163,21 @@ impl Cluster {
                 "{:?}",
                 Command::new("docker").args(["logs", &self.name]).output()
             );
-            // Without its file, it would try a port of this machine.
+            // Without its kubeconfig, kubectl would try a port of this machine.
             let has_file = std::fs::read_to_string(self.home.path("kubeconfig"))
-                .is_ok_and(|it| it.contains("current-context: test"));
-            let output = has_file.then(|| self.client("kubectl", arguments).output().unwrap());
-            output.is_some_and(|output| {
-                output.status.success() && is_wanted(&super::text(&output.stdout))
-            })
+                .is_ok_and(|config| config.contains("current-context: test"));
+            if !has_file {
+                return false;
+            }
+            let output = self.client("kubectl", arguments).output().unwrap();
+            output.status.success() && is_wanted(&super::text(&output.stdout))
         });
     }
 
-    /// Those that are not being deleted.
+    /// The run's pods that are not being deleted.
     pub fn pods_of(&self, run: &str) -> Vec<Value> {
         let all: Value = serde_json::from_str(&self.kubectl("get pods -o json")).unwrap();
-        let is_its = |pod: &&Value| {
+        let is_of_run = |pod: &&Value| {
             pod["metadata"]["annotations"]["runyard/run"] == run
                 && pod["metadata"]["deletionTimestamp"].is_null()
         };
@@ -219,22 +185,19 @@ impl Cluster {
             .as_array()
             .unwrap()
             .iter()
-            .filter(is_its)
+            .filter(is_of_run)
             .cloned()
             .collect()
     }
 
     pub fn pod_name(&self, run: &str) -> String {
         super::wait_for("a pod", || {
-            Some(
-                self.pods_of(run).first()?["metadata"]["name"]
-                    .as_str()?
-                    .into(),
-            )
+            let pods = self.pods_of(run);
+            pods.first()?["metadata"]["name"].as_str().map(String::from)
         })
     }
 
-    /// On the node.
+    /// Runs the script on the node.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         docker(&["exec", &self.name, "sh", "-c", script])
@@ -269,11 +232,52 @@ impl Cluster {
     }
 }
 
+fn start_node(name: &str, home: &TestHome, registry: &Registry, registry_port: &str) {
+    let mut run = Command::new("docker");
+    run.args([
+        "run",
+        "--detach",
+        "--init",
+        "--name",
+        name,
+        "--hostname",
+        "node",
+        "--network",
+        name,
+    ]);
+    run.args(
+        "--cap-add SYS_ADMIN --cap-add NET_ADMIN --cap-add SYS_PTRACE --tmpfs /run:exec".split(' '),
+    );
+    run.args(
+            "--security-opt seccomp=unconfined --security-opt systempaths=unconfined -v /var/lib/cluster".split(' '),
+        );
+
+    let real = |name: &str| tool(name).canonicalize().unwrap();
+    for (source, target) in [
+        (home.path(""), "/state"),
+        (registry.folder.path().into(), "/state/images:ro"),
+        (real("../kubernetes"), "/kubernetes:ro"),
+        (real("bridge").parent().unwrap().into(), "/cni:ro"),
+        (real("docker-registry"), "/registry:ro"),
+        (real("busybox"), "/busybox:ro"),
+        (
+            components::repository().join("tests/fixtures/machine"),
+            "/fixture:ro",
+        ),
+    ] {
+        run.arg(format!("--volume={}:{target}", source.display()));
+    }
+    stdout(run.args([&machines::image(), "/fixture/kubernetes.sh", registry_port]));
+}
+
 fn push_images(repository: &str) {
-    let [agent, busybox, pause] =
-        ["runyard", "busybox", "pause"].map(|name| format!("{repository}/{name}:1"));
+    let agent = format!("{repository}/runyard:1");
     components::build_own_image(&agent);
+
+    let busybox = format!("{repository}/busybox:1");
     docker(&["tag", components::IMAGE, &busybox]);
+
+    let pause = format!("{repository}/pause:1");
     let container = docker(&["create", components::IMAGE, "true"]);
     docker(&[
         "commit",
@@ -285,6 +289,7 @@ fn push_images(repository: &str) {
         &pause,
     ]);
     docker(&["rm", container.trim()]);
+
     for image in [agent, busybox, pause] {
         docker(&["push", &image]);
         docker(&["rmi", &image]);
@@ -293,18 +298,14 @@ fn push_images(repository: &str) {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // While there is a scheduler to say whose they are.
+        // Finding the images takes the installation's id, which only a running scheduler gives.
         self.home.remove_images();
         if std::thread::panicking() {
             let described = self
                 .client("kubectl", "get pods,events --request-timeout 10s")
                 .output();
-            eprintln!(
-                "{}",
-                described
-                    .map(|output| super::text(&output.stdout))
-                    .unwrap_or_default()
-            );
+            let described = described.map(|output| super::text(&output.stdout));
+            eprintln!("{}", described.unwrap_or_default());
         }
         self.home.output("server stop --force");
     }

@@ -44,7 +44,7 @@ pub fn docker_group() -> u32 {
     fs::metadata(docker_socket()).unwrap().gid()
 }
 
-/// By a child, since a file that this process has open for writing cannot be run while another thread forks.
+/// Copies in a child process, since a file that this process has open for writing cannot be run while another thread forks.
 pub fn copy_program(from: impl AsRef<Path>, to: impl AsRef<Path>) {
     stdout(Command::new("cp").arg(from.as_ref()).arg(to.as_ref()));
 }
@@ -60,7 +60,7 @@ pub fn stripped_program(folder: &Path) -> PathBuf {
     folder.join("runyard")
 }
 
-/// A stub with two GPUs. It is there only under its versioned name, as a driver installs it.
+/// Builds a stub of NVML with two GPUs. It is there only under its versioned name, as a driver installs it.
 pub fn build_nvml(folder: &Path, init_result: u32) {
     stdout(
         Command::new("cc")
@@ -76,7 +76,7 @@ pub fn build_nvml(folder: &Path, init_result: u32) {
     );
 }
 
-/// From deploy/Dockerfile, on the test machines' Debian.
+/// Builds Runyard's image from deploy/Dockerfile, on the test machines' Debian.
 pub fn build_own_image(name: &str) {
     let context = tempfile::tempdir().unwrap();
     stripped_program(context.path());
@@ -110,7 +110,7 @@ impl Registry {
         Self::with_settings("")
     }
 
-    /// For the user `runyard`, with [`super::services::PASSWORD`].
+    /// Admits only the user `runyard`, with [`super::services::PASSWORD`].
     pub fn private() -> Self {
         Self::with_settings("auth: {htpasswd: {realm: test, path: users}}")
     }
@@ -127,6 +127,7 @@ impl Registry {
         )
         .unwrap();
         fs::write(folder.path().join("config.yml"), config).unwrap();
+
         let process = Background::start(
             Command::new(tool("docker-registry"))
                 .arg("serve")
@@ -135,14 +136,10 @@ impl Registry {
                 .env("OTEL_TRACES_EXPORTER", "none"),
         );
         let address = wait_for("the registry", || {
-            Some(
-                text(&process.stderr.so_far())
-                    .split_once("listening on ")?
-                    .1
-                    .split_once('"')?
-                    .0
-                    .to_owned(),
-            )
+            let log = text(&process.stderr.so_far());
+            let (_, rest) = log.split_once("listening on ")?;
+            let (address, _) = rest.split_once('"')?;
+            Some(address.to_owned())
         });
         Self {
             address,
@@ -165,7 +162,8 @@ impl SecondDocker {
         let path = |name: &str| folder.path().join(name).display().to_string();
         let host = format!("unix://{}", path("docker.sock"));
         fs::write(path("daemon.json"), "{}").unwrap();
-        // In namespaces of its own, it can touch neither the machine's bridges nor its mounts.
+
+        // In namespaces of its own, the engine can touch neither the machine's bridges nor its mounts.
         let mut command = Command::new("unshare");
         command
             .args([
@@ -197,6 +195,7 @@ impl SecondDocker {
                 "--containerd-namespace=runyard-test",
             ])
             .args(settings);
+
         let daemon = Daemon::start(command, path("log").into());
         let mut engine = Self {
             host,

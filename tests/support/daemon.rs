@@ -20,13 +20,8 @@ impl Daemon {
             .append(true)
             .open(&log)
             .unwrap();
-        let process = Owned(
-            command
-                .stdout(file.try_clone().unwrap())
-                .stderr(file)
-                .spawn()
-                .unwrap(),
-        );
+        command.stdout(file.try_clone().unwrap()).stderr(file);
+        let process = Owned(command.spawn().unwrap());
         Self {
             command,
             log,
@@ -57,7 +52,7 @@ impl Daemon {
 }
 
 impl TestHome {
-    /// Returns once it leads or stands by.
+    /// Returns once the scheduler leads or stands by.
     pub fn serve(&self, address: &str) -> Daemon {
         let mut server = Daemon::start(
             self.command(&format!("server --listen {address}")),
@@ -115,7 +110,7 @@ impl TestHome {
         agent
     }
 
-    /// Of `pool`. Null if there is none.
+    /// A node of the compute `pool`, or null if it has none of that name.
     pub fn node(&self, name: &str) -> Value {
         self.list("compute list-nodes -n pool")
             .into_iter()

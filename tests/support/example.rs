@@ -39,10 +39,8 @@ impl<'a> Example<'a> {
     pub fn run_job(&mut self) -> (Value, String) {
         let output = self.next(&[]).output().unwrap();
         assert!(output.status.success(), "{}", text(&output.stderr));
-        (
-            serde_json::from_slice::<Value>(&output.stdout).unwrap()[0].take(),
-            text(&output.stderr),
-        )
+        let mut runs: Value = serde_json::from_slice(&output.stdout).unwrap();
+        (runs[0].take(), text(&output.stderr))
     }
 
     /// A file that a command has left.

@@ -17,7 +17,7 @@ use super::{
 pub struct TestNetwork {
     network: String,
     machines: RefCell<Vec<String>>,
-    // It is dropped before the yard.
+    // The server is dropped before its home.
     _server: Daemon,
     pub home: TestHome,
 }
@@ -27,7 +27,7 @@ pub struct Machine {
     pub address: String,
 }
 
-/// As `scripts/setup` has imported it.
+/// The name under which `scripts/setup` has imported the machines' image.
 pub fn image() -> String {
     let size = components::tool("machine.tar").metadata().unwrap().len();
     format!("localhost/runyard-test/machine:{size}")
@@ -41,6 +41,29 @@ pub fn distributed_environment() -> Option<PathBuf> {
         .ok()
 }
 
+fn set_up_ssh(home: &TestHome) {
+    stdout(
+        Command::new("ssh-keygen")
+            .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+            .arg(home.path("key")),
+    );
+
+    let ssh = stdout(Command::new("sh").args(["-c", "command -v ssh"]));
+    // ssh would read the real user's configuration, whatever HOME says. A jump's ssh is given this path unquoted.
+    home.write_program(
+        "bin/ssh",
+        &format!(
+            "cd '{}' && exec {} -F ssh_config \"$@\"",
+            home.path("").display(),
+            ssh.trim()
+        ),
+    );
+    home.write(
+            "ssh_config",
+            "IdentityFile key\nUserKnownHostsFile known_hosts\nBatchMode yes\nStrictHostKeyChecking yes\n",
+        );
+}
+
 impl TestNetwork {
     pub fn start(config: &str) -> Self {
         let network = format!("runyard-test-{:08x}", rand::random::<u32>());
@@ -52,26 +75,9 @@ impl TestNetwork {
             "{{(index .IPAM.Config 0).Gateway}}",
             &network,
         ]);
+
         let home = TestHome::with_config(config).with_own_programs();
-        stdout(
-            Command::new("ssh-keygen")
-                .args(["-q", "-t", "ed25519", "-N", "", "-f"])
-                .arg(home.path("key")),
-        );
-        let ssh = stdout(Command::new("sh").args(["-c", "command -v ssh"]));
-        // It would read the real user's configuration, whatever HOME says. A jump's ssh is given this path unquoted.
-        home.write_program(
-            "bin/ssh",
-            &format!(
-                "cd '{}' && exec {} -F ssh_config \"$@\"",
-                home.path("").display(),
-                ssh.trim()
-            ),
-        );
-        home.write(
-            "ssh_config",
-            "IdentityFile key\nUserKnownHostsFile known_hosts\nBatchMode yes\nStrictHostKeyChecking yes\n",
-        );
+        set_up_ssh(&home);
         let server = home.serve(&format!("{}:{}", gateway.trim(), free_port()));
         Self {
             network,
@@ -86,54 +92,12 @@ impl TestNetwork {
         self.switch_on_sharing(name, kind, &[])
     }
 
-    /// It has the `folders` at their own paths.
+    /// The machine has the `folders` at their own paths.
     pub fn switch_on_sharing(&self, name: &str, kind: &str, folders: &[&Path]) -> Machine {
         let container = format!("{}-{name}", self.network);
         self.machines.borrow_mut().push(container.clone());
-        let mut run = Command::new("docker");
-        run.args([
-            "run",
-            "--detach",
-            "--name",
-            &container,
-            "--hostname",
-            name,
-            "--network",
-            &self.network,
-        ]);
-        run.args([
-            "--tmpfs",
-            "/run:exec",
-            "--volume",
-            "/var/lib/docker",
-            "--stop-timeout",
-            "0",
-        ])
-        .args((kind != "systemd").then_some("--init"));
-        if kind != "slurm" {
-            run.args("--cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt seccomp=unconfined --security-opt systempaths=unconfined".split(' '));
-        }
-        run.arg(format!(
-            "--volume={}:/key.pub:ro",
-            self.home.path("key.pub").display()
-        ));
-        run.arg(format!(
-            "--volume={}:/fixture:ro",
-            components::repository()
-                .join("tests/fixtures/machine")
-                .display()
-        ));
-        // Its programs know their own path.
-        run.args(
-            distributed_environment()
-                .map(|folder| format!("--volume={0}:{0}:ro", folder.display())),
-        );
-        run.args(
-            folders
-                .iter()
-                .map(|folder| format!("--volume={0}:{0}", folder.display())),
-        );
-        stdout(run.args([&image(), "/fixture/boot.sh", kind]));
+        self.run_container(&container, name, kind, folders);
+
         let address = docker(&[
             "inspect",
             "--format",
@@ -148,42 +112,66 @@ impl TestNetwork {
             machine.wait_until("sinfo | grep -w idle");
             return machine;
         }
+
         machine.wait_until("docker info && pgrep -x sshd");
-        let mut image = Owned(
-            Command::new("docker")
-                .args(["save", components::IMAGE])
-                .stdout(Stdio::piped())
-                .spawn()
-                .unwrap(),
-        );
-        stdout(
-            machine
-                .command("docker load")
-                .stdin(image.0.stdout.take().unwrap()),
-        );
+        machine.load_test_image();
         machine
+    }
+
+    fn run_container(&self, container: &str, name: &str, kind: &str, folders: &[&Path]) {
+        let mut run = Command::new("docker");
+        run.args([
+            "run",
+            "--detach",
+            "--name",
+            container,
+            "--hostname",
+            name,
+            "--network",
+            &self.network,
+        ]);
+        run.args([
+            "--tmpfs",
+            "/run:exec",
+            "--volume",
+            "/var/lib/docker",
+            "--stop-timeout",
+            "0",
+        ]);
+        if kind != "systemd" {
+            run.arg("--init");
+        }
+        if kind != "slurm" {
+            run.args("--cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt seccomp=unconfined --security-opt systempaths=unconfined".split(' '));
+        }
+
+        let key = self.home.path("key.pub");
+        run.arg(format!("--volume={}:/key.pub:ro", key.display()));
+        let fixture = components::repository().join("tests/fixtures/machine");
+        run.arg(format!("--volume={}:/fixture:ro", fixture.display()));
+        // The environment's programs know their own path.
+        if let Some(folder) = distributed_environment() {
+            run.arg(format!("--volume={0}:{0}:ro", folder.display()));
+        }
+        for folder in folders {
+            run.arg(format!("--volume={0}:{0}", folder.display()));
+        }
+        stdout(run.args([&image(), "/fixture/boot.sh", kind]));
     }
 
     /// Gives the machine a name in the user's configuration, and its key a place in their known hosts.
     pub fn introduce(&self, machine: &Machine, name: &str, settings: &str) {
-        let add = |file: &str, text: String| {
-            self.home.write(
-                file,
-                std::fs::read_to_string(self.home.path(file)).unwrap_or_default() + &text,
-            )
+        let append = |file: &str, text: &str| {
+            let before = std::fs::read_to_string(self.home.path(file)).unwrap_or_default();
+            self.home.write(file, before + text);
         };
-        add(
+        let address = &machine.address;
+        append(
             "ssh_config",
-            format!("Host {name}\nHostName {}\n{settings}\n", machine.address),
+            &format!("Host {name}\nHostName {address}\n{settings}\n"),
         );
-        add(
-            "known_hosts",
-            format!(
-                "{} {}",
-                machine.address,
-                machine.sh("cat /etc/ssh/ssh_host_ed25519_key.pub")
-            ),
-        );
+        let host_key = machine.sh("cat /etc/ssh/ssh_host_ed25519_key.pub");
+        append("known_hosts", &format!("{address} {host_key}"));
     }
 
     pub fn unplug(&self, machine: &Machine) {
@@ -225,7 +213,16 @@ impl Machine {
         });
     }
 
-    /// As by a power cut.
+    fn load_test_image(&self) {
+        let mut save = Command::new("docker");
+        save.args(["save", components::IMAGE])
+            .stdout(Stdio::piped());
+        let mut saving = Owned(save.spawn().unwrap());
+        let archive = saving.0.stdout.take().unwrap();
+        stdout(self.command("docker load").stdin(archive));
+    }
+
+    /// Restarts the machine as a power cut would.
     pub fn reboot(&self) {
         docker(&["restart", &self.container]);
     }

@@ -44,17 +44,18 @@ impl Page {
 
     #[track_caller]
     pub fn next(&mut self, changes: Changes) -> String {
-        let block = self
+        let mut block = self
             .blocks
             .pop_front()
             .unwrap_or_else(|| panic!("{} has no more blocks", self.path));
-        changes.iter().fold(block, |block, (shown, meant)| {
+        for (shown, meant) in changes {
             assert!(block.contains(shown), "{shown:?} is not in:\n{block}");
-            block.replace(shown, meant)
-        })
+            block = block.replace(shown, meant);
+        }
+        block
     }
 
-    /// `part` is of its text, so that a new block does not pass for it.
+    /// The block must contain `part`, so that a new block is not skipped in its place.
     #[track_caller]
     pub fn skip(&mut self, part: &str, _why: &str) -> &mut Self {
         self.next(&[(part, part)]);
@@ -71,7 +72,8 @@ impl Page {
     #[track_caller]
     pub fn start(&mut self, home: &TestHome, changes: Changes) -> Daemon {
         let block = self.next(changes);
-        let (before, last) = block.split_at(block.trim_end().rfind('\n').map_or(0, |at| at + 1));
+        let last_line_start = block.trim_end().rfind('\n').map_or(0, |at| at + 1);
+        let (before, last) = block.split_at(last_line_start);
         Daemon::start(
             home.shell(&format!("{before}exec env {last}")),
             home.path("foreground.log"),
@@ -96,9 +98,10 @@ impl TestHome {
         stdout(&mut self.shell(script))
     }
 
-    /// It finds `runyard` by that name, and stops at the first command that fails.
+    /// A shell that finds `runyard` by that name, and stops at the first command that fails.
     pub fn shell(&self, script: &str) -> Command {
-        let (model, mut shell) = (self.command(""), Command::new("bash"));
+        let model = self.command("");
+        let mut shell = Command::new("bash");
         super::copy_variables(&model, &mut shell);
         let folder = Path::new(model.get_program()).parent().unwrap();
         shell

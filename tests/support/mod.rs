@@ -5,10 +5,10 @@ pub mod cluster;
 pub mod components;
 mod daemon;
 pub mod example;
-mod families;
 pub mod machines;
 pub mod manual;
 mod page;
+mod parent_runs;
 pub mod proxy;
 pub mod sandbox;
 pub mod services;
@@ -160,7 +160,7 @@ pub fn stdout(command: &mut Command) -> String {
     text(&output.stdout)
 }
 
-/// Also those that `from` leaves out, such as the address of the developer's own scheduler.
+/// Also removes the variables that `from` removes, such as the address of the developer's own scheduler.
 pub fn copy_variables(from: &Command, to: &mut Command) {
     for (name, value) in from.get_envs() {
         match value {
@@ -270,10 +270,8 @@ impl Background {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let (stdout, stderr) = (
-            Collected::from(child.stdout.take().unwrap()),
-            Collected::from(child.stderr.take().unwrap()),
-        );
+        let stdout = Collected::from(child.stdout.take().unwrap());
+        let stderr = Collected::from(child.stderr.take().unwrap());
         Self {
             child: Owned(child),
             stdout,
@@ -281,7 +279,7 @@ impl Background {
         }
     }
 
-    /// One that does not end by itself is killed, so that its caller can go on.
+    /// A command that does not end by itself is killed, so that its caller can go on.
     pub fn finish_or_end(mut self) -> Output {
         if !eventually(|| self.child.0.try_wait().unwrap().is_some()) {
             self.child.0.kill().unwrap();

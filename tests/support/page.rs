@@ -9,12 +9,8 @@ impl TestHome {
     #[track_caller]
     pub fn page_call(&self, method: &str, request: &Value) -> Value {
         let path = format!("/ui/call/{method}");
-        let (status, lines) = self.http(
-            self.read("home/token").trim(),
-            "POST",
-            &path,
-            &request.to_string(),
-        );
+        let token = self.read("home/token");
+        let (status, lines) = self.http(token.trim(), "POST", &path, &request.to_string());
         assert_eq!(status, 200, "{lines}");
         serde_json::from_str::<Value>(lines.lines().next().unwrap()).unwrap()["reply"].take()
     }

@@ -11,12 +11,18 @@ use super::{services::free_port, wait_until};
 
 pub struct Proxy {
     pub port: u16,
-    shared: Arc<(Mutex<State>, Condvar)>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    /// Both ways together.
+    /// Bytes, in both directions together.
     forwarded: u64,
     stall_at: Option<u64>,
     streams: Vec<TcpStream>,
@@ -29,29 +35,27 @@ struct State {
 impl Proxy {
     pub fn to(target: u16) -> Self {
         let port = free_port();
-        let (listener, shared) = (
-            TcpListener::bind(("127.0.0.1", port)).unwrap(),
-            Arc::<(Mutex<State>, Condvar)>::default(),
-        );
+        let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
+        let shared = Arc::<Shared>::default();
         let proxy = Self {
             port,
             shared: shared.clone(),
         };
         thread::spawn(move || {
-            for near in listener
-                .incoming()
-                .flatten()
-                .take_while(|_| !shared.0.lock().unwrap().is_closed)
-            {
+            for near in listener.incoming().flatten() {
+                if shared.state.lock().unwrap().is_closed {
+                    break;
+                }
                 let Ok(far) = TcpStream::connect(("127.0.0.1", target)) else {
                     continue;
                 };
                 let copy = |stream: &TcpStream| stream.try_clone().unwrap();
-                let mut state = shared.0.lock().unwrap();
+                let mut state = shared.state.lock().unwrap();
                 state.streams.retain(|stream| stream.peer_addr().is_ok());
                 state.streams.extend([copy(&near), copy(&far)]);
                 for (from, to, is_answer) in [(copy(&near), copy(&far), false), (far, near, true)] {
-                    let (shared, generation) = (shared.clone(), state.generation);
+                    let shared = shared.clone();
+                    let generation = state.generation;
                     thread::spawn(move || forward(from, to, is_answer, &shared, generation));
                 }
             }
@@ -60,12 +64,12 @@ impl Proxy {
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {
-        change(&mut self.shared.0.lock().unwrap());
-        self.shared.1.notify_all();
+        change(&mut self.shared.state.lock().unwrap());
+        self.shared.changed.notify_all();
     }
 
     pub fn forwarded(&self) -> u64 {
-        self.shared.0.lock().unwrap().forwarded
+        self.shared.state.lock().unwrap().forwarded
     }
 
     pub fn stall(&self) {
@@ -78,7 +82,7 @@ impl Proxy {
 
     pub fn wait_for_stall(&self) {
         wait_until("the proxy to stall", || {
-            self.shared.0.lock().unwrap().is_stalled()
+            self.shared.state.lock().unwrap().is_stalled()
         });
     }
 
@@ -95,10 +99,9 @@ impl Proxy {
     pub fn break_connections(&self) {
         self.change(|state| {
             state.generation += 1;
-            state
-                .streams
-                .drain(..)
-                .for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+            for stream in state.streams.drain(..) {
+                let _ = stream.shutdown(Shutdown::Both);
+            }
         });
     }
 }
@@ -113,7 +116,7 @@ fn forward(
     mut from: TcpStream,
     mut to: TcpStream,
     is_answer: bool,
-    shared: &(Mutex<State>, Condvar),
+    shared: &Shared,
     generation: u64,
 ) {
     let mut buffer = vec![0; 64 << 10];
@@ -124,13 +127,14 @@ fn forward(
             (state.is_stalled() || (is_answer && state.holds_answers))
                 && state.generation == generation
         };
-        shared
-            .1
-            .wait_while(shared.0.lock().unwrap(), is_held)
-            .unwrap()
-            .forwarded += length as u64;
+        let state = shared.state.lock().unwrap();
+        let mut state = shared.changed.wait_while(state, is_held).unwrap();
+        state.forwarded += length as u64;
+        drop(state);
+
         if length == 0 || to.write_all(&buffer[..length]).is_err() {
-            return drop(to.shutdown(Shutdown::Both));
+            let _ = to.shutdown(Shutdown::Both);
+            return;
         }
     }
 }

@@ -17,7 +17,7 @@ impl SmallDisk {
         Self(at)
     }
 
-    /// As another program would.
+    /// Fills the disk, as another program would.
     pub fn fill(&self) {
         let mut file = fs::File::options()
             .create(true)
@@ -60,6 +60,7 @@ impl Network {
             name: format!("ry{number}-{}", std::process::id()),
             near: address(1).to_string(),
         };
+
         let name = &network.name;
         ip(format!("netns add {name}"));
         ip(format!(
@@ -74,11 +75,8 @@ impl Network {
     }
 
     pub fn plug(&self, is_in: bool) {
-        ip(format!(
-            "-n {} link set far {}",
-            self.name,
-            if is_in { "up" } else { "down" }
-        ));
+        let state = if is_in { "up" } else { "down" };
+        ip(format!("-n {} link set far {state}", self.name));
     }
 
     /// The same command, at the far end.

@@ -33,7 +33,7 @@ pub fn tool(name: &str) -> PathBuf {
     path
 }
 
-/// Below the ranges of jobs and of outgoing connections, so that it is still free when its server restarts.
+/// Below the ranges of jobs and of outgoing connections, so that the port is still free when its server restarts.
 pub fn free_port() -> u16 {
     // Tests run side by side, so each process claims the port that it counts from, by holding it for UDP.
     static CLAIM: LazyLock<UdpSocket> = LazyLock::new(|| {
@@ -43,9 +43,11 @@ pub fn free_port() -> u16 {
             .unwrap()
     });
     static TAKEN: AtomicU16 = AtomicU16::new(0);
+
     let next = || {
-        10_000
-            + (CLAIM.local_addr().unwrap().port() + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000
+        let first = CLAIM.local_addr().unwrap().port();
+        let offset = TAKEN.fetch_add(1, Ordering::Relaxed);
+        10_000 + (first + offset) % 10_000
     };
     std::iter::repeat_with(next)
         .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
@@ -60,11 +62,12 @@ fn spawn_and_wait(command: &mut Command, log: &Path, is_ready: impl Fn() -> bool
         .stderr(file)
         .spawn()
         .unwrap();
+
     let deadline = Instant::now() + Duration::from_secs(60);
     while !is_ready() {
-        let is_hopeless = child.try_wait().unwrap().is_some() || Instant::now() > deadline;
+        let has_failed = child.try_wait().unwrap().is_some() || Instant::now() > deadline;
         assert!(
-            !is_hopeless,
+            !has_failed,
             "{command:?} did not start:\n{}",
             fs::read_to_string(log).unwrap()
         );
@@ -97,6 +100,7 @@ impl Postgres {
         if rustix::process::geteuid().is_root() {
             std::os::unix::fs::chown(postgres.folder.path(), Some(65534), None).unwrap();
         }
+
         let arguments = "-D data -U runyard --pwfile password --auth scram-sha-256 --encoding UTF8 --no-locale --no-sync";
         let made = postgres
             .command("initdb")
@@ -108,19 +112,16 @@ impl Postgres {
             "{}",
             String::from_utf8_lossy(&made.stderr)
         );
+
         postgres.resume();
         postgres
     }
 
     fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(
-            tool("postgres")
-                .canonicalize()
-                .unwrap()
-                .with_file_name(program),
-        );
+        let postgres = tool("postgres").canonicalize().unwrap();
+        let mut command = Command::new(postgres.with_file_name(program));
         command.current_dir(self.folder.path());
-        // It refuses to run as root.
+        // PostgreSQL refuses to run as root.
         if rustix::process::geteuid().is_root() {
             command.uid(65534).gid(65534);
         }
@@ -128,13 +129,12 @@ impl Postgres {
     }
 
     pub fn execute(&self, sql: &str) {
-        assert!(
-            self.command("psql")
-                .args([&self.url(), "-qc", sql])
-                .status()
-                .unwrap()
-                .success()
-        );
+        let status = self
+            .command("psql")
+            .args([&self.url(), "-qc", sql])
+            .status()
+            .unwrap();
+        assert!(status.success());
     }
 
     pub fn url(&self) -> String {
@@ -145,7 +145,7 @@ impl Postgres {
         format!("postgres://runyard:{PASSWORD}@127.0.0.1:{port}/postgres")
     }
 
-    /// With no checkpoint, so that it must recover as after a crash.
+    /// Stops the server with no checkpoint, so that it must recover as after a crash.
     pub fn crash(&mut self) {
         end(&mut self.process, Signal::QUIT);
     }
@@ -171,11 +171,8 @@ impl Postgres {
                 .unwrap()
                 .success()
         };
-        self.process = Some(spawn_and_wait(
-            &mut command,
-            &self.folder.path().join("log"),
-            is_ready,
-        ));
+        let log = self.folder.path().join("log");
+        self.process = Some(spawn_and_wait(&mut command, &log, is_ready));
     }
 }
 
@@ -203,12 +200,10 @@ impl Minio {
         minio
     }
 
-    /// With static keys, so that nothing asks a metadata service for any.
+    /// The URL has static keys, so that nothing asks a metadata service for any.
     pub fn url(&self) -> String {
-        let (port, keys) = (
-            self.port,
-            format!("access_key_id=runyard&secret_access_key={PASSWORD}"),
-        );
+        let port = self.port;
+        let keys = format!("access_key_id=runyard&secret_access_key={PASSWORD}");
         format!("s3://bucket/some/prefix?endpoint=http://127.0.0.1:{port}&{keys}")
     }
 
@@ -234,11 +229,8 @@ impl Minio {
             .env("MINIO_ROOT_USER", "runyard")
             .env("MINIO_ROOT_PASSWORD", PASSWORD);
         let is_ready = || http_status(self.port, "/minio/health/cluster") == Some(200);
-        self.process = Some(spawn_and_wait(
-            &mut command,
-            &self.folder.path().join("log"),
-            is_ready,
-        ));
+        let log = self.folder.path().join("log");
+        self.process = Some(spawn_and_wait(&mut command, &log, is_ready));
     }
 }
 
@@ -250,13 +242,15 @@ impl Drop for Minio {
 
 /// `None` if nothing answers.
 pub fn http_status(port: u16, path: &str) -> Option<u16> {
-    let (mut stream, mut start) = (TcpStream::connect(("127.0.0.1", port)).ok()?, [0; 12]);
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
     stream
         .set_read_timeout(Some(Duration::from_secs(30)))
         .ok()?;
     stream
         .write_all(format!("GET {path} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\n\r\n").as_bytes())
         .ok()?;
+
+    let mut start = [0; 12];
     stream.read_exact(&mut start).ok()?;
     std::str::from_utf8(&start[9..]).ok()?.parse().ok()
 }

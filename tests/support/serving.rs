@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{TestHome, services::tool, wait_for};
 
-/// It keeps its connection open.
+/// A client of an endpoint, which keeps its connection open.
 pub struct Caller {
     runtime: tokio::runtime::Runtime,
     client: reqwest::Client,
@@ -45,22 +45,21 @@ impl Caller {
     /// With an empty `deployment`, the endpoint chooses.
     pub fn post_to(&self, deployment: &str, body: &str) -> Answer {
         const HEADER: &str = "azureml-model-deployment";
-        let request = self
+        let mut request = self
             .client
             .post(&self.url)
             .bearer_auth(&self.key)
             .header("content-type", "application/json");
-        let request = if deployment.is_empty() {
-            request
-        } else {
-            request.header(HEADER, deployment)
-        };
+        if !deployment.is_empty() {
+            request = request.header(HEADER, deployment);
+        }
+
         self.runtime.block_on(async {
             let answer = request.body(body.to_owned()).send().await.unwrap();
             let deployment = answer
                 .headers()
                 .get(HEADER)
-                .map_or("", |it| it.to_str().unwrap())
+                .map_or("", |value| value.to_str().unwrap())
                 .into();
             Answer {
                 status: answer.status().as_u16(),
@@ -103,16 +102,16 @@ impl TestHome {
         )
     }
 
-    /// Of the endpoint `web`.
+    /// Waits for a deployment of the endpoint `web`, and returns the names of its replicas.
     #[track_caller]
     pub fn wait_for_replicas(&self, deployment: &str, count: usize) -> Vec<String> {
         wait_for(&format!("{count} ready replicas"), || {
             let all = self.list(&format!(
                 "online-deployment show -e web -n {deployment} --query replicas"
             ));
-            let is_settled =
+            let are_ready =
                 all.len() == count && all.iter().all(|replica| replica["state"] == "Ready");
-            is_settled.then(|| {
+            are_ready.then(|| {
                 all.iter()
                     .map(|replica| replica["name"].as_str().unwrap().into())
                     .collect()

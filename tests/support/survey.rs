@@ -1,5 +1,7 @@
 //! Everything that one token can get out of a scheduler, knowing every name and every hash.
 
+use std::collections::HashSet;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost_reflect::{DescriptorPool, FieldDescriptor, Kind, MessageDescriptor};
 use runyard_proto::DESCRIPTORS;
@@ -7,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{TestHome, children};
 
-/// Its stream has no end, and carries no data.
+/// The method whose stream has no end, and carries no data.
 const ENDLESS: &str = "Watch";
 const MLFLOW_ROUTES: [&str; 12] = [
     "GET mlflow/runs/get?run_id=NAME",
@@ -30,35 +32,35 @@ struct Guess<'a> {
     workspace: &'a str,
     name: &'a str,
     hash: &'a str,
-    /// For every enum.
+    /// The value of every enum.
     number: i32,
 }
 
 impl Guess<'_> {
     fn message(self, message: &MessageDescriptor, depth: usize) -> Value {
-        let is_first_choice = |field: &FieldDescriptor| {
-            let choices = field
-                .containing_oneof()
-                .filter(|_| field.name() != "manifest");
-            choices.is_none_or(|it| {
-                message.name() != "Content" && it.fields().next().as_ref() == Some(field)
-            })
+        // A request can set only one field of a `oneof`.
+        let is_chosen = |field: &FieldDescriptor| match field.containing_oneof() {
+            Some(oneof) if field.name() != "manifest" => {
+                message.name() != "Content" && oneof.fields().next().as_ref() == Some(field)
+            }
+            _ => true,
         };
-        let fields = message
-            .fields()
-            .filter(|field| !field.is_map() && is_first_choice(field));
-        let filled = fields.filter_map(|field| {
-            let value = self.value(&field, depth)?;
-            Some((
-                field.name().to_owned(),
-                if field.is_list() {
+
+        let mut filled = serde_json::Map::new();
+        for field in message.fields() {
+            if field.is_map() || !is_chosen(&field) {
+                continue;
+            }
+            if let Some(value) = self.value(&field, depth) {
+                let value = if field.is_list() {
                     json!([value])
                 } else {
                     value
-                },
-            ))
-        });
-        Value::Object(filled.collect())
+                };
+                filled.insert(field.name().to_owned(), value);
+            }
+        }
+        Value::Object(filled)
     }
 
     fn value(self, field: &FieldDescriptor, depth: usize) -> Option<Value> {
@@ -73,6 +75,89 @@ impl Guess<'_> {
             _ => return None,
         })
     }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Request {
+    method: &'static str,
+    path: String,
+    body: String,
+}
+
+impl Request {
+    fn new(method: &'static str, path: impl Into<String>, body: impl Into<String>) -> Self {
+        Self {
+            method,
+            path: path.into(),
+            body: body.into(),
+        }
+    }
+}
+
+/// Each name with each enum value, and then each hash.
+fn guesses<'a>(workspace: &'a str, names: &[&'a str], hashes: &'a [String]) -> Vec<Guess<'a>> {
+    let first = Guess {
+        workspace,
+        name: names[0],
+        hash: &hashes[0],
+        number: 0,
+    };
+    let mut guesses = Vec::new();
+    for name in names {
+        guesses.extend((0..4).map(|number| Guess {
+            name,
+            number,
+            ..first
+        }));
+    }
+    guesses.extend(hashes.iter().map(|hash| Guess { hash, ..first }));
+    guesses
+}
+
+fn rpc_requests(names: &[&str], hashes: &[String]) -> Vec<Request> {
+    let mut requests = Vec::new();
+    for service in DescriptorPool::decode(DESCRIPTORS).unwrap().services() {
+        for method in service.methods() {
+            if method.is_client_streaming() || method.name() == ENDLESS {
+                continue;
+            }
+            let path = format!("/ui/call/{}/{}", service.name(), method.name());
+            for workspace in ["vision", "speech"] {
+                for guess in guesses(workspace, names, hashes) {
+                    let body = guess.message(&method.input(), 0);
+                    requests.push(Request::new("POST", &path, body.to_string()));
+                }
+                requests.push(Request::new("POST", &path, "{}"));
+            }
+        }
+    }
+    requests
+}
+
+fn http_requests(token: &str, names: &[&str], hashes: &[String]) -> Vec<Request> {
+    let mut requests = Vec::new();
+    for name in names {
+        for route in MLFLOW_ROUTES {
+            let (method, route) = route.split_once(' ').unwrap();
+            let route = route.replace("NAME", name);
+            for prefix in ["", "/workspaces/vision", "/workspaces/speech"] {
+                let path = format!("{prefix}/api/2.0/{route}");
+                requests.push(Request::new(method, path, ""));
+            }
+        }
+        let path = format!("/endpoints/vision/{name}/score");
+        requests.push(Request::new("POST", path, "{}"));
+    }
+
+    for path in ["/metrics", "/readyz", "/join.sh", "/"] {
+        requests.push(Request::new("GET", path, ""));
+    }
+    for hash in hashes {
+        let download = json!({"hashes": [hash]});
+        let form = format!("token={token}&call=Blobs/DownloadBlobs&request={download}");
+        requests.push(Request::new("POST", "/ui/download", form));
+    }
+    requests
 }
 
 fn decoded(value: &Value) -> String {
@@ -101,88 +186,31 @@ impl TestHome {
     /// it would not end. The token's own workspace may be changed by this.
     pub fn survey(&self, token: &str, names: &[&str]) -> String {
         let hashes = self.blob_hashes();
-        let mut requests = Vec::new();
-        for service in DescriptorPool::decode(DESCRIPTORS).unwrap().services() {
-            for method in service
-                .methods()
-                .filter(|it| !it.is_client_streaming() && it.name() != ENDLESS)
-            {
-                let path = format!("/ui/call/{}/{}", service.name(), method.name());
-                for workspace in ["vision", "speech"] {
-                    let first = Guess {
-                        workspace,
-                        name: names[0],
-                        hash: &hashes[0],
-                        number: 0,
-                    };
-                    let by_name = names.iter().flat_map(|name| {
-                        (0..4).map(|number| Guess {
-                            name,
-                            number,
-                            ..first
-                        })
-                    });
-                    let guesses = by_name.chain(hashes.iter().map(|hash| Guess { hash, ..first }));
-                    let bodies = guesses
-                        .map(|guess| guess.message(&method.input(), 0))
-                        .chain([json!({})]);
-                    requests.extend(bodies.map(|body| ("POST", path.clone(), body.to_string())));
-                }
-            }
-        }
-        for name in names {
-            for (method, route) in MLFLOW_ROUTES.map(|route| route.split_once(' ').unwrap()) {
-                let route = route.replace("NAME", name);
-                let paths = ["", "/workspaces/vision", "/workspaces/speech"]
-                    .map(|it| format!("{it}/api/2.0/{route}"));
-                requests.extend(paths.map(|path| (method, path, String::new())));
-            }
-            requests.push((
-                "POST",
-                format!("/endpoints/vision/{name}/score"),
-                "{}".into(),
-            ));
-        }
-        requests.extend(
-            ["/metrics", "/readyz", "/join.sh", "/"]
-                .map(|path| ("GET", path.into(), String::new())),
-        );
-        for hash in &hashes {
-            let form = format!(
-                "token={token}&call=Blobs/DownloadBlobs&request={}",
-                json!({"hashes": [hash]})
-            );
-            requests.push(("POST", "/ui/download".into(), form));
-        }
-        let mut seen = std::collections::HashSet::new();
+        let mut requests = rpc_requests(names, &hashes);
+        requests.extend(http_requests(token, names, &hashes));
+
+        let mut seen = HashSet::new();
         requests.retain(|request| seen.insert(request.clone()));
         self.answers_to(token, requests)
     }
 
-    fn answers_to(&self, token: &str, requests: Vec<(&str, String, String)>) -> String {
+    fn answers_to(&self, token: &str, requests: Vec<Request>) -> String {
         runyard_client::tls::install_provider();
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
         let address = self.read("home/listen");
         let mut answers = String::new();
         tokio::runtime::Runtime::new().unwrap().block_on(async {
-            for (method, path, body) in requests {
+            for Request { method, path, body } in requests {
                 let request =
                     client.request(method.parse().unwrap(), format!("http://{address}{path}"));
-                let answer = async {
-                    request
-                        .bearer_auth(token)
-                        .body(body)
-                        .send()
-                        .await?
-                        .bytes()
-                        .await
-                }
-                .await;
+                let request = request.bearer_auth(token).body(body);
+                let answer = async { request.send().await?.bytes().await }.await;
                 // A download that is refused breaks off.
                 assert!(
                     answer.is_ok() || path == "/ui/download",
                     "{path}: {answer:?}"
                 );
+
                 let answer = String::from_utf8_lossy(&answer.unwrap_or_default()).into_owned();
                 let values = answer
                     .lines()

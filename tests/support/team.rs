@@ -1,4 +1,4 @@
-//! A yard's other users.
+//! The other users of a `TestHome`'s scheduler.
 
 use std::{
     io::Write,
@@ -78,10 +78,8 @@ impl TestHome {
     pub fn user(&self, name: &str, flags: &str) -> TestHome {
         self.ok(&format!("user create -n {name} {flags}"));
         let own = TestHome::new();
-        own.piped(
-            "login",
-            &self.ok(&format!("token create --user {name} --query login -o tsv")),
-        );
+        let login = self.ok(&format!("token create --user {name} --query login -o tsv"));
+        own.piped("login", &login);
         own
     }
 
@@ -109,14 +107,9 @@ impl TestHome {
     }
 
     pub fn write_program(&self, relative: &str, script: &str) {
-        self.write(
-            &format!("{relative}.text"),
-            format!("#!/bin/bash\n{script}"),
-        );
-        super::components::copy_program(
-            self.path(&format!("{relative}.text")),
-            self.path(relative),
-        );
+        let source = format!("{relative}.text");
+        self.write(&source, format!("#!/bin/bash\n{script}"));
+        super::components::copy_program(self.path(&source), self.path(relative));
         std::fs::set_permissions(self.path(relative), std::fs::Permissions::from_mode(0o755))
             .unwrap();
     }
@@ -135,27 +128,31 @@ impl TestHome {
     pub fn http(&self, token: &str, method: &str, path: &str, body: &str) -> (u16, String) {
         let url = format!("http://{}{path}", self.read("home/listen"));
         let mut curl = Command::new("curl");
-        curl.args(["-s", "--noproxy", "*", "-w", "%{http_code}", &url])
-            .args(if method == "HEAD" {
-                vec!["-I"]
-            } else {
-                vec!["-X", method]
-            });
-        curl.args((!token.is_empty()).then(|| format!("-Hauthorization: Bearer {token}")))
-            .args((!body.is_empty()).then(|| format!("-d{body}")));
-        let mut said = super::stdout(&mut curl);
-        (said.split_off(said.len() - 3).parse().unwrap(), said)
+        curl.args(["-s", "--noproxy", "*", "-w", "%{http_code}", &url]);
+        if method == "HEAD" {
+            curl.arg("-I");
+        } else {
+            curl.args(["-X", method]);
+        }
+        if !token.is_empty() {
+            curl.arg(format!("-Hauthorization: Bearer {token}"));
+        }
+        if !body.is_empty() {
+            curl.arg(format!("-d{body}"));
+        }
+
+        let mut response = super::stdout(&mut curl);
+        let status = response.split_off(response.len() - 3);
+        (status.parse().unwrap(), response)
     }
 
     /// The files below a folder that hold the text.
     pub fn files_with(&self, folder: &str, part: &str) -> String {
-        text(
-            &Command::new("grep")
-                .args(["-rlaF", "-D", "skip", "--", part])
-                .arg(self.path(folder))
-                .output()
-                .unwrap()
-                .stdout,
-        )
+        let found = Command::new("grep")
+            .args(["-rlaF", "-D", "skip", "--", part])
+            .arg(self.path(folder))
+            .output()
+            .unwrap();
+        text(&found.stdout)
     }
 }

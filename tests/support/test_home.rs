@@ -67,24 +67,23 @@ impl TestHome {
 
     pub fn without_micromamba(self) -> Self {
         let path = std::env::var_os("PATH").unwrap();
-        // Its folder may hold other programs that are needed, so that is replaced by links to the rest.
-        let folders = std::env::split_paths(&path)
-            .enumerate()
-            .map(|(index, folder)| {
-                if !folder.join("micromamba").exists() {
-                    return folder;
-                }
-                let rest = self.path(&format!("path-{index}"));
-                fs::create_dir(&rest).unwrap();
-                for entry in fs::read_dir(folder)
-                    .unwrap()
-                    .flatten()
-                    .filter(|entry| entry.file_name() != "micromamba")
-                {
+        // micromamba's folder may hold other programs that are needed, so a folder of links to them takes its place.
+        let hide_micromamba = |(index, folder): (usize, PathBuf)| {
+            if !folder.join("micromamba").exists() {
+                return folder;
+            }
+            let rest = self.path(&format!("path-{index}"));
+            fs::create_dir(&rest).unwrap();
+            for entry in fs::read_dir(folder).unwrap().flatten() {
+                if entry.file_name() != "micromamba" {
                     std::os::unix::fs::symlink(entry.path(), rest.join(entry.file_name())).unwrap();
                 }
-                rest
-            });
+            }
+            rest
+        };
+        let folders = std::env::split_paths(&path)
+            .enumerate()
+            .map(hide_micromamba);
         let path = std::env::join_paths(folders).unwrap();
         self.with_variable("PATH", path)
             .with_variable("MAMBA_EXE", "")
@@ -103,7 +102,8 @@ impl TestHome {
     /// If the tests run as root, everything of Runyard's runs as a user who may only use Docker.
     pub fn unprivileged(mut self) -> Self {
         if rustix::process::geteuid().is_root() {
-            let (user, group) = (65534, components::docker_group());
+            let user = 65534;
+            let group = components::docker_group();
             components::copy_program(&self.program, self.path("runyard"));
             fs::set_permissions(self.root.path(), fs::Permissions::from_mode(0o755)).unwrap();
             stdout(
@@ -112,7 +112,8 @@ impl TestHome {
                     .arg(format!("{user}:{group}"))
                     .arg(self.root.path()),
             );
-            (self.program, self.user) = (self.path("runyard"), Some((user, group)));
+            self.program = self.path("runyard");
+            self.user = Some((user, group));
         }
         self
     }
@@ -177,13 +178,10 @@ impl TestHome {
     #[track_caller]
     pub fn refused(&self, arguments: &str, code: i32) -> String {
         let output = self.output(arguments);
-        assert_eq!(
-            (output.status.code(), text(&output.stdout)),
-            (Some(code), String::new()),
-            "{}",
-            text(&output.stderr)
-        );
-        text(&output.stderr)
+        let stderr = text(&output.stderr);
+        assert_eq!(output.status.code(), Some(code), "{stderr}");
+        assert_eq!(text(&output.stdout), "", "{stderr}");
+        stderr
     }
 
     /// Writes a job file, and returns its name.
@@ -199,10 +197,9 @@ impl TestHome {
     /// Returns the run's name.
     #[track_caller]
     pub fn submit(&self, command: &str, rest: &str) -> String {
-        self.json(&format!("job create -f {}", self.job(command, rest)))["name"]
-            .as_str()
-            .unwrap()
-            .into()
+        let file = self.job(command, rest);
+        let run = self.json(&format!("job create -f {file}"));
+        run["name"].as_str().unwrap().into()
     }
 
     /// Returns the run once it is final, having checked that the exit status agrees.
@@ -211,11 +208,8 @@ impl TestHome {
         let output = self.start(&format!("job wait -n {name}")).finish();
         let run: Value = serde_json::from_slice(&output.stdout)
             .unwrap_or_else(|_| panic!("{}", text(&output.stderr)));
-        assert_eq!(
-            output.status.code(),
-            Some((run["status"] != "Completed").into()),
-            "{run:#}"
-        );
+        let expected_code = i32::from(run["status"] != "Completed");
+        assert_eq!(output.status.code(), Some(expected_code), "{run:#}");
         run
     }
 
@@ -254,13 +248,14 @@ impl TestHome {
     #[track_caller]
     pub fn wait_for_log(&self, name: &str, part: &str) {
         wait_until(&format!("{part:?} in the log of {name}"), || {
-            let (run, log) = (self.show(name), self.logs(name));
+            let run = self.show(name);
+            let log = self.logs(name);
             assert!(
                 log.contains(part) || run["ended_at"].is_null(),
                 "{name} ended without {part:?}: {}\n{log}",
                 run["reason"]
             );
-            // A command's first lines can come before the news that it has started.
+            // A command's first lines can come before the report that it has started.
             log.contains(part) && run["status"] != "Preparing"
         });
     }

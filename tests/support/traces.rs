@@ -25,10 +25,8 @@ impl TestHome {
     #[track_caller]
     pub fn open_gate_of(&self, run: &str) {
         wait_until("its gate to open", || {
-            self.output(&format!("job connect-ssh -n {run} -- touch go"))
-                .status
-                .success()
-                || !self.show(run)["ended_at"].is_null()
+            let touched = self.output(&format!("job connect-ssh -n {run} -- touch go"));
+            touched.status.success() || !self.show(run)["ended_at"].is_null()
         });
     }
 
@@ -42,17 +40,19 @@ impl TestHome {
     }
 
     pub fn agent_pid(&self, node: &str) -> u32 {
-        let is_it = |(_, line): &(u32, String)| {
+        let is_agent = |(_, line): &(u32, String)| {
             line.contains(" agent --dir ") && line.contains(&format!("/nodes/{node} "))
         };
-        wait_for("an agent", || self.processes().into_iter().find(is_it)).0
+        let (pid, _) = wait_for("an agent", || self.processes().into_iter().find(is_agent));
+        pid
     }
 
     pub fn docker(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new("docker");
-        command
-            .args(arguments)
-            .envs(self.variables.get_key_value("DOCKER_HOST"));
+        command.args(arguments);
+        if let Some(host) = self.variables.get("DOCKER_HOST") {
+            command.env("DOCKER_HOST", host);
+        }
         command
     }
 
@@ -64,24 +64,17 @@ impl TestHome {
         ))
     }
 
-    /// The ids of this installation's `containers` or `images`. None where no engine answers.
+    /// The ids of this installation's `containers` or `images`. Empty where no engine answers.
     pub fn owned(&self, kind: &str) -> Vec<String> {
-        let list = |filter: String| {
-            self.docker(&[
-                kind.trim_end_matches('s'),
-                "ls",
-                "--all",
-                "--quiet",
-                &filter,
-            ])
-            .output()
-            .ok()
+        let Some(filter) = self.label_filter() else {
+            return Vec::new();
         };
-        self.label_filter()
-            .and_then(list)
-            .map_or(Vec::new(), |listed| {
-                text(&listed.stdout).lines().map(Into::into).collect()
-            })
+        let noun = kind.trim_end_matches('s');
+        let mut list = self.docker(&[noun, "ls", "--all", "--quiet", &filter]);
+        let Ok(listed) = list.output() else {
+            return Vec::new();
+        };
+        text(&listed.stdout).lines().map(Into::into).collect()
     }
 
     #[track_caller]
@@ -102,11 +95,24 @@ impl TestHome {
             fs::read_dir(self.path("home/cache/conda/builds")).map_or(0, Iterator::count),
             0
         );
+
         self.remove_images();
         self.ok("server stop");
         assert_eq!(children(self.path("home/cache/pins")).count(), 0);
         assert_eq!(fs::read_dir(self.path("home/nodes")).unwrap().count(), 0);
         wait_until("every process to exit", || self.processes().is_empty());
+    }
+
+    fn print_log_tails(&self) {
+        let files = children(self.path("")).chain(children(self.path("home")));
+        let is_log = |path: &PathBuf| path.extension().is_some_and(|extension| extension == "log");
+        for path in files.filter(is_log) {
+            eprintln!("{}:", path.display());
+            let log = text(&fs::read(path).unwrap_or_default());
+            let lines: Vec<_> = log.lines().collect();
+            let tail = &lines[lines.len().saturating_sub(15)..];
+            eprintln!("{}\n", tail.join("\n"));
+        }
     }
 
     pub fn remove_images(&self) {
@@ -127,21 +133,9 @@ pub fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
 impl Drop for TestHome {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let all = children(self.path("")).chain(children(self.path("home")));
-            for log in
-                all.filter(|path| path.extension().is_some_and(|extension| extension == "log"))
-            {
-                eprintln!("{}:", log.display());
-                let log = text(&fs::read(log).unwrap_or_default());
-                eprintln!(
-                    "{}\n",
-                    log.lines()
-                        .skip(log.lines().count().saturating_sub(15))
-                        .collect::<Vec<_>>()
-                        .join("\n")
-                );
-            }
+            self.print_log_tails();
         }
+
         for machine in children(self.path("machines")) {
             let _ = self.command("agent --purge --dir").arg(machine).output();
         }

@@ -7,7 +7,7 @@ pub struct Training {
 }
 
 impl Training {
-    /// On `pool`. Returns once it is under way.
+    /// Submits the run to `pool`, and returns once it is under way.
     pub fn start(home: &TestHome) -> Self {
         let code = components::repository().join("tests/fixtures/log_steadily.py");
         let rest = format!(
@@ -15,13 +15,8 @@ impl Training {
             components::ON_HOST,
             code.display()
         );
-        let name = home.submit(
-            &format!(
-                "'{}' log_steadily.py",
-                components::tool("python-mlflow3").display()
-            ),
-            &rest,
-        );
+        let python = components::tool("python-mlflow3");
+        let name = home.submit(&format!("'{}' log_steadily.py", python.display()), &rest);
         home.wait_for_log(&name, "\n10\n");
         Self { name }
     }
@@ -45,9 +40,11 @@ impl Training {
         home.open_gates();
         home.expect(&self.name, "Completed");
         assert_eq!(home.attempts(&self.name).len(), 1);
+
         let log = home.logs(&self.name);
         let steps = log.lines().count() as u64;
         assert!(log == lines(1..=steps), "{log}");
+
         let logged = home.list(&format!("job metrics -n {} --query step[].step", self.name));
         assert!(
             logged

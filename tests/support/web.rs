@@ -35,16 +35,19 @@ impl Recorder {
             status: Arc::new(status.into()),
             received: Arc::default(),
         };
-        let (status, received) = (recorder.status.clone(), recorder.received.clone());
+        let status = recorder.status.clone();
+        let received = recorder.received.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (mut reader, mut head, mut body) =
-                    (BufReader::new(&stream), String::new(), String::new());
+                let mut reader = BufReader::new(&stream);
+                let mut head = String::new();
                 while reader.read_line(&mut head).unwrap_or(0) > 2 {}
                 let length = head
                     .lines()
                     .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+                let mut body = String::new();
                 let _ = reader.take(length.unwrap_or(0)).read_to_string(&mut body);
+
                 let status = status.load(Relaxed);
                 received
                     .lock()
@@ -67,7 +70,7 @@ impl Recorder {
         self.received.lock().unwrap().clone()
     }
 
-    /// The first event of that kind that it has accepted.
+    /// The first event of that kind that the server has accepted.
     pub fn wait_for_event(&self, kind: &str) -> serde_json::Value {
         super::wait_for(kind, || {
             let accepted = self

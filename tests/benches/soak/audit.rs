@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, process::Output};
 use serde_json::Value;
 
 use crate::{
-    faults::{Excuse, Storm},
+    faults::{FaultInjector, RetryCause},
     results::{Composite, Kind},
     site::{MACHINES, Site},
     support::{TestHome, children, eventually, stdout, text},
@@ -26,17 +26,22 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn of(client: &TestHome, site: &Site, storm: &Storm, followed: &[(&Work, Output)]) -> Self {
+    pub fn of(
+        client: &TestHome,
+        site: &Site,
+        injector: &FaultInjector,
+        followed: &[(&Work, Output)],
+    ) -> Self {
         let mut audit = Self::default();
         eventually(|| {
             audit.leaks = leaks(client, site);
             audit.leaks.is_empty()
         });
+
         let mut runs = BTreeMap::<usize, Vec<Value>>::new();
         for run in client.list("job list --all-results") {
-            runs.entry(run["display_name"].as_str().unwrap().parse().unwrap())
-                .or_default()
-                .push(run);
+            let number = run["display_name"].as_str().unwrap().parse().unwrap();
+            runs.entry(number).or_default().push(run);
         }
         for (job, followed) in followed {
             let number = job.number();
@@ -45,110 +50,67 @@ impl Audit {
                     "job {number} has no run: {}",
                     text(&followed.stderr)
                 )),
-                ([run], Work::Plain(job)) => audit.check_run(client, storm, job, run, followed),
+                ([run], Work::Plain(job)) => audit.check_run(client, injector, job, run, followed),
                 ([run], Work::Composite(job)) => audit.check_composite(client, job, run, followed),
                 _ => audit.twice.push(format!(
                     "job {number} was submitted once and has several runs"
                 )),
             }
         }
+
         let ledger = fs::read_to_string(client.path("ledger")).unwrap_or_default();
         let mut starts: Vec<_> = ledger.lines().collect();
         starts.sort();
-        audit.twice.extend(
-            starts
-                .windows(2)
-                .filter(|pair| pair[0] == pair[1])
-                .map(|pair| format!("job and attempt {} started twice", pair[0])),
-        );
+        for pair in starts.windows(2) {
+            if pair[0] == pair[1] {
+                audit
+                    .twice
+                    .push(format!("job and attempt {} started twice", pair[0]));
+            }
+        }
         audit
     }
 
     fn check_run(
         &mut self,
         client: &TestHome,
-        storm: &Storm,
+        injector: &FaultInjector,
         job: &Job,
         run: &Value,
         followed: &Output,
     ) {
-        let (name, attempts) = (
-            run["name"].as_str().unwrap(),
-            run["attempts"].as_array().unwrap(),
-        );
-        if run["exit_code"] != job.exit_code
-            || run["status"]
-                != if job.exit_code == 0 {
-                    "Completed"
-                } else {
-                    "Failed"
-                }
-        {
-            return self
-                .lost
+        let name = run["name"].as_str().unwrap();
+        let attempts = run["attempts"].as_array().unwrap();
+        let status = if job.exit_code == 0 {
+            "Completed"
+        } else {
+            "Failed"
+        };
+        if run["exit_code"] != job.exit_code || run["status"] != status {
+            self.lost
                 .push(format!("{name} is {}: {}", run["status"], run["reason"]));
+            return;
         }
-        let mut struck_twice = None;
-        for (index, attempt) in attempts[..attempts.len() - 1].iter().enumerate() {
-            let time = |key: &str| {
-                attempt[key]
-                    .as_str()
-                    .unwrap()
-                    .parse::<jiff::Timestamp>()
-                    .unwrap()
-                    .as_millisecond()
-            };
-            let is_cause = |excuse: &&Excuse| {
-                let is_hit = excuse
-                    .node
-                    .map_or(job.is_in_container, |node| attempt["nodes"][0] == node);
-                is_hit
-                    && time("assigned_at") <= excuse.during.end
-                    && time("ended_at") >= excuse.during.start
-            };
-            let mut causes = storm.excuses.iter().filter(is_cause).peekable();
-            let has_cause = causes.peek().is_some();
-            let saw_a_crash = storm
-                .crashes
-                .iter()
-                .any(|at| (time("assigned_at")..=time("ended_at")).contains(at));
-            if saw_a_crash && causes.any(|excuse| excuse.node.is_some()) {
-                struck_twice = Some(index);
-            }
-            // One that never started its command has not run.
-            if !has_cause && !attempt["started_at"].is_null() {
-                self.twice.push(format!("{name}: {attempt}"));
-            }
-            self.retried_with_cause += usize::from(has_cause);
-        }
+        let hit_twice = self.check_retries(injector, job, name, attempts);
 
         let logs: Vec<_> = (1..=attempts.len())
             .map(|number| client.ok(&format!("job logs -n {name} --attempt {number}")))
             .collect();
-        let mark = |log: &str| log.lines().next().unwrap_or_default().to_owned();
         let (last, earlier) = logs.split_last().unwrap();
         client.ok(&format!("job download -n {name} -p got --overwrite"));
         let steps = client.list(&format!("job metrics -n {name} --query loss[].step||`[]`"));
         let seen = text(&followed.stdout);
-        // The end of a log is lost if the scheduler crashes before storing it, and the node is lost before resending it.
-        let is_cut_short = struck_twice.is_some_and(|index| {
-            let own = seen
-                .strip_prefix(&logs[..index].concat())
-                .and_then(|it| it.strip_suffix(&logs[index + 1..].concat()));
-            own.is_some_and(|own| {
-                own.len() > logs[index].len()
-                    && own.starts_with(&logs[index])
-                    && job.log(&mark(own)).starts_with(own)
-            })
-        });
+        let is_cut_short =
+            hit_twice.is_some_and(|index| is_log_cut_short(job, &logs, index, &seen));
         self.cut_short += usize::from(is_cut_short);
+
         let checks = [
-            ("its log", *last == job.log(&mark(last))),
+            ("its log", *last == job.log(mark(last))),
             (
                 "an earlier attempt's log",
                 earlier
                     .iter()
-                    .all(|log| job.log(&mark(log)).starts_with(log)),
+                    .all(|log| job.log(mark(log)).starts_with(log)),
             ),
             (
                 "what its follower saw",
@@ -161,7 +123,7 @@ impl Audit {
             (
                 "its output",
                 fs::read_to_string(client.path("got/artifacts/outputs/mark"))
-                    .is_ok_and(|it| it.trim() == mark(last)),
+                    .is_ok_and(|output| output.trim() == mark(last)),
             ),
             (
                 "its metrics",
@@ -171,10 +133,55 @@ impl Audit {
                     .eq(1..=STEPS),
             ),
         ];
-        for (what, _) in checks.iter().filter(|(_, holds)| !holds) {
-            self.damaged
-                .push(format!("{name}: {what}\n{}", text(&followed.stderr)));
+        for (what, holds) in checks {
+            if !holds {
+                self.damaged
+                    .push(format!("{name}: {what}\n{}", text(&followed.stderr)));
+            }
         }
+    }
+
+    /// Checks that every attempt but the last had a cause to end. Returns the index of the last
+    /// of them that both lost its node and saw a scheduler crash.
+    fn check_retries(
+        &mut self,
+        injector: &FaultInjector,
+        job: &Job,
+        name: &str,
+        attempts: &[Value],
+    ) -> Option<usize> {
+        let mut hit_twice = None;
+        for (index, attempt) in attempts[..attempts.len() - 1].iter().enumerate() {
+            let time = |key: &str| {
+                let time: jiff::Timestamp = attempt[key].as_str().unwrap().parse().unwrap();
+                time.as_millisecond()
+            };
+            let is_cause = |cause: &&RetryCause| {
+                let is_hit = match cause.node {
+                    Some(node) => attempt["nodes"][0] == node,
+                    None => job.is_in_container,
+                };
+                is_hit
+                    && time("assigned_at") <= cause.during.end
+                    && time("ended_at") >= cause.during.start
+            };
+            let mut causes = injector.retry_causes.iter().filter(is_cause).peekable();
+            let has_cause = causes.peek().is_some();
+
+            let saw_a_crash = injector
+                .crashes
+                .iter()
+                .any(|at| (time("assigned_at")..=time("ended_at")).contains(at));
+            if saw_a_crash && causes.any(|cause| cause.node.is_some()) {
+                hit_twice = Some(index);
+            }
+            // An attempt that never started its command has not run.
+            if !has_cause && !attempt["started_at"].is_null() {
+                self.twice.push(format!("{name}: {attempt}"));
+            }
+            self.retried_with_cause += usize::from(has_cause);
+        }
+        hit_twice
     }
 
     fn check_composite(
@@ -186,11 +193,13 @@ impl Audit {
     ) {
         let name = run["name"].as_str().unwrap();
         if run["status"] != "Completed" || !followed.status.success() {
-            return self.lost.push(format!(
+            self.lost.push(format!(
                 "{name}, {:?}, is {}: {}",
                 job.kind, run["status"], run["reason"]
             ));
+            return;
         }
+
         *self.compared.entry(format!("{:?}", job.kind)).or_default() += 1;
         let reused = client.list(&format!("job list -p {name} --query [?reused]"));
         self.reused_steps += reused.len();
@@ -208,9 +217,9 @@ impl Audit {
     }
 
     pub fn print(&self) {
-        self.compared
-            .iter()
-            .for_each(|(kind, count)| println!("{count:8}  results compared of the kind {kind}"));
+        for (kind, count) in &self.compared {
+            println!("{count:8}  results compared of the kind {kind}");
+        }
         println!("{:8}  steps reused", self.reused_steps);
         println!(
             "{:8}  attempts ended by a lost node or the engine's restart, and retried",
@@ -220,6 +229,7 @@ impl Audit {
             "{:8}  of them lost the end of their log, to a scheduler's crash as well",
             self.cut_short
         );
+
         let kinds = [
             ("lost", &self.lost),
             ("run twice without cause", &self.twice),
@@ -228,45 +238,60 @@ impl Audit {
         ];
         for (kind, findings) in kinds {
             println!("{:8}  {kind}", findings.len());
-            findings
-                .iter()
-                .take(10)
-                .for_each(|finding| println!("            {finding}"));
+            for finding in findings.iter().take(10) {
+                println!("            {finding}");
+            }
         }
     }
 }
 
+/// A log's first line, which is new for each execution.
+fn mark(log: &str) -> &str {
+    log.lines().next().unwrap_or_default()
+}
+
+/// Whether the follower has seen more of attempt `index` than is stored. The end of a log is lost
+/// if the scheduler crashes before storing it, and the node is lost before resending it.
+fn is_log_cut_short(job: &Job, logs: &[String], index: usize, seen: &str) -> bool {
+    let stored = &logs[index];
+    let followed = seen
+        .strip_prefix(&logs[..index].concat())
+        .and_then(|rest| rest.strip_suffix(&logs[index + 1..].concat()));
+    followed.is_some_and(|followed| {
+        followed.len() > stored.len()
+            && followed.starts_with(stored)
+            && job.log(mark(followed)).starts_with(followed)
+    })
+}
+
 fn leaks(client: &TestHome, site: &Site) -> Vec<String> {
     let listed = client.output("compute list-nodes -n cluster -o tsv --query [].[name,reason]");
-    let mut found: Vec<_> = (text(&listed.stdout) + &text(&listed.stderr))
-        .lines()
-        .map(|line| format!("node {line}"))
-        .collect();
-    found.extend(
-        stdout(&mut client.docker(&["ps", "--all", "--format={{.Names}}"]))
-            .lines()
-            .map(|name| format!("container {name}")),
-    );
+    let nodes = text(&listed.stdout) + &text(&listed.stderr);
+    let mut found: Vec<_> = nodes.lines().map(|line| format!("node {line}")).collect();
+
+    let containers = stdout(&mut client.docker(&["ps", "--all", "--format={{.Names}}"]));
+    found.extend(containers.lines().map(|name| format!("container {name}")));
+
+    let schedulers = site.schedulers.iter().map(|scheduler| &scheduler.daemon);
     let daemons: Vec<_> = site
         .agents
         .iter()
-        .chain(site.schedulers.iter().map(|it| &it.daemon))
-        .map(|it| it.process.0.id())
+        .chain(schedulers)
+        .map(|daemon| daemon.process.0.id())
         .collect();
+    let mut folders = vec!["home/nodes".to_owned(), "home/cache/pins".to_owned()];
+    folders.extend(MACHINES.map(|name| format!("machines/{name}/cache/pins")));
     for home in site.schedulers.iter().map(|scheduler| &scheduler.home) {
-        let folders = ["home/nodes".into(), "home/cache/pins".into()]
-            .into_iter()
-            .chain(MACHINES.map(|name| format!("machines/{name}/cache/pins")));
         let left = folders
-            .flat_map(|folder: String| children(home.path(&folder)))
+            .iter()
+            .flat_map(|folder| children(home.path(folder)))
             .chain(home.attempt_folders());
         found.extend(left.map(|path| format!("folder {}", path.display())));
-        found.extend(
-            home.processes()
-                .iter()
-                .filter(|(pid, _)| !daemons.contains(pid))
-                .map(|(_, line)| format!("process {line}")),
-        );
+        for (pid, line) in home.processes() {
+            if !daemons.contains(&pid) {
+                found.push(format!("process {line}"));
+            }
+        }
     }
     found
 }

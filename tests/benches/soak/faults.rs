@@ -1,4 +1,4 @@
-//! The faults, dealt like cards: each round has every kind, in a new order.
+//! The faults. Each round has every kind, in a new order.
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +17,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
     site::{MACHINES, Site},
-    support::{TestHome, text, wait_until},
+    support::{Daemon, TestHome, text, wait_until},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,23 +39,23 @@ enum Fault {
 }
 
 /// A true cause for ending an attempt: the engine's restart, or the loss of the node that is named.
-pub struct Excuse {
+pub struct RetryCause {
     pub node: Option<&'static str>,
     pub during: Range<i64>,
 }
 
-pub struct Storm {
+pub struct FaultInjector {
     random: StdRng,
     round: Vec<Fault>,
     rest_of_round: Vec<Fault>,
-    struck: BTreeMap<Fault, usize>,
+    counts: BTreeMap<Fault, usize>,
     takeovers: Vec<Duration>,
-    pub excuses: Vec<Excuse>,
+    pub retry_causes: Vec<RetryCause>,
     /// When a leader lost its memory with no chance to store it.
     pub crashes: Vec<i64>,
 }
 
-impl Storm {
+impl FaultInjector {
     pub fn new(random: StdRng, site: &Site) -> Self {
         use Fault::*;
         let quick = [
@@ -83,9 +83,9 @@ impl Storm {
             random,
             round,
             rest_of_round: Vec::new(),
-            struck: BTreeMap::new(),
+            counts: BTreeMap::new(),
             takeovers: Vec::new(),
-            excuses: Vec::new(),
+            retry_causes: Vec::new(),
             crashes: Vec::new(),
         }
     }
@@ -95,37 +95,40 @@ impl Storm {
     }
 
     pub fn count(&self) -> usize {
-        self.struck.values().sum()
+        self.counts.values().sum()
     }
 
     pub fn print_summary(&self) {
-        self.struck
-            .iter()
-            .for_each(|(fault, count)| println!("{count:8}  {fault:?}"));
-        if let Some(longest) = self.takeovers.iter().max() {
+        for (fault, count) in &self.counts {
+            println!("{count:8}  {fault:?}");
+        }
+        if let Some(slowest) = self.takeovers.iter().max() {
             println!(
                 "The longest of {} takeovers took {:.1} s.",
                 self.takeovers.len(),
-                longest.as_secs_f64()
+                slowest.as_secs_f64()
             );
         }
     }
 
-    /// One fault, after a random pause. When it returns, everything is there again.
-    pub fn strike(&mut self, site: &mut Site, client: &TestHome) {
+    /// Injects one fault, after a random pause. Returns once everything is up again.
+    pub fn inject(&mut self, site: &mut Site, client: &TestHome) {
         if self.rest_of_round.is_empty() {
             self.rest_of_round = self.round.clone();
             self.rest_of_round.shuffle(&mut self.random);
         }
-        let (fault, leader) = (self.rest_of_round.pop().unwrap(), site.leader());
-        *self.struck.entry(fault).or_default() += 1;
+        let fault = self.rest_of_round.pop().unwrap();
+        let leader = site.leader();
+        *self.counts.entry(fault).or_default() += 1;
+
         sleep(Duration::from_millis(self.random.random_range(500..2500)));
-        let (outage, machine) = (
-            Duration::from_millis(self.random.random_range(0..2500)),
-            self.random.random_range(0..MACHINES.len()),
-        );
-        let (agent, scheduler) = (&mut site.agents[machine], &mut site.schedulers[leader]);
-        let (began, began_at) = (Instant::now(), unix_millis());
+        let outage = Duration::from_millis(self.random.random_range(0..2500));
+        let machine = self.random.random_range(0..MACHINES.len());
+
+        let agent = &mut site.agents[machine];
+        let scheduler = &mut site.schedulers[leader];
+        let began = Instant::now();
+        let began_at = unix_millis();
         if matches!(
             fault,
             Fault::KillScheduler
@@ -135,56 +138,17 @@ impl Storm {
         ) {
             self.crashes.push(began_at);
         }
+
         match fault {
-            Fault::KillAgent | Fault::KillScheduler | Fault::StopScheduler => {
-                let daemon = if fault == Fault::KillAgent {
-                    agent
-                } else {
-                    &mut scheduler.daemon
-                };
-                daemon.end(if fault == Fault::StopScheduler {
-                    Signal::TERM
-                } else {
-                    Signal::KILL
-                });
-                sleep(outage);
-                daemon.start_again();
-            }
-            Fault::KillClusterAgent => {
-                let mut agents: Vec<_> = site
-                    .schedulers
-                    .iter()
-                    .flat_map(|scheduler| scheduler.home.processes())
-                    .collect();
-                agents.retain(|(_, line)| {
-                    line.contains(" agent --dir ") && line.contains("/home/nodes/")
-                });
-                if let Some((pid, _)) = agents.choose(&mut self.random) {
-                    let _ = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL);
-                }
-            }
-            Fault::FreezeAgent | Fault::FreezeScheduler => {
-                let daemon = if fault == Fault::FreezeAgent {
-                    agent
-                } else {
-                    &mut scheduler.daemon
-                };
-                daemon.signal(Signal::STOP);
-                sleep(outage);
-                daemon.signal(Signal::CONT);
-            }
+            Fault::KillAgent => restart(agent, Signal::KILL, outage),
+            Fault::KillScheduler => restart(&mut scheduler.daemon, Signal::KILL, outage),
+            Fault::StopScheduler => restart(&mut scheduler.daemon, Signal::TERM, outage),
+            Fault::KillClusterAgent => self.kill_cluster_agent(site),
+            Fault::FreezeAgent => freeze(agent, outage),
+            Fault::FreezeScheduler => freeze(&scheduler.daemon, outage),
             Fault::LoseNode => {
-                agent.signal(Signal::STOP);
-                let query = format!(
-                    "compute list-nodes -n pool -o tsv --query [?name=='{}'].[state,length(runs)]",
-                    MACHINES[machine]
-                );
-                wait_until("the node's runs to be given up", || {
-                    text(&client.output(&query).stdout) == "unreachable\t0\n"
-                });
-                sleep(outage);
-                agent.signal(Signal::CONT);
-                self.excuses.push(Excuse {
+                lose_node(agent, MACHINES[machine], client, outage);
+                self.retry_causes.push(RetryCause {
                     node: Some(MACHINES[machine]),
                     during: began_at..unix_millis(),
                 });
@@ -200,46 +164,82 @@ impl Storm {
             Fault::RestartEngine => {
                 site.engine.daemon.end(Signal::TERM);
                 site.engine.start_again();
-                self.excuses.push(Excuse {
+                self.retry_causes.push(RetryCause {
                     node: None,
                     during: began_at..unix_millis(),
                 });
             }
-            Fault::CrashDatabase | Fault::CrashBucket => {
-                let (postgres, minio) = site.services.as_mut().unwrap();
-                // A scheduler that cannot reach them when it starts says so, and exits.
-                site.schedulers
-                    .iter_mut()
-                    .for_each(|it| it.wait_until_started());
-                if fault == Fault::CrashDatabase {
-                    postgres.crash()
-                } else {
-                    minio.crash()
-                }
-                sleep(outage);
-                if fault == Fault::CrashDatabase {
-                    postgres.resume()
-                } else {
-                    minio.resume()
-                }
-            }
-            Fault::KillLeaderForGood | Fault::FreezeLeaderForGood => {
-                scheduler
-                    .daemon
-                    .signal(if fault == Fault::KillLeaderForGood {
-                        Signal::KILL
-                    } else {
-                        Signal::STOP
-                    });
-                site.wait_for_successor(leader);
-                self.takeovers.push(began.elapsed());
-                let daemon = &mut site.schedulers[leader].daemon;
-                if daemon.is_running() {
-                    daemon.signal(Signal::CONT)
-                } else {
-                    daemon.start_again()
-                }
-            }
+            Fault::CrashDatabase | Fault::CrashBucket => crash_storage(site, fault, outage),
+            Fault::KillLeaderForGood => self.force_takeover(site, leader, Signal::KILL, began),
+            Fault::FreezeLeaderForGood => self.force_takeover(site, leader, Signal::STOP, began),
         }
+    }
+
+    fn kill_cluster_agent(&mut self, site: &Site) {
+        let mut agents: Vec<_> = site
+            .schedulers
+            .iter()
+            .flat_map(|scheduler| scheduler.home.processes())
+            .collect();
+        agents.retain(|(_, line)| line.contains(" agent --dir ") && line.contains("/home/nodes/"));
+        if let Some((pid, _)) = agents.choose(&mut self.random) {
+            let _ = kill_process(Pid::from_raw(*pid as i32).unwrap(), Signal::KILL);
+        }
+    }
+
+    /// Keeps the leader down until the standby has taken over.
+    fn force_takeover(&mut self, site: &mut Site, leader: usize, signal: Signal, began: Instant) {
+        site.schedulers[leader].daemon.signal(signal);
+        site.wait_for_successor(leader);
+        self.takeovers.push(began.elapsed());
+
+        let daemon = &mut site.schedulers[leader].daemon;
+        if daemon.is_running() {
+            daemon.signal(Signal::CONT);
+        } else {
+            daemon.start_again();
+        }
+    }
+}
+
+fn restart(daemon: &mut Daemon, signal: Signal, outage: Duration) {
+    daemon.end(signal);
+    sleep(outage);
+    daemon.start_again();
+}
+
+fn freeze(daemon: &Daemon, outage: Duration) {
+    daemon.signal(Signal::STOP);
+    sleep(outage);
+    daemon.signal(Signal::CONT);
+}
+
+/// Freezes the agent until the scheduler has given up its runs.
+fn lose_node(agent: &Daemon, node: &str, client: &TestHome, outage: Duration) {
+    agent.signal(Signal::STOP);
+    let query =
+        format!("compute list-nodes -n pool -o tsv --query [?name=='{node}'].[state,length(runs)]");
+    wait_until("the node's runs to be given up", || {
+        text(&client.output(&query).stdout) == "unreachable\t0\n"
+    });
+    sleep(outage);
+    agent.signal(Signal::CONT);
+}
+
+fn crash_storage(site: &mut Site, fault: Fault, outage: Duration) {
+    let (postgres, minio) = site.services.as_mut().unwrap();
+    // A scheduler that cannot reach its storage when it starts says so, and exits.
+    for scheduler in &mut site.schedulers {
+        scheduler.wait_until_started();
+    }
+
+    if fault == Fault::CrashDatabase {
+        postgres.crash();
+        sleep(outage);
+        postgres.resume();
+    } else {
+        minio.crash();
+        sleep(outage);
+        minio.resume();
     }
 }

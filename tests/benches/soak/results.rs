@@ -20,7 +20,7 @@ pub struct Composite {
     pub kind: Kind,
     environment: &'static str,
     compute: &'static str,
-    /// Few, so that pipelines often reuse their first step.
+    /// The first row. It has few possible values, so that pipelines often reuse their first step.
     first: u64,
 }
 
@@ -46,15 +46,13 @@ impl Composite {
 
     pub fn submit_and_follow(&self, client: &TestHome) -> Output {
         let file = format!("job-of-{}.yml", self.number);
-        client.write(
-            &file,
-            format!(
-                "display_name: '{}'\ncompute: {}\n{}",
-                self.number,
-                self.compute,
-                self.job(client)
-            ),
+        let yaml = format!(
+            "display_name: '{}'\ncompute: {}\n{}",
+            self.number,
+            self.compute,
+            self.job(client)
         );
+        client.write(&file, yaml);
         client
             .start(&format!("job create --stream -f {file}"))
             .finish_or_end()
@@ -97,9 +95,9 @@ jobs:
                     &format!("code-of-{number}/score.py"),
                     format!("# {number}\n{score}"),
                 );
-                (*first..=last).for_each(|row| {
-                    client.write(&format!("data-of-{number}/{row}"), row.to_string())
-                });
+                for row in *first..=last {
+                    client.write(&format!("data-of-{number}/{row}"), row.to_string());
+                }
                 format!(
                     r#"type: pipeline
 outputs: {{result: }}
@@ -120,7 +118,7 @@ jobs:
       append_row_to: ${{{{outputs.result}}}}/rows"#
                 )
             }
-            // It kills itself halfway, right after a checkpoint. A row from nothing or from a torn file would show.
+            // The command kills itself halfway, right after a checkpoint. A row from nothing or from a torn file would show.
             Kind::Resumed => format!(
                 r#"{environment}
 resources: {{cpu: 0.4}}

@@ -31,13 +31,11 @@ pub struct Site {
 }
 
 impl Site {
-    /// Returns a client of it too.
+    /// Also returns a home that is a client of the schedulers.
     pub fn start(on_postgres: bool) -> (TestHome, Self) {
-        let (engine, services) = (
-            SecondDocker::start(&[]),
-            on_postgres.then(|| (Postgres::start(), Minio::start())),
-        );
-        let places = services.as_ref().map(|(postgres, minio)| {
+        let engine = SecondDocker::start(&[]);
+        let services = on_postgres.then(|| (Postgres::start(), Minio::start()));
+        let storage = services.as_ref().map(|(postgres, minio)| {
             format!("store = '{}'\nblobs = '{}'", postgres.url(), minio.url())
         });
         let start_scheduler = |_| {
@@ -46,7 +44,7 @@ impl Site {
             let config = format!(
                 "{SETTINGS}\naddresses = ['https://127.0.0.1:{}']\n{}",
                 proxy.port,
-                places.clone().unwrap_or_default()
+                storage.clone().unwrap_or_default()
             );
             let home = TestHome::with_config(&config).with_variable("DOCKER_HOST", &engine.host);
             Scheduler {
@@ -59,6 +57,7 @@ impl Site {
         let schedulers: Vec<_> = (0..1 + usize::from(on_postgres))
             .map(start_scheduler)
             .collect();
+
         let first = &schedulers[0].home;
         let status = wait_for("the leader to know its standby", || {
             Some(first.json("server status"))
@@ -70,11 +69,12 @@ impl Site {
             .iter()
             .map(|name| first.attach(name, &token))
             .collect();
+
         let addresses: Vec<_> = status["addresses"]
             .as_array()
             .unwrap()
             .iter()
-            .map(|it| it.as_str().unwrap())
+            .map(|address| address.as_str().unwrap())
             .collect();
         let client = TestHome::new()
             .with_variable("DOCKER_HOST", &engine.host)
@@ -84,23 +84,21 @@ impl Site {
                 "RUNYARD_FINGERPRINT",
                 status["fingerprint"].as_str().unwrap(),
             );
-        (
-            client,
-            Self {
-                agents,
-                schedulers,
-                engine,
-                services,
-            },
-        )
+        let site = Self {
+            agents,
+            schedulers,
+            engine,
+            services,
+        };
+        (client, site)
     }
 
-    /// Waits for there to be one.
+    /// Waits for a leader, and returns its index.
     pub fn leader(&mut self) -> usize {
         wait_for("a leader", || {
-            self.schedulers
-                .iter_mut()
-                .for_each(|it| assert!(it.daemon.is_running(), "a scheduler has exited"));
+            for scheduler in &mut self.schedulers {
+                assert!(scheduler.daemon.is_running(), "a scheduler has exited");
+            }
             self.schedulers.iter().position(Scheduler::leads)
         })
     }

@@ -76,15 +76,14 @@ impl Job {
             lines_a_step: count,
             ..
         } = self;
-        let (environment, wget, ledger) = match self.is_in_container {
-            true => (components::IN_CONTAINER, "wget".into(), "/dev/null".into()),
-            false => (
-                components::ON_HOST,
-                format!("'{}' wget", components::tool("busybox").display()),
-                client.path("ledger"),
-            ),
+        let (environment, wget, ledger) = if self.is_in_container {
+            (components::IN_CONTAINER, "wget".into(), "/dev/null".into())
+        } else {
+            let wget = format!("'{}' wget", components::tool("busybox").display());
+            (components::ON_HOST, wget, client.path("ledger"))
         };
-        // It repeats a call that broke, as MLflow's clients do.
+
+        // The script repeats a call that broke, as MLflow's clients do.
         let command = format!(
             r#"mark=$(cat /proc/sys/kernel/random/uuid); echo $mark; echo {number} $RUNYARD_ATTEMPT_NUMBER >>'{}'
             for step in $(seq {STEPS}); do
@@ -100,11 +99,9 @@ impl Job {
         let rest = format!(
             "{environment}\ncompute: {compute}\ndisplay_name: '{number}'\nresources: {{cpu: 0.4}}"
         );
+        let file = client.job(&command, &rest);
         client
-            .start(&format!(
-                "job create --stream -f {}",
-                client.job(&command, &rest)
-            ))
+            .start(&format!("job create --stream -f {file}"))
             .finish_or_end()
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{BufRead, BufReader},
+    path::Path,
     process::Stdio,
     time::{Duration, Instant, SystemTime},
 };
@@ -17,18 +18,19 @@ use crate::{
 };
 
 pub fn of_a_large_file() {
-    let (site, bytes) = (Site::start(), scaled(5_000_000_000));
-    let (size, path) = (format!("{} GB", bytes as f64 / 1e9), site.home.path("data"));
+    let site = Site::start();
+    let bytes = scaled(5_000_000_000);
+    let size = format!("{} GB", bytes as f64 / 1e9);
+    let path = site.home.path("data");
     site.shell(&format!("head -c {bytes} /dev/urandom >data"));
     site.home
         .ok("data create --name large --type uri_file --path data");
+
     let copy = || {
         site.shell("sync");
-        (
-            seconds(|| site.shell("cp --reflink=never data copy && sync")),
-            site.shell("rm copy && sync"),
-        )
-            .0
+        let took = seconds(|| site.shell("cp --reflink=never data copy && sync"));
+        site.shell("rm copy && sync");
+        took
     };
     let inputs =
         format!("{ON_HOST}\ninputs: {{data: {{type: uri_file, path: 'azureml:large@latest'}}}}");
@@ -42,39 +44,19 @@ pub fn of_a_large_file() {
         });
         (took, written_by(site.agent.process.0.id()) - before)
     };
-    let (first_copy, (cold, _), (warm, written)) = (copy(), fetch(), fetch());
+    let first_copy = copy();
+    let (cold, _) = fetch();
+    let (warm, written) = fetch();
     site.wait_for_clean_up();
     site.shell("rm -r machines/a/cache/blobs/*");
 
-    // With a byte more, it is not what the scheduler has.
-    let command = format!(
-        "(echo; cat '{}') >outputs/data && sync && echo written",
-        path.display()
-    );
     let second_copy = copy();
-    let mut job = site
-        .job(&command, ON_HOST)
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    assert_eq!(
-        BufReader::new(job.stdout.as_mut().unwrap())
-            .lines()
-            .next()
-            .unwrap()
-            .unwrap(),
-        "written"
-    );
-    let ended = Instant::now();
-    assert!(job.wait().unwrap().success());
-    let back = ended.elapsed().as_secs_f64();
+    let back = seconds_to_store_a_copy(&site, &path);
 
     // A disk's speed varies, so the faster copy counts.
     let copy = first_copy.min(second_copy);
-    let (others, target) = ([("`cp` and `sync`", duration(copy))], || {
-        Target::AtMost(2.0, "× `cp` and `sync`")
-    });
+    let others = [("`cp` and `sync`", duration(copy))];
+    let target = || Target::AtMost(2.0, "× `cp` and `sync`");
     row(
         &format!("An input of {size} to a cold node"),
         duration(cold),
@@ -99,6 +81,27 @@ pub fn of_a_large_file() {
     );
 }
 
+/// The seconds from the end of a command that has written a copy of the file, to the end of its run.
+fn seconds_to_store_a_copy(site: &Site, file: &Path) -> f64 {
+    // One byte more makes it a file that the scheduler does not have.
+    let command = format!(
+        "(echo; cat '{}') >outputs/data && sync && echo written",
+        file.display()
+    );
+    let mut job = site
+        .job(&command, ON_HOST)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let first_line = BufReader::new(job.stdout.as_mut().unwrap()).lines().next();
+    assert_eq!(first_line.unwrap().unwrap(), "written");
+
+    let ended = Instant::now();
+    assert!(job.wait().unwrap().success());
+    ended.elapsed().as_secs_f64()
+}
+
 fn written_by(pid: u32) -> u64 {
     let counts = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
     counts
@@ -108,15 +111,16 @@ fn written_by(pid: u32) -> u64 {
 }
 
 pub fn of_many_files() {
-    let (site, count) = (Site::start(), scaled(100_000));
-    (0..count).for_each(|number| {
+    let site = Site::start();
+    let count = scaled(100_000);
+    for number in 0..count {
         site.home.write(
             &format!("code/{}/{number}.py", number / 100),
             number.to_string(),
-        )
-    });
+        );
+    }
     // A younger file is read every time, since it could change and keep its time.
-    let settled = SystemTime::now() + Duration::from_secs(4);
+    let old_enough_at = SystemTime::now() + Duration::from_secs(4);
     site.home
         .ok("compute create --name empty --type attached --set allow_host_environment=true");
     let submit = format!(
@@ -124,7 +128,7 @@ pub fn of_many_files() {
         site.home
             .job("true", "environment: host\ncompute: empty\ncode: code")
     );
-    poll("the files to age", || SystemTime::now() > settled);
+    poll("the files to age", || SystemTime::now() > old_enough_at);
     site.home.ok(&submit);
     site.shell("sync");
     let [own, find] = medians(

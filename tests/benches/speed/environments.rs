@@ -15,7 +15,7 @@ use crate::{
     table::{Target, duration, row},
 };
 
-/// With nothing imported. What is imported first has no bytecode yet, which the last figure shows.
+/// Prints its first line with nothing imported. What is imported first has no bytecode yet, which the last figure shows.
 const SCRIPT: &str =
     "print('first line', flush=True); import PACKAGES; print('imported', flush=True)";
 const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -32,21 +32,22 @@ const PASSED_ON: [&str; 8] = [
 ];
 
 pub fn measure() {
-    let (site, base) = (Site::start(), &machines::image());
-    let (conda_file, packages) = match option("--divide", 1) {
-        1 => (
-            fs::read_to_string(components::repository().join("examples/diabetes/conda.yml")).unwrap(),
+    let site = Site::start();
+    let base = &machines::image();
+    let (conda_file, packages) = if option("--divide", 1) == 1 {
+        let example = components::repository().join("examples/diabetes/conda.yml");
+        (
+            fs::read_to_string(example).unwrap(),
             "mlflow, sklearn.linear_model",
-        ),
-        _ => {
-            ("channels: [conda-forge]\ndependencies:\n  - python=3.11\n  - pip\n  - pip:\n      - six\n".into(), "six")
-        }
+        )
+    } else {
+        let small = "channels: [conda-forge]\ndependencies:\n  - python=3.11\n  - pip\n  - pip:\n      - six\n";
+        (small.into(), "six")
     };
-    let (script, image) = (
-        SCRIPT.replace("PACKAGES", packages),
-        format!("localhost/runyard-test/built:{:x}", rand::random::<u64>()),
-    );
+    let script = SCRIPT.replace("PACKAGES", packages);
+    let image = format!("localhost/runyard-test/built:{:x}", rand::random::<u64>());
     write_context(&site, base);
+
     let stages = [
         (
             "A conda environment, with empty caches",
@@ -59,7 +60,7 @@ pub fn measure() {
             0.15,
         ),
     ];
-    for (work, conda_file, most) in stages {
+    for (work, conda_file, max_ratio) in stages {
         site.home.write("context/conda.yml", conda_file);
         let rest = format!(
             "compute: pool\nenvironment: {{image: '{base}', conda_file: context/conda.yml}}"
@@ -75,6 +76,7 @@ pub fn measure() {
                 .current_dir(site.home.path("")),
         );
         components::docker(&["rmi", &image]);
+
         let shown = |[first, imported]: [f64; 2]| {
             format!(
                 "{} ({} with its imports)",
@@ -87,7 +89,7 @@ pub fn measure() {
             shown(own),
             &[("`docker build`", shown(built))],
             own[0] / built[0],
-            Target::AtMost(most, "× `docker build`"),
+            Target::AtMost(max_ratio, "× `docker build`"),
         );
     }
 }
@@ -106,21 +108,17 @@ fn write_context(site: &Site, base: &str) {
             "FROM {base}\nCOPY micromamba ca.crt conda.yml /\nRUN export {variables}PIP_NO_CACHE_DIR=1 && {install}\n"
         ),
     );
-    fs::copy(
-        std::env::var("SSL_CERT_FILE").unwrap_or(CA_BUNDLE.into()),
-        site.home.path("context/ca.crt"),
-    )
-    .unwrap();
-    fs::copy(
-        stdout(Command::new("sh").args(["-c", "command -v micromamba"])).trim(),
-        site.home.path("context/micromamba"),
-    )
-    .unwrap();
+
+    let certificates = std::env::var("SSL_CERT_FILE").unwrap_or(CA_BUNDLE.into());
+    fs::copy(certificates, site.home.path("context/ca.crt")).unwrap();
+    let micromamba = stdout(Command::new("sh").args(["-c", "command -v micromamba"]));
+    fs::copy(micromamba.trim(), site.home.path("context/micromamba")).unwrap();
 }
 
 /// The seconds until each of the script's two lines.
 fn lines_after(command: &mut Command) -> [f64; 2] {
-    let (began, errors) = (Instant::now(), tempfile::NamedTempFile::new().unwrap());
+    let began = Instant::now();
+    let errors = tempfile::NamedTempFile::new().unwrap();
     let mut child = command
         .stdout(Stdio::piped())
         .stderr(errors.reopen().unwrap())

@@ -19,11 +19,10 @@ pub fn measure() {
     );
     home.ok("online-endpoint create -n web");
     home.ok("online-deployment create -f d.yml --all-traffic");
+
     let gateway = home.caller("web");
-    let replica = Caller::new(
-        format!("http://127.0.0.1:{}/score", gateway.post("{}").json()),
-        String::new(),
-    );
+    let port = gateway.post("{}").json();
+    let replica = Caller::new(format!("http://127.0.0.1:{port}/score"), String::new());
     let time = |caller: &Caller| {
         table::seconds(|| assert_eq!(caller.post(r#"{"data": [[1, 2, 3]]}"#).status, 200))
     };

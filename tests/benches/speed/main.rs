@@ -26,7 +26,7 @@ use support::{components, option, services::tool};
 /// At full size, one step takes minutes.
 const WAIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1800);
 
-/// Each with whether it needs the package indexes. The others get a network with nothing but loopback.
+/// Each case's name, its function, and whether it needs the package indexes. The others get a network with nothing but loopback.
 const CASES: [(&str, fn(), bool); 13] = [
     ("start", start::measure, false),
     ("processes", throughput::of_processes, false),
@@ -50,8 +50,10 @@ const ISOLATE: &str =
 fn main() {
     let inside = option("--inside", String::new());
     if let Some((_, measure, _)) = CASES.iter().find(|(name, ..)| *name == inside) {
-        return measure();
+        measure();
+        return;
     }
+
     components::set_up(&[
         "machine",
         "micromamba",

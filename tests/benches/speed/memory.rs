@@ -18,12 +18,10 @@ pub fn of_process(pid: u32) -> f64 {
 
 fn sum_of(pid: u32, field: &str) -> f64 {
     // A process may have ended since it was listed.
-    let Some(sums) = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))
-        .ok()
-        .filter(|it| !it.is_empty())
-    else {
+    let sums = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    if sums.is_empty() {
         return 0.0;
-    };
+    }
     let kib = sums.lines().find_map(|line| {
         line.strip_prefix(field)?
             .trim()
@@ -38,17 +36,12 @@ fn mib(pids: impl IntoIterator<Item = u32>) -> f64 {
     pids.into_iter().map(of_process).sum::<f64>() / MIB
 }
 
-/// All of it, and the part that is not pages of files, which the kernel can take back.
+/// All their memory, and the part that is not pages of files, which the kernel can take back.
 fn mib_with_data(pids: Vec<u32>) -> (f64, f64) {
     let all = mib(pids.clone());
     assert!(all > 0.0, "Runyard's memory cannot be read");
-    (
-        all,
-        pids.into_iter()
-            .map(|pid| sum_of(pid, "Pss_Anon:"))
-            .sum::<f64>()
-            / MIB,
-    )
+    let data: f64 = pids.into_iter().map(|pid| sum_of(pid, "Pss_Anon:")).sum();
+    (all, data / MIB)
 }
 
 fn pid(daemon: &Daemon) -> u32 {
@@ -77,7 +70,8 @@ pub fn measure() {
     site.home.ok(&format!("job cancel -n {name}"));
     site.home.expect(&name, "Canceled");
 
-    let (nomad, slurm) = (Nomad::start(), Slurm::start());
+    let nomad = Nomad::start();
+    let slurm = Slurm::start();
     let end_job = nomad.start_waiting_job();
     let shown = |mib: f64| format!("{} MiB", figure(mib));
     let beside = [
@@ -92,18 +86,17 @@ pub fn measure() {
         )],
     ];
     end_job();
-    for ((part, most), ((own, data), others)) in
-        [("scheduler", 30.0), ("agent", 15.0), ("shim", 2.0)]
-            .into_iter()
-            .zip(own.into_iter().zip(beside))
-    {
+
+    let limits = [("scheduler", 30.0), ("agent", 15.0), ("shim", 2.0)];
+    for (index, (part, limit)) in limits.into_iter().enumerate() {
+        let (own, data) = own[index];
         let both = format!("{}, of which {} is data", shown(own), figure(data));
         row(
             &format!("Idle memory of the {part}"),
             both,
-            &others,
+            &beside[index],
             own,
-            Target::AtMost(most, "MiB"),
+            Target::AtMost(limit, "MiB"),
         );
     }
 }

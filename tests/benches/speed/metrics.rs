@@ -1,6 +1,6 @@
 //! The stock MLflow client: in a job, on MLflow's own server, and on a server that does nothing.
 
-use std::{net::TcpStream, process::Command};
+use std::{net::TcpStream, path::Path, process::Command};
 
 use axum::{Router, routing::get, serve::ListenerExt};
 use bytes::Bytes;
@@ -19,11 +19,11 @@ use crate::{
 };
 
 pub fn measure() {
-    let (site, calls, points) = (Site::start(), scaled(2000), scaled(100_000));
-    let (python, script) = (
-        tool("python-mlflow3"),
-        components::repository().join("tests/benches/speed/log_metrics.py"),
-    );
+    let site = Site::start();
+    let calls = scaled(2000);
+    let points = scaled(100_000);
+    let python = tool("python-mlflow3");
+    let script = components::repository().join("tests/benches/speed/log_metrics.py");
     let line = format!(
         "'{}' '{}' {calls} {points}",
         python.display(),
@@ -42,6 +42,7 @@ pub fn measure() {
             .current_dir(site.home.path(""));
         client
     };
+
     let (idle_port, _idle_server) = serve_nothing(points);
     let rounds: Vec<_> = (0..scaled(3))
         .map(|_| {
@@ -57,29 +58,8 @@ pub fn measure() {
         all[all.len() / 2]
     };
 
-    let (port, mut command) = (free_port(), Command::new(&python));
-    command.args([
-        "-m",
-        "mlflow",
-        "server",
-        "--backend-store-uri",
-        "sqlite:///mlflow.db",
-        "--workers",
-        "1",
-        "--port",
-    ]);
-    command
-        .arg(port.to_string())
-        .current_dir(site.home.path(""));
-    command.envs([
-        ("MLFLOW_DISABLE_TELEMETRY", "true"),
-        ("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false"),
-    ]);
-    let mut server = Daemon::start(command, site.home.path("mlflow.log"));
-    poll("MLflow's server", || {
-        assert!(server.is_running(), "{}", server.log());
-        TcpStream::connect(("127.0.0.1", port)).is_ok()
-    });
+    let port = free_port();
+    let _server = serve_mlflow(&site, &python, port);
     let real = times(&mut client_of(port));
 
     let works: [(String, &dyn Fn(f64) -> String); 3] = [
@@ -92,7 +72,8 @@ pub fn measure() {
         (format!("MLflow: reading {points} points"), &duration),
     ];
     for (index, (work, shown)) in works.into_iter().enumerate() {
-        let (own, idle) = (median(0, index), median(1, index));
+        let own = median(0, index);
+        let idle = median(1, index);
         let others = [
             ("an idle server", shown(idle)),
             ("MLflow's server", shown(real[index])),
@@ -107,7 +88,29 @@ pub fn measure() {
     }
 }
 
-/// It stores nothing, and has the history ready as text.
+fn serve_mlflow(site: &Site, python: &Path, port: u16) -> Daemon {
+    let mut command = Command::new(python);
+    command
+        .args([
+            "-m",
+            "mlflow",
+            "server",
+            "--backend-store-uri",
+            "sqlite:///mlflow.db",
+        ])
+        .args(["--workers", "1", "--port", &port.to_string()])
+        .env("MLFLOW_DISABLE_TELEMETRY", "true")
+        .env("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+        .current_dir(site.home.path(""));
+    let mut server = Daemon::start(command, site.home.path("mlflow.log"));
+    poll("MLflow's server", || {
+        assert!(server.is_running(), "{}", server.log());
+        TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
+    server
+}
+
+/// A server that stores nothing, and has the history ready as text.
 fn serve_nothing(points: u64) -> (u16, Runtime) {
     let point = |step| json!({"key": "batched", "value": 1.0 / (step + 1) as f64, "timestamp": 1_700_000_000_000_u64, "step": step});
     let history =

@@ -12,7 +12,7 @@ use crate::{
     table::{Target, duration, medians, row, seconds},
 };
 
-/// Over one connection, as a browser calls.
+/// Calls over one connection, as a browser does.
 struct Browser {
     runtime: tokio::runtime::Runtime,
     client: reqwest::Client,
@@ -59,15 +59,13 @@ impl Browser {
             .take()
     }
 
-    /// Each has three metrics and two parameters.
+    /// Each run has three metrics and two parameters.
     fn add_runs(&self, numbers: std::ops::Range<u64>) {
         let add = async |number: u64| {
             let create = json!({"experiment_id": "0", "run_name": format!("run-{number}-of-many")});
             let made = self.post("/api/2.0/mlflow/runs/create", &create).await;
-            let (run_id, value) = (
-                &made["run"]["info"]["run_id"],
-                (number * 7919 % 100_003) as f64 / 1000.0,
-            );
+            let run_id = &made["run"]["info"]["run_id"];
+            let value = (number * 7919 % 100_003) as f64 / 1000.0;
             let metrics = ["loss", "accuracy", "f1"]
                 .map(|key| json!({"key": key, "value": value, "timestamp": 1}));
             let params =
@@ -81,7 +79,8 @@ impl Browser {
 }
 
 pub fn of_many_runs() {
-    let (site, count) = (Site::start(), scaled(100_000).max(20));
+    let site = Site::start();
+    let count = scaled(100_000).max(20);
     let browser = Browser::of(&site.home);
     let searches = [
         ("the newest", json!({})),
@@ -105,11 +104,12 @@ pub fn of_many_runs() {
             medians(scaled(11), [&mut || seconds(search)])[0]
         })
     });
-    for (((what, _), small), large) in searches.iter().zip(small).zip(large) {
-        let (work, others) = (
-            format!("A page of {count} runs: {what}"),
-            [("at a tenth", duration(small))],
-        );
+
+    for (index, (what, _)) in searches.iter().enumerate() {
+        let small = small[index];
+        let large = large[index];
+        let work = format!("A page of {count} runs: {what}");
+        let others = [("at a tenth", duration(small))];
         row(
             &work,
             duration(large),
@@ -121,14 +121,17 @@ pub fn of_many_runs() {
 }
 
 pub fn of_a_long_log() {
-    let (site, bytes) = (Site::start(), scaled(1_000_000_000));
+    let site = Site::start();
+    let bytes = scaled(1_000_000_000);
     let browser = Browser::of(&site.home);
     let print = |bytes: u64| format!("seq {bytes} | head -c {bytes}; echo needle");
-    let [short, long] = [bytes / 10, bytes].map(|bytes| site.home.submit(&print(bytes), ON_HOST));
+    let short = site.home.submit(&print(bytes / 10), ON_HOST);
+    let long = site.home.submit(&print(bytes), ON_HOST);
     for name in [&short, &long] {
         site.home.expect(name, "Completed");
     }
     site.shell(&format!("({}) >copy", print(bytes)));
+
     let jump = |name: &str, length: u64| {
         let request =
             json!({"name": name, "offset": rand::random_range(0..length), "max_bytes": 32 << 10});
@@ -138,10 +141,8 @@ pub fn of_a_long_log() {
         scaled(31),
         [&mut || jump(&short, bytes / 10), &mut || jump(&long, bytes)],
     );
-    let (work, others) = (
-        format!("Any place in a log of {bytes} bytes"),
-        [("at a tenth", duration(small))],
-    );
+    let work = format!("Any place in a log of {bytes} bytes");
+    let others = [("at a tenth", duration(small))];
     row(
         &work,
         duration(large),
@@ -157,10 +158,8 @@ pub fn of_a_long_log() {
                 json!({"from": {"run": long, "offset": reply["offset"]}, "text": "NEEDLE"});
             reply = browser.call("Views/SearchLog", &request);
         }
-        assert_eq!(
-            (&reply["found"], &reply["offset"]),
-            (&json!(true), &json!(bytes))
-        );
+        assert_eq!(reply["found"], true);
+        assert_eq!(reply["offset"], json!(bytes));
     };
     let [own, grep] = medians(
         scaled(3),

@@ -17,7 +17,7 @@ use std::{
 use futures::{StreamExt, stream};
 use runyard_client::{Connection, Target};
 use runyard_proto::{agent_message::Message, *};
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::{Resource, Signal, getrlimit, setrlimit};
 use tokio::{
     runtime::Runtime,
     sync::{mpsc, watch},
@@ -47,51 +47,47 @@ struct Figures {
 }
 
 #[derive(Default)]
-struct Fleet {
+struct Agents {
     is_ready: watch::Sender<bool>,
     connected: AtomicU64,
     placed: AtomicU64,
 }
 
 pub fn measure() {
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: getrlimit(Resource::Nofile).maximum,
-            ..getrlimit(Resource::Nofile)
-        },
-    )
-    .unwrap();
-    let (runs, nodes) = (scaled(1_000_000), scaled(5000));
-    let (tenth, whole) = (at_size(runs / 10, nodes.div_ceil(10)), at_size(runs, nodes));
-    let (small, target) = (
-        |shown| [("at a tenth", shown)],
-        table::Target::AtLeast(5000.0, "a second"),
-    );
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    setrlimit(Resource::Nofile, limit).unwrap();
+
+    let runs = scaled(1_000_000);
+    let nodes = scaled(5000);
+    let tenth = at_size(runs / 10, nodes.div_ceil(10));
+    let whole = at_size(runs, nodes);
+
+    let small = |shown| [("at a tenth", shown)];
     let work = format!("Durable placements, with {runs} runs queued on {nodes} agents");
     row(
         &work,
         rate(whole.placements),
         &small(rate(tenth.placements)),
         whole.placements,
-        target,
+        table::Target::AtLeast(5000.0, "a second"),
     );
-    let [cost, small_cost] =
-        [&whole, &tenth].map(|it| format!("{} µs", figure(it.cpu_per_placement * 1e6)));
+
+    let cost = |figures: &Figures| format!("{} µs", figure(figures.cpu_per_placement * 1e6));
     let growth = whole.cpu_per_placement / tenth.cpu_per_placement;
     row(
         "The scheduler's CPU time for each",
-        cost,
-        &small(small_cost),
+        cost(&whole),
+        &small(cost(&tenth)),
         growth,
         table::Target::AtMost(1.3, "× that at a tenth"),
     );
-    let [bytes, small_bytes] =
-        [&whole, &tenth].map(|it| format!("{} bytes", figure(it.bytes_per_run)));
+
+    let bytes = |figures: &Figures| format!("{} bytes", figure(figures.bytes_per_run));
     row(
         "Its memory for each queued run",
-        bytes,
-        &small(small_bytes),
+        bytes(&whole),
+        &small(bytes(&tenth)),
         whole.bytes_per_run,
         table::Target::AtMost(1000.0, "bytes"),
     );
@@ -108,43 +104,20 @@ pub fn measure() {
 }
 
 fn at_size(runs: u64, nodes: u64) -> Figures {
-    let (home, fleet) = (TestHome::with_config(CONFIG), Arc::new(Fleet::default()));
+    let home = TestHome::with_config(CONFIG);
+    let agents = Arc::new(Agents::default());
     let mut server = home.serve(&format!("127.0.0.1:{}", free_port()));
-    let (runtime, target, token) = (
-        Runtime::new().unwrap(),
-        site::target(&home),
-        JoinToken::from_text(&home.pool()).unwrap(),
-    );
+    let runtime = Runtime::new().unwrap();
+    let target = site::target(&home);
+    let token = JoinToken::from_text(&home.pool()).unwrap();
     let _context = runtime.enter();
     let joining = Connection::new(&target, &token.secret).unwrap();
-    runtime.block_on(
-        stream::iter(0..nodes).for_each_concurrent(IN_FLIGHT, async |number| {
-            let (credential, name) = (
-                format!("{:032x}", rand::random::<u128>()),
-                format!("node-{number}"),
-            );
-            let request = JoinRequest {
-                credential: credential.clone(),
-                machine: Some(machine(&name)),
-                name: name.clone(),
-            };
-            joining.agents().join(request).await.unwrap();
-            tokio::spawn(be_an_agent(
-                target.clone(),
-                credential,
-                machine(&name),
-                fleet.clone(),
-            ));
-        }),
-    );
-    poll("the agents", || fleet.connected.load(Relaxed) == nodes);
+    runtime.block_on(start_agents(nodes, &joining, &target, &agents));
+    poll("the agents", || agents.connected.load(Relaxed) == nodes);
 
     let user = |number| {
-        Connection::new(
-            &target,
-            &home.token_of(&format!("user-{number}"), "--role member"),
-        )
-        .unwrap()
+        let token = home.token_of(&format!("user-{number}"), "--role member");
+        Connection::new(&target, &token).unwrap()
     };
     let users: Vec<_> = (0..USERS).map(user).collect();
     let submit = async |number: u64| {
@@ -162,36 +135,55 @@ fn at_size(runs: u64, nodes: u64) -> Figures {
 
     server.end(Signal::KILL);
     poll("the agents to notice", || {
-        fleet.connected.load(Relaxed) == 0
+        agents.connected.load(Relaxed) == 0
     });
     let restart = seconds(|| {
         server.start_again();
         poll("the agents to return", || {
-            fleet.connected.load(Relaxed) == nodes
+            agents.connected.load(Relaxed) == nodes
         });
     });
     assert_eq!(home.json("compute show -n pool")["queued_runs"], runs);
 
     let cpu_before = cpu_seconds(server.process.0.id());
     let placing = seconds(|| {
-        fleet.is_ready.send_replace(true);
+        agents.is_ready.send_replace(true);
         poll("the placements", || {
-            fleet.placed.load(Relaxed) >= runs / PLACED_ONE_IN
+            agents.placed.load(Relaxed) >= runs / PLACED_ONE_IN
         });
     });
-    let (placed, cpu) = (
-        fleet.placed.load(Relaxed) as f64,
-        cpu_seconds(server.process.0.id()) - cpu_before,
-    );
+    let placed = agents.placed.load(Relaxed) as f64;
+    let cpu = cpu_seconds(server.process.0.id()) - cpu_before;
     server.end(Signal::KILL);
-    let (submissions, placements) = (runs as f64 / submitting, placed / placing);
     Figures {
-        submissions,
-        placements,
+        submissions: runs as f64 / submitting,
+        placements: placed / placing,
         cpu_per_placement: cpu / placed,
         bytes_per_run,
         restart,
     }
+}
+
+async fn start_agents(count: u64, joining: &Connection, target: &Target, agents: &Arc<Agents>) {
+    let start = async |number| {
+        let credential = format!("{:032x}", rand::random::<u128>());
+        let name = format!("node-{number}");
+        let request = JoinRequest {
+            credential: credential.clone(),
+            machine: Some(machine(&name)),
+            name: name.clone(),
+        };
+        joining.agents().join(request).await.unwrap();
+        tokio::spawn(simulate_agent(
+            target.clone(),
+            credential,
+            machine(&name),
+            agents.clone(),
+        ));
+    };
+    stream::iter(0..count)
+        .for_each_concurrent(IN_FLIGHT, start)
+        .await;
 }
 
 fn machine(name: &str) -> Machine {
@@ -211,7 +203,8 @@ fn machine(name: &str) -> Machine {
 
 /// From 0 to 8 GPUs, and from 12 to 48 CPUs.
 fn shape(number: u64) -> JobResources {
-    let (gpus, size) = ([0, 1, 2, 4, 8][(number % 5) as usize], number / 5 + 1);
+    let gpus = [0, 1, 2, 4, 8][(number % 5) as usize];
+    let size = number / 5 + 1;
     JobResources {
         gpus,
         cpus: 12.0 * size as f64,
@@ -229,18 +222,18 @@ fn cpu_seconds(pid: u32) -> f64 {
         .split_whitespace()
         .skip(11)
         .take(2)
-        .map(|it| it.parse::<u64>().unwrap())
+        .map(|field| field.parse::<u64>().unwrap())
         .sum();
     ticks as f64 / rustix::param::clock_ticks_per_second() as f64
 }
 
-async fn be_an_agent(target: Target, credential: String, machine: Machine, fleet: Arc<Fleet>) {
+async fn simulate_agent(target: Target, credential: String, machine: Machine, agents: Arc<Agents>) {
     let mut backoff = runyard_client::Backoff::default();
     loop {
         let mut was_connected = false;
         let connection = Connection::new(&target, &credential).unwrap();
-        hold_session(connection, &machine, &fleet, &mut was_connected).await;
-        fleet.connected.fetch_sub(was_connected.into(), Relaxed);
+        hold_session(connection, &machine, &agents, &mut was_connected).await;
+        agents.connected.fetch_sub(was_connected.into(), Relaxed);
         backoff.pause().await;
     }
 }
@@ -248,11 +241,11 @@ async fn be_an_agent(target: Target, credential: String, machine: Machine, fleet
 async fn hold_session(
     connection: Connection,
     machine: &Machine,
-    fleet: &Fleet,
+    agents: &Agents,
     was_connected: &mut bool,
 ) -> Option<()> {
-    let ((sender, receiver), mut is_ready) =
-        (mpsc::unbounded_channel(), fleet.is_ready.subscribe());
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let mut is_ready = agents.is_ready.subscribe();
     let send = |message| {
         sender
             .send(AgentMessage {
@@ -261,12 +254,13 @@ async fn hold_session(
             .ok()
     };
     let unready = || {
-        if *fleet.is_ready.borrow() {
+        if *agents.is_ready.borrow() {
             String::new()
         } else {
             "it waits for the others".into()
         }
     };
+
     let mut desired_sets = connection
         .agents()
         .session(UnboundedReceiverStream::new(receiver))
@@ -281,20 +275,21 @@ async fn hold_session(
         ..Hello::default()
     }))?;
     let first = desired_sets.message().await.ok()??;
-    (*was_connected, _) = (true, fleet.connected.fetch_add(1, Relaxed));
-    let (mut beats, mut ended) = (
-        tokio::time::interval(Duration::from_millis(first.heartbeat_milliseconds.into())),
-        HashSet::new(),
-    );
-    let mut news = Some(first);
+    *was_connected = true;
+    agents.connected.fetch_add(1, Relaxed);
+
+    let mut beats =
+        tokio::time::interval(Duration::from_millis(first.heartbeat_milliseconds.into()));
+    let mut ended = HashSet::new();
+    let mut desired_set = Some(first);
     loop {
-        if let Some(DesiredSet { assignments, .. }) = news.take() {
+        if let Some(DesiredSet { assignments, .. }) = desired_set.take() {
             let wanted: HashSet<_> = assignments
                 .into_iter()
                 .filter_map(|assignment| assignment.id)
                 .collect();
             for id in wanted.difference(&ended) {
-                fleet.placed.fetch_add(1, Relaxed);
+                agents.placed.fetch_add(1, Relaxed);
                 let outcome = Some(Outcome {
                     exit_code: Some(0),
                     ..Outcome::new(OutcomeKind::Succeeded, "")
@@ -303,13 +298,13 @@ async fn hold_session(
                     id: Some(*id),
                     phase: Phase::Done.into(),
                     outcome,
-                    ..<_>::default()
+                    ..AttemptReport::default()
                 }))?;
             }
             ended = wanted;
         }
         tokio::select! {
-            desired = desired_sets.message() => news = Some(desired.ok()??),
+            desired = desired_sets.message() => desired_set = Some(desired.ok()??),
             _ = is_ready.changed() => beats.reset_immediately(),
             _ = beats.tick() => send(Message::Heartbeat(Heartbeat { unready_reason: unready(), ..Heartbeat::default() }))?,
         }

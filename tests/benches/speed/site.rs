@@ -61,7 +61,7 @@ pub fn target(home: &TestHome) -> Target {
     }
 }
 
-/// Within a runtime.
+/// Must be called within a runtime.
 pub fn connect(home: &TestHome) -> Connection {
     Connection::new(&target(home), &home.read("home/token")).unwrap()
 }
@@ -100,7 +100,7 @@ pub fn no_op(image: Option<&str>, resources: JobResources) -> SubmitRunRequest {
     }
 }
 
-/// Finely, but never for more than a small part of the time.
+/// Sleeps for a hundredth of the time so far, so that polling adds little to a measurement.
 #[track_caller]
 pub fn poll(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();

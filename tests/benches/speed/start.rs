@@ -11,10 +11,14 @@ use crate::{
 };
 
 pub fn measure() {
-    let (site, slurm, rounds) = (Site::start(), Slurm::start(), scaled(31));
+    let site = Site::start();
+    let slurm = Slurm::start();
+    let rounds = scaled(31);
     let own = |rest: &str| {
         let mut job = site.job("true", rest);
-        (seconds(|| stdout(&mut job)), site.wait_for_clean_up()).0
+        let took = seconds(|| stdout(&mut job));
+        site.wait_for_clean_up();
+        took
     };
     let line = format!("docker run --rm --network host {} true", components::IMAGE);
     let docker = words(&line);
@@ -28,18 +32,20 @@ pub fn measure() {
             &mut || seconds(|| stdout(&mut slurm.srun(&["true"]))),
         ],
     );
+
     let hyperqueue = |command| duration(HyperQueue::median(command, 2, 1, rounds));
-    let (queue_container, queue_process) = (hyperqueue(&docker), hyperqueue(&["true"]));
-    // It goes on working after a job has ended, so it comes last.
+    let queue_container = hyperqueue(&docker);
+    let queue_process = hyperqueue(&["true"]);
+
+    // Nomad goes on working after a job has ended, so it comes last.
     let nomad = Nomad::start();
-    let [nomad_container, nomad_process] = [true, false].map(|in_container| {
-        duration(
-            medians(
-                scaled(11),
-                [&mut || seconds(|| nomad.run_no_ops(1, in_container))],
-            )[0],
-        )
-    });
+    let on_nomad = |in_container| {
+        let mut run = || seconds(|| nomad.run_no_ops(1, in_container));
+        let [median] = medians(scaled(11), [&mut run]);
+        duration(median)
+    };
+    let nomad_container = on_nomad(true);
+    let nomad_process = on_nomad(false);
 
     let others = [
         ("`docker run`", duration(bare)),

@@ -20,7 +20,8 @@ pub fn row(work: &str, own: String, others: &[(&str, String)], result: f64, targ
         Target::AtMost(limit, unit) => ("at most", limit, unit, result <= limit),
         Target::AtLeast(limit, unit) => ("at least", limit, unit, result >= limit),
     };
-    let (result, met) = (figure(result), if is_met { "yes" } else { "no" });
+    let result = figure(result);
+    let met = if is_met { "yes" } else { "no" };
     println!(
         "| {work} | {own} | {} | {result} {unit} | {bound} {limit} | {met} |",
         others.join("; ")
@@ -29,10 +30,13 @@ pub fn row(work: &str, own: String, others: &[(&str, String)], result: f64, targ
 
 /// With about three digits that matter.
 pub fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0]
-        .iter()
-        .position(|least| value >= *least)
-        .unwrap_or(2);
+    let decimals = if value >= 100.0 {
+        0
+    } else if value >= 10.0 {
+        1
+    } else {
+        2
+    };
     format!("{value:.decimals$}")
 }
 
@@ -61,10 +65,9 @@ pub fn medians<const N: usize>(
 ) -> [f64; N] {
     let mut results = [const { Vec::new() }; N];
     for _ in 0..rounds {
-        contenders
-            .iter_mut()
-            .zip(&mut results)
-            .for_each(|(contender, results)| results.push(contender()));
+        for (contender, results) in contenders.iter_mut().zip(&mut results) {
+            results.push(contender());
+        }
     }
     results.map(|mut results| {
         results.sort_by(f64::total_cmp);

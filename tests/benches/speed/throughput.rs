@@ -23,7 +23,9 @@ use crate::{
 const FEWER: u64 = 5;
 
 pub fn of_processes() {
-    let (site, count, rounds) = (Site::start(), scaled(1000), scaled(5));
+    let site = Site::start();
+    let count = scaled(1000);
+    let rounds = scaled(5);
     let xargs = |mut shell: Command, count: u64, rest: &str| {
         count as f64
             / seconds(|| stdout(shell.args(["-c", &format!("seq {count} | xargs -I{{}} {rest}")])))
@@ -38,7 +40,9 @@ pub fn of_processes() {
             &mut || hyperqueue(AT_ONCE),
         ],
     );
-    let (queue, fewer) = (few_cores.max(many_cores), count.div_ceil(FEWER));
+    let queue = few_cores.max(many_cores);
+    let fewer = count.div_ceil(FEWER);
+
     let slurm = Slurm::start();
     let srun = xargs(
         slurm.command(&["sh"]),
@@ -46,6 +50,7 @@ pub fn of_processes() {
         &format!("-P{AT_ONCE} srun true"),
     );
     drop(slurm);
+
     let others = [
         ("HyperQueue", rate(queue)),
         ("`xargs -P2`", rate(floor)),
@@ -62,7 +67,8 @@ pub fn of_processes() {
 }
 
 pub fn of_containers() {
-    let (site, count) = (Site::start(), scaled(100));
+    let site = Site::start();
+    let count = scaled(100);
     let own = |at_once| run_no_ops(&site, count, Some(components::IMAGE), at_once);
     let bare = |at_once| on_the_engine(count, at_once);
     let [own_few, few, own_many, many] = medians(
@@ -74,11 +80,9 @@ pub fn of_containers() {
             &mut || bare(AT_ONCE),
         ],
     );
-    let (own, engine, work) = (
-        own_few.max(own_many),
-        few.max(many),
-        format!("{count} no-op container jobs"),
-    );
+    let own = own_few.max(own_many);
+    let engine = few.max(many);
+    let work = format!("{count} no-op container jobs");
     let others = [
         ("the Engine API", rate(engine)),
         ("Nomad", nomad(count.div_ceil(2), true)),
@@ -106,38 +110,31 @@ fn run_no_ops(site: &Site, count: u64, image: Option<&str>, at_once: usize) -> f
             .filter(|run| run["status"] == "Completed")
             .count()
     };
-    let (runtime, before) = (Runtime::new().unwrap(), completed());
+    let runtime = Runtime::new().unwrap();
+    let before = completed();
     let connection = runtime.block_on(async { site::connect(&site.home) });
     let compute = || {
-        let asked = async {
-            connection
-                .computes()
-                .get_compute(GetComputeRequest {
-                    name: "pool".into(),
-                })
-                .await
+        let request = GetComputeRequest {
+            name: "pool".into(),
         };
+        let asked = async { connection.computes().get_compute(request).await };
         runtime.block_on(asked).unwrap().into_inner()
     };
     let cpus = compute().node_capacity.unwrap().cpus / at_once as f64;
     let submit = async |_| {
-        connection
-            .runs()
-            .submit_run(site::no_op(
-                image,
-                JobResources {
-                    cpus,
-                    ..JobResources::default()
-                },
-            ))
-            .await
-            .unwrap();
+        let resources = JobResources {
+            cpus,
+            ..JobResources::default()
+        };
+        let request = site::no_op(image, resources);
+        connection.runs().submit_run(request).await.unwrap();
     };
+
     let took = seconds(|| {
         runtime.block_on(stream::iter(0..count).for_each_concurrent(AT_ONCE, submit));
         poll("the runs to end", || {
-            Some(compute())
-                .is_some_and(|it| it.queued_runs == 0 && it.node_counts.get("idle") == Some(&1))
+            let pool = compute();
+            pool.queued_runs == 0 && pool.node_counts.get("idle") == Some(&1)
         });
         site.wait_for_clean_up();
     });
@@ -157,7 +154,7 @@ fn on_the_engine(count: u64, at_once: usize) -> f64 {
             image: Some(components::IMAGE.into()),
             cmd: Some(vec!["true".into()]),
             host_config,
-            ..<_>::default()
+            ..ContainerCreateBody::default()
         };
         let id = docker
             .create_container(None::<CreateContainerOptions>, body)

@@ -9,17 +9,15 @@ pub struct HyperQueue;
 impl HyperQueue {
     /// The seconds that each round took, in which `jobs` jobs are submitted singly to a worker with that many cores.
     pub fn run(command: &[&str], cores: usize, jobs: u64, rounds: u64) -> Vec<f64> {
-        let (folder, script) = (
-            tempfile::tempdir().unwrap(),
-            "tests/benches/speed/peers/run_hyperqueue.py",
-        );
+        let folder = tempfile::tempdir().unwrap();
+        let script = "tests/benches/speed/peers/run_hyperqueue.py";
         let mut python = Command::new(tool("python-hyperqueue"));
         python
             .arg(components::repository().join(script))
             .current_dir(folder.path());
         let printed = stdout(
             python
-                .args([cores as u64, jobs, rounds].map(|it| it.to_string()))
+                .args([cores as u64, jobs, rounds].map(|number| number.to_string()))
                 .args(command),
         );
         serde_json::from_str(printed.lines().last().unwrap()).unwrap()

@@ -59,6 +59,7 @@ impl Nomad {
             runtime: Runtime::new().unwrap(),
             folder,
         };
+
         poll("Nomad's node", || {
             assert!(nomad.agent.is_running(), "{}", nomad.agent.log());
             let nodes = nomad
@@ -74,9 +75,10 @@ impl Nomad {
     /// Returns the answer and its index.
     async fn call(&self, path: &str, body: Option<Value>) -> Option<(Value, String)> {
         let url = format!("http://127.0.0.1:4646/v1/{path}");
-        let request = body.map_or(self.client.get(&url), |body| {
-            self.client.post(&url).body(body.to_string())
-        });
+        let request = match body {
+            Some(body) => self.client.post(&url).body(body.to_string()),
+            None => self.client.get(&url),
+        };
         let response = request.send().await.ok()?.error_for_status().ok()?;
         let index = response
             .headers()
@@ -84,26 +86,24 @@ impl Nomad {
             .to_str()
             .ok()?
             .into();
-        Some((
-            serde_json::from_slice(&response.bytes().await.ok()?).ok()?,
-            index,
-        ))
+        let body = response.bytes().await.ok()?;
+        Some((serde_json::from_slice(&body).ok()?, index))
     }
 
     /// Submits a job, and waits with blocking queries until it has the status.
-    async fn reach(&self, command: &[&str], in_container: bool, status: &str) {
-        let (id, mut config) = (
-            format!("{:x}", rand::random::<u64>()),
-            json!({"command": command[0], "args": command[1..]}),
-        );
+    async fn run_until(&self, command: &[&str], in_container: bool, status: &str) {
+        let id = format!("{:x}", rand::random::<u64>());
+        let mut config = json!({"command": command[0], "args": command[1..]});
         if in_container {
-            (config["image"], config["network_mode"]) = (components::IMAGE.into(), "host".into());
+            config["image"] = components::IMAGE.into();
+            config["network_mode"] = "host".into();
         }
         let driver = if in_container { "docker" } else { "raw_exec" };
         let task = json!({"Name": "task", "Driver": driver, "Config": config, "Resources": {"CPU": 50, "MemoryMB": 64},
                           "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1}});
         let group = json!({"Name": "group", "Tasks": [task], "EphemeralDisk": {"SizeMB": 10}});
         let job = json!({"Job": {"ID": id, "Type": "batch", "TaskGroups": [group]}});
+
         let (_, mut index) = self.call("jobs", Some(job)).await.unwrap();
         loop {
             let (allocations, next) = self
@@ -122,17 +122,17 @@ impl Nomad {
     }
 
     pub fn run_no_ops(&self, count: u64, in_container: bool) {
-        let run = |_| self.reach(&["true"], in_container, "complete");
+        let run = |_| self.run_until(&["true"], in_container, "complete");
         self.runtime
             .block_on(stream::iter(0..count).for_each_concurrent(AT_ONCE, run));
     }
 
-    /// Returns what ends it.
+    /// Returns a function that ends the job.
     pub fn start_waiting_job(&self) -> impl FnOnce() {
         let gate = self.folder.path().join("gate");
         crate::support::stdout(Command::new("mkfifo").args(["-m", "666"]).arg(&gate));
         self.runtime
-            .block_on(self.reach(&["cat", gate.to_str().unwrap()], false, "running"));
+            .block_on(self.run_until(&["cat", gate.to_str().unwrap()], false, "running"));
         move || fs::write(gate, "").unwrap()
     }
 }

@@ -31,6 +31,7 @@ impl Slurm {
                 .arg("-C")
                 .arg(root),
         );
+
         fs::write(root.join("run/docker.sock"), "").unwrap();
         let shared = SHARED.map(|name| (format!("/{name}"), name)).into_iter();
         for (source, target) in shared.chain([(components::docker_socket(), "run/docker.sock")]) {
@@ -40,6 +41,7 @@ impl Slurm {
                     .arg(root.join(target)),
             );
         }
+
         let config =
             fs::read_to_string(components::repository().join("tests/fixtures/machine/slurm.conf"))
                 .unwrap();
@@ -56,6 +58,7 @@ impl Slurm {
             "/var/spool/slurmd",
             "/var/spool/slurmctld",
         ]));
+
         let stages = [
             ("munged --force --foreground", "munge --no-input"),
             ("slurmctld -D", "scontrol ping"),
@@ -99,13 +102,9 @@ impl Drop for Slurm {
             .into_iter()
             .chain(["run/docker.sock"])
             .map(|name| self.root.path().join(name));
+        let unmounted = Command::new("umount").arg("--lazy").args(mounts).status();
         // With the machine's own /dev still in it, the folder must stay.
-        if !Command::new("umount")
-            .arg("--lazy")
-            .args(mounts)
-            .status()
-            .is_ok_and(|status| status.success())
-        {
+        if !unmounted.is_ok_and(|status| status.success()) {
             self.root.disable_cleanup(true);
         }
     }

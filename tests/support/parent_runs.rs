@@ -1,4 +1,4 @@
-//! Runs that make other runs.
+//! Parent runs, such as sweeps and pipelines, and their children.
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -10,7 +10,7 @@ impl TestHome {
         Self::with_config(&format!("store = '{}'", postgres.url()))
     }
 
-    /// Each of its nodes takes one run at a time.
+    /// Creates a cluster in which each node takes one run at a time.
     pub fn cluster(&self, name: &str, nodes: u32) {
         self.ok(&format!(
             "compute create --name {name} --size Standard_D1_v2 --max-instances {nodes}"
@@ -24,7 +24,7 @@ impl TestHome {
         self.ok(&format!("job create -n {name} -f {name}.yml"));
     }
 
-    /// One field of each child, in the order of the parent's board.
+    /// One field of each child, in the order in which the parent lists them.
     pub fn of_children(&self, parent: &str, field: &str) -> Value {
         self.json(&format!("job show -n {parent} --query children[].{field}"))
     }
@@ -50,7 +50,7 @@ impl TestHome {
         })
     }
 
-    /// The next command starts another.
+    /// The next command starts another scheduler.
     pub fn crash_scheduler(&self) {
         let pid = self.server_pid();
         signal(pid, Signal::KILL);
