@@ -153,6 +153,7 @@ def test_values_keep_their_meaning(tmp_path, content, expected):
         ("encoding: windows1252", "a\nKöln €\n".encode("cp1252"), {"a": ["Köln €"]}),
         ("encoding: iso88591", "a\nÃ¶\n".encode("latin-1"), {"a": ["Ã¶"]}),
         ("encoding: utf16", "a\nKöln\n".encode("utf-16"), {"a": ["Köln"]}),
+        ("encoding: utf-16-le", "\ufeffa\nKöln\n".encode("utf-16-le"), {"a": ["Köln"]}),
         ("infer_column_types: false", "a,b\n1,\n", {"a": ["1"], "b": ["gap"]}),
         (
             "infer_column_types: {column_type_overrides: [{columns: a, column_type: string}]}",
@@ -174,6 +175,7 @@ def test_what_an_mltable_declares_decides(tmp_path, options, content, expected):
         ("support_multi_line: true", ['a,b\n1,"x\n2,y\n'], "Line 2 .* quote"),
         ("support_multi_line: 'false'", ["a\nx\n"], "Write true or false"),
         ("header: from_first_file", ["a,b\n1,2\n", "a,b\n3,4\n"], "starts with the header too"),
+        ("encoding: windows1252", ["\ufeffa\nKöln\n"], "byte order mark, so it is not windows1252"),
         ("encoding: klingon", ["a\nx\n"], "`klingon` .* unknown"),
     ],
 )

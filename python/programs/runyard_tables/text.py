@@ -16,11 +16,7 @@ _NOT_TEXT = {
     b"<!DOCTYPE html": "is a web page. Download the raw data instead",
 }
 # An MLTable's names for encodings, where Python has another. The mltable package reads `ascii` as UTF-8 too.
-_CODECS = {
-    **dict.fromkeys(("utf8", "utf-8", "utf8 bom", "ascii"), "utf-8-sig"),
-    "iso88591": "latin-1",
-    "windows1252": "cp1252",
-}
+_CODECS = {"utf8 bom": "utf8", "ascii": "utf8", "iso88591": "latin-1", "windows1252": "cp1252"}
 _ENCODING_REMEDY = "Save it as UTF-8, or give its `encoding` in an MLTable, such as windows1252 or utf16."
 
 
@@ -40,14 +36,17 @@ def refuse_other_formats(path: str) -> None:
 
 
 def read_text(path: str, encoding: str = "utf8") -> str:
-    """With every line ending as a line feed."""
+    """Without a byte order mark, and with every line ending as a line feed."""
     refuse_other_formats(path)
     try:
-        text = Path(path).read_text(_CODECS.get(encoding.lower(), encoding))
+        text = Path(path).read_text(_CODECS.get(encoding.lower(), encoding)).lstrip("\ufeff")
     except LookupError:
         raise TableError(f"The encoding `{encoding}` given for {path} is unknown. Use utf8 or windows1252.") from None
     except UnicodeError as error:
         raise TableError(f"{path} is not in the encoding {encoding} ({error}). {_ENCODING_REMEDY}") from None
     if "\0" in text:
         raise TableError(f"{path} holds NUL bytes, so it is not {encoding} text. {_ENCODING_REMEDY}")
+    # The byte order mark of UTF-8, as Latin-1 and Windows-1252 decode it.
+    if text.startswith("ï»¿"):
+        raise TableError(f"{path} starts with UTF-8's byte order mark, so it is not {encoding}. Set `encoding: utf8`.")
     return text
