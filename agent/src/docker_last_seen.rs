@@ -1,4 +1,4 @@
-//! When this machine last heard from Docker. By that a new node tells an engine that is restarting from none at all.
+//! When Docker last answered on this machine. It tells a new node whether Docker is restarting or not installed.
 
 use std::{
     convert::Infallible,
@@ -13,7 +13,7 @@ use crate::docker::Docker;
 
 /// In the cache, which a machine's nodes share.
 const FILE: &str = "engine-seen";
-/// For this long, an engine that is away is waited for, where a node would otherwise do without.
+/// A node waits this long for Docker to come back before it falls back to plain processes.
 const MAX_RESTART: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -27,11 +27,11 @@ pub(crate) fn is_fresh(cache: &Path) -> bool {
     last_seen.is_ok_and(|at| at.elapsed().is_ok_and(|ago| ago < MAX_RESTART))
 }
 
-/// For a scheduler that starts nodes on its own machine, where there is often none to renew it.
+/// Keeps the stamp fresh for a scheduler that starts nodes on its own machine, where often no node runs to do so.
 pub async fn keep_fresh(cache: &Path) -> Infallible {
-    let engine = Docker::new(Docker::configured_address(), &JoinToken::default());
+    let docker = Docker::new(Docker::configured_address(), &JoinToken::default());
     loop {
-        if engine.check().await.is_ok() {
+        if docker.check().await.is_ok() {
             renew(cache);
         }
         tokio::time::sleep(POLL_INTERVAL).await;

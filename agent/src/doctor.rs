@@ -14,8 +14,10 @@ use crate::{
 
 /// Less than a PyTorch image and its packages take.
 const LITTLE_DISK: u64 = 20 << 30;
-/// Beyond the first, metrics and logs are out of order. Buckets refuse requests at about the second.
-const SKEW_SECONDS: [u64; 2] = [5, 300];
+/// With more clock skew, metrics and logs are out of order.
+const WARNING_SKEW_SECONDS: u64 = 5;
+/// Buckets refuse requests at about this clock skew.
+const MAX_SKEW_SECONDS: u64 = 300;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verdict {
@@ -109,10 +111,12 @@ pub fn disk(folder: &Path) -> Finding {
         .find(|path| path.exists())
         .unwrap_or(Path::new("/"));
     let (free, total) = machine::disk_space(existing);
-    let verdict = match machine::disk_is_low(existing) {
-        true => Verdict::Failed,
-        false if free < LITTLE_DISK => Verdict::Warning,
-        false => Verdict::Ok,
+    let verdict = if machine::disk_is_low(existing) {
+        Verdict::Failed
+    } else if free < LITTLE_DISK {
+        Verdict::Warning
+    } else {
+        Verdict::Ok
     };
     let detail = format!(
         "{} of {} is free for {}",
@@ -128,14 +132,14 @@ pub fn disk(folder: &Path) -> Finding {
     )
 }
 
-/// The connection of the node whose folder that is, if it is one.
+/// The connection of the node in `folder`, if there is a node.
 pub fn connection_of(folder: &Path) -> anyhow::Result<Option<Connection>> {
     Identity::load(folder)?
         .map(|identity| identity.connect())
         .transpose()
 }
 
-/// The way to the scheduler, and the clock beside the scheduler's.
+/// Checks that the scheduler answers, and that its clock agrees with this machine's.
 pub async fn scheduler(connection: Option<&Connection>) -> Vec<Finding> {
     let Some(connection) = connection else {
         return vec![finding(
@@ -147,13 +151,16 @@ pub async fn scheduler(connection: Option<&Connection>) -> Vec<Finding> {
     };
     let ask = async || {
         let before = unix_millis();
-        let there = connection
+        let scheduler_time = connection
             .server()
             .get_time(GetTimeRequest {})
             .await?
             .into_inner()
             .unix_millis;
-        Ok((unix_millis() - before, (before + unix_millis()) / 2 - there))
+        Ok((
+            unix_millis() - before,
+            (before + unix_millis()) / 2 - scheduler_time,
+        ))
     };
     // The first call also connects.
     let (round_trip, ahead) = match ask().and_then(|_| ask()).await {
@@ -186,21 +193,21 @@ pub async fn scheduler(connection: Option<&Connection>) -> Vec<Finding> {
 
 fn clock(millis_ahead: i64) -> Finding {
     let skew = millis_ahead.unsigned_abs() / 1000;
-    let verdict = [Verdict::Ok, Verdict::Warning, Verdict::Failed]
-        [SKEW_SECONDS.iter().filter(|limit| skew > **limit).count()];
+    let verdict = if skew > MAX_SKEW_SECONDS {
+        Verdict::Failed
+    } else if skew > WARNING_SKEW_SECONDS {
+        Verdict::Warning
+    } else {
+        Verdict::Ok
+    };
+    let direction = if millis_ahead > 0 {
+        "ahead of"
+    } else {
+        "behind"
+    };
     let detail = match skew {
         0 => "within a second of the scheduler's".into(),
-        _ => {
-            format!(
-                "{} {} the scheduler's",
-                text::seconds(skew),
-                if millis_ahead > 0 {
-                    "ahead of"
-                } else {
-                    "behind"
-                }
-            )
-        }
+        _ => format!("{} {direction} the scheduler's", text::seconds(skew)),
     };
     finding(
         "clock",

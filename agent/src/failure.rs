@@ -1,4 +1,4 @@
-//! Whose fault it is, which decides whether the run is retried.
+//! Why an attempt failed. Whose fault it is decides whether the run is retried.
 
 use runyard_proto::{Outcome, OutcomeKind};
 

@@ -1,5 +1,6 @@
 //! File operations that several parts of the agent need.
 
+use std::path::PathBuf;
 use std::{
     fs,
     io::{self, Write},
@@ -17,6 +18,19 @@ pub(crate) async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
+/// Removes the trees in order, off the runtime's threads.
+pub(crate) async fn remove_trees(
+    paths: impl IntoIterator<Item = PathBuf> + Send + 'static,
+) -> io::Result<()> {
+    blocking(move || {
+        for path in paths {
+            remove_tree(&path)?;
+        }
+        Ok(())
+    })
+    .await
+}
+
 pub(crate) fn create_private_folder(path: &Path) -> io::Result<()> {
     fs::DirBuilder::new()
         .recursive(true)
@@ -32,14 +46,14 @@ fn staged(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
-/// Other processes see all of it or none.
+/// Other processes see the whole content or no file.
 pub(crate) fn write_atomically(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     Ok(staged(path, content, mode)?
         .into_temp_path()
         .persist(path)?)
 }
 
-/// After a power cut too, it is whole or absent.
+/// Like [`write_atomically`], and survives a power cut.
 pub(crate) fn write_durably(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let file = staged(path, content, mode)?;
     file.as_file().sync_all()?;
@@ -51,15 +65,18 @@ pub(crate) fn link_or_copy(source: &Path, target: &Path) -> io::Result<()> {
     fs::create_dir_all(target.parent().unwrap_or(target))?;
     // Copying onto an earlier link would empty its source.
     let _ = fs::remove_file(target);
-    fs::hard_link(source, target).or_else(|_| fs::copy(source, target).map(drop))
+    if fs::hard_link(source, target).is_err() {
+        fs::copy(source, target)?;
+    }
+    Ok(())
 }
 
-/// When its content, name or mode last changed, in nanoseconds. No program can set that, as `cp -p` sets the other time.
+/// The file's ctime in nanoseconds. Unlike the mtime, which `cp -p` sets, no program can set it.
 pub(crate) fn changed_at(metadata: &fs::Metadata) -> i64 {
     metadata.ctime() * 1_000_000_000 + metadata.ctime_nsec()
 }
 
-/// Whether another process holds it exclusively.
+/// Whether another process has an exclusive lock on the file.
 pub(crate) fn is_locked(path: &Path) -> bool {
     open_without_following(path).is_ok_and(|file| file.try_lock_shared().is_err())
 }

@@ -38,27 +38,28 @@ pub(crate) struct HostNetworkConfig {
 
 impl HostNetworkConfig {
     pub fn from_environment() -> Self {
-        let set = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
+        let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
         let mut variables = Vec::new();
         for name in PROXY_VARIABLES {
-            if let Some(value) = set(name).or_else(|| set(&name.to_uppercase())) {
+            if let Some(value) = variable(name).or_else(|| variable(&name.to_uppercase())) {
                 variables.extend([(name.to_uppercase(), value.clone()), (name.into(), value)]);
             }
         }
+
         let pip_conf = read_pip_conf();
         for (setting, uv_name) in INDEX_SETTINGS {
             let pip_name = format!("PIP_{}", setting.to_uppercase().replace('-', "_"));
-            let value = set(&pip_name).or_else(|| ini_value(&pip_conf, setting));
-            variables.extend(
-                set(uv_name)
-                    .or(value.clone())
-                    .map(|value| (uv_name.into(), value)),
-            );
-            variables.extend(value.map(|value| (pip_name, value)));
+            let value = variable(&pip_name).or_else(|| ini_value(&pip_conf, setting));
+            if let Some(value) = variable(uv_name).or(value.clone()) {
+                variables.push((uv_name.into(), value));
+            }
+            if let Some(value) = value {
+                variables.push((pip_name, value));
+            }
         }
         let ca_bundle = CA_VARIABLES
             .iter()
-            .filter_map(|name| set(name))
+            .filter_map(|name| variable(name))
             .map(PathBuf::from)
             .find(|path| path.is_absolute() && path.is_file());
         Self {
@@ -132,14 +133,11 @@ fn ini_value(text: &str, key: &str) -> Option<String> {
         .iter()
         .copied()
         .take_while(|line| line.starts_with([' ', '\t']) && !line.contains(" ="));
-    Some(
-        [first]
-            .into_iter()
-            .chain(continued)
-            .flat_map(str::split_whitespace)
-            .collect::<Vec<_>>()
-            .join(" "),
-    )
+    let words: Vec<_> = std::iter::once(first)
+        .chain(continued)
+        .flat_map(str::split_whitespace)
+        .collect();
+    Some(words.join(" "))
 }
 
 #[cfg(test)]

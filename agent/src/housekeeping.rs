@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     convert::Infallible,
-    ops::Deref,
     path::Path,
     sync::Mutex,
     time::Duration,
@@ -14,8 +13,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Node, attempt::Folder, docker::Docker, docker_last_seen, identity::Identity, machine};
 
-const CHECK_EVERY: Duration = Duration::from_secs(2);
-const SWEEP_EVERY: Duration = Duration::from_secs(10);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What the scheduler must know before it gives the node work.
 #[derive(Clone, Default, PartialEq)]
@@ -30,27 +29,31 @@ pub(crate) struct Condition {
 #[derive(Default)]
 pub(crate) struct OwnContainers(Mutex<BTreeSet<String>>);
 
-/// Once it is dropped, a container of that name is a stray.
-pub(crate) struct OwnName<'a>(&'a OwnContainers, String);
+/// Once this guard is dropped, a container of that name is a stray.
+pub(crate) struct OwnName<'a> {
+    containers: &'a OwnContainers,
+    name: String,
+}
 
 impl OwnContainers {
-    pub fn enter(&self, name: String) -> OwnName<'_> {
+    pub fn register(&self, name: String) -> OwnName<'_> {
         lock(&self.0).insert(name.clone());
-        OwnName(self, name)
+        OwnName {
+            containers: self,
+            name,
+        }
     }
 }
 
-impl Deref for OwnName<'_> {
-    type Target = str;
-
-    fn deref(&self) -> &str {
-        &self.1
+impl OwnName<'_> {
+    pub fn as_str(&self) -> &str {
+        &self.name
     }
 }
 
 impl Drop for OwnName<'_> {
     fn drop(&mut self) {
-        lock(&self.0.0).remove(&self.1);
+        lock(&self.containers.0).remove(&self.name);
     }
 }
 
@@ -68,28 +71,28 @@ impl Condition {
 pub(crate) async fn run(node: &Node) -> Infallible {
     let check = async {
         loop {
-            sleep(CHECK_EVERY).await;
+            sleep(CHECK_INTERVAL).await;
             check_readiness(node).await;
         }
     };
     let sweep = async {
         loop {
-            if let Some(engine) = &node.docker {
+            if let Some(docker) = &node.docker {
                 // An engine that is away shows in the node's readiness.
                 let _ = remove_stray_containers(
-                    engine,
+                    docker,
                     &node.folder,
                     &node.identity,
                     &node.own_containers,
                 )
                 .await;
             }
-            sleep(SWEEP_EVERY).await;
+            sleep(SWEEP_INTERVAL).await;
         }
     };
     let evict = async {
         loop {
-            node.cache.may_be_over_budget().await;
+            node.cache.eviction_requested().await;
             let began = Instant::now();
             if let Err(error) = node.cache.evict(node.docker.as_ref()).await {
                 tracing::warn!(%error, "cannot bring the cache within its budget");
@@ -102,20 +105,20 @@ pub(crate) async fn run(node: &Node) -> Infallible {
         never = check => never,
         never = sweep => never,
         never = evict => never,
-        never = node.mounts.keep_looking() => never,
+        never = node.mounts.keep_checking() => never,
     }
 }
 
 pub(crate) async fn check_readiness(node: &Node) {
     let mut unready = match &node.docker {
-        Some(engine) => engine.check().await.err(),
+        Some(docker) => docker.check().await.err(),
         None => None,
     };
     if node.docker.is_some() && unready.is_none() {
         docker_last_seen::renew(&node.cache.path(""));
     }
     if machine::disk_is_low(&node.folder) {
-        node.cache.look_at_budget();
+        node.cache.request_eviction();
         let free = text::bytes(machine::disk_space(&node.folder).0);
         // The figure is the first, so that the reason does not change with every write.
         let earlier =
@@ -125,21 +128,7 @@ pub(crate) async fn check_readiness(node: &Node) {
             node.folder.display()
         )));
     }
-    // Whose a process is cannot be told from inside a container, so one on a run's GPU is taken for that run's.
-    let mut own = lock(&node.assigned_gpus).clone();
-    let mut withheld_gpus = node
-        .machine
-        .gpu_troubles(
-            node.machine
-                .gpus
-                .found
-                .iter()
-                .map(|it| it.uuid.clone())
-                .collect(),
-        )
-        .await;
-    own.extend(lock(&node.assigned_gpus).iter().cloned());
-    withheld_gpus.retain(|uuid, why| why.is_broken || !own.contains(uuid));
+    let withheld_gpus = withheld_gpus(node).await;
     node.condition.send_if_modified(|current| {
         let new = Condition {
             trouble: unready.unwrap_or_default(),
@@ -150,26 +139,41 @@ pub(crate) async fn check_readiness(node: &Node) {
     });
 }
 
+async fn withheld_gpus(node: &Node) -> BTreeMap<String, WithheldGpu> {
+    // From inside a container, the agent cannot tell who owns a process. Any on a run's GPU counts as that run's.
+    let mut assigned = lock(&node.assigned_gpus).clone();
+    let uuids = node
+        .machine
+        .gpus
+        .found
+        .iter()
+        .map(|gpu| gpu.uuid.clone())
+        .collect();
+    let mut withheld = node.machine.gpu_troubles(uuids).await;
+    assigned.extend(lock(&node.assigned_gpus).iter().cloned());
+    withheld.retain(|uuid, why| why.is_broken || !assigned.contains(uuid));
+    withheld
+}
+
 /// The engine may go on creating a container after the request's sender has died, or has given the attempt up.
 pub(crate) async fn remove_stray_containers(
-    engine: &Docker,
+    docker: &Docker,
     folder: &Path,
     identity: &Identity,
     own: &OwnContainers,
 ) -> anyhow::Result<()> {
     // In this order, since an attempt's folder comes before its container and goes after it.
-    let containers = engine.containers_of_node().await?;
+    let containers = docker.containers_of_node().await?;
     let mut held: Vec<_> = Folder::list(folder)?
         .into_iter()
         .map(|id| Folder::new(folder, identity, id).name)
         .collect();
     held.extend(lock(&own.0).iter().cloned());
-    for name in containers.iter().filter(|name| {
-        !held
-            .iter()
-            .any(|held| held == name.trim_end_matches("-reclaim"))
-    }) {
-        engine.remove_container(name).await?;
+    for name in &containers {
+        let owner = name.trim_end_matches("-reclaim");
+        if !held.iter().any(|held| held == owner) {
+            docker.remove_container(name).await?;
+        }
     }
     Ok(())
 }

@@ -46,7 +46,7 @@ pub(crate) fn owner_id(token: &JoinToken) -> String {
     runyard_proto::blob::hash(format!("owner {}", token.secret).as_bytes())[..12].into()
 }
 
-/// Held for as long as the file stays open.
+/// The lock is held for as long as the returned file stays open.
 pub(crate) fn lock_folder(folder: &Path) -> anyhow::Result<fs::File> {
     let open = || {
         fs::File::options()
@@ -68,16 +68,16 @@ pub(crate) fn lock_folder(folder: &Path) -> anyhow::Result<fs::File> {
 
 /// Returns once the folder has been moved or deleted. `lock` is from [`lock_folder`].
 pub(crate) async fn folder_gone(folder: &Path, lock: &fs::File) {
-    let is_gone = || match (fs::metadata(folder.join(AGENT_LOCK_FILE)), lock.metadata()) {
+    let has_moved = || match (fs::metadata(folder.join(AGENT_LOCK_FILE)), lock.metadata()) {
         (Ok(there), Ok(held)) => there.ino() != held.ino(),
         (there, _) => there.is_err_and(|error| error.kind() == io::ErrorKind::NotFound),
     };
-    while !is_gone() {
+    while !has_moved() {
         tokio::time::sleep(Duration::from_millis(500)).await;
     }
 }
 
-/// Makes the folder no node, and removes it if that leaves it empty.
+/// Deletes the node's identity and lock, and the folder if that leaves it empty.
 pub(crate) fn leave(folder: &Path) -> io::Result<()> {
     if folder.join(IDENTITY_FILE).exists() {
         fs::remove_file(folder.join(IDENTITY_FILE))?;
@@ -94,19 +94,15 @@ impl Identity {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        let identity = serde_json::from_slice(&bytes).ok().and_then(
-            |Stored {
-                 token,
-                 runtime,
-                 addresses,
-             }| {
-                Some(Self {
-                    learned: addresses.into(),
-                    ..Self::new(folder, JoinToken::from_text(&token)?, runtime)
-                })
-            },
-        );
-        identity.map(Some).with_context(|| {
+        let parse = || {
+            let stored: Stored = serde_json::from_slice(&bytes).ok()?;
+            let token = JoinToken::from_text(&stored.token)?;
+            Some(Self {
+                learned: stored.addresses.into(),
+                ..Self::new(folder, token, stored.runtime)
+            })
+        };
+        parse().map(Some).with_context(|| {
             format!(
                 "{} is damaged; join again with a new token and folder",
                 path.display()
@@ -124,28 +120,20 @@ impl Identity {
     }
 
     pub fn save(&self) -> anyhow::Result<()> {
-        let (token, runtime, addresses) = (
-            self.token.to_text(),
-            self.runtime.clone(),
-            lock(&self.learned).clone(),
-        );
-        files::write_durably(
-            &self.path,
-            &serde_json::to_vec(&Stored {
-                token,
-                runtime,
-                addresses,
-            })?,
-            0o600,
-        )
-        .with_context(|| format!("cannot write {}", self.path.display()))
+        let stored = Stored {
+            token: self.token.to_text(),
+            runtime: self.runtime.clone(),
+            addresses: lock(&self.learned).clone(),
+        };
+        files::write_durably(&self.path, &serde_json::to_vec(&stored)?, 0o600)
+            .with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     pub fn addresses(&self) -> Vec<String> {
         [&self.token.addresses[..], &lock(&self.learned)].concat()
     }
 
-    /// Returns whether that changes anything.
+    /// Stores the addresses that the scheduler has named. Returns whether they have changed.
     pub fn learn(&self, mut addresses: Vec<String>) -> bool {
         // The credential must not go in plain text to whatever has a scheduler's loopback port on this machine.
         let is_secure = |address: &String| address.starts_with("https://");
@@ -172,7 +160,7 @@ impl Identity {
         })
     }
 
-    pub fn engine(&self) -> Option<Docker> {
+    pub fn docker(&self) -> Option<Docker> {
         match &self.runtime {
             Runtime::Docker { address } => Some(Docker::new(address.clone(), &self.token)),
             Runtime::Process { .. } | Runtime::Pod => None,

@@ -28,56 +28,70 @@ pub(crate) async fn become_node(options: &Options, machine: &Monitor) -> anyhow:
     let parse =
         |text| JoinToken::from_text(text).context("that is not a join token; copy it again, whole");
     let given = options.join_token.as_deref().map(parse).transpose()?;
-    let Some(mut identity) = Identity::load(folder)? else {
-        let token = given.with_context(|| {
-            format!("{} is not a node yet; give --join TOKEN", folder.display())
-        })?;
-        let mut identity =
-            Identity::new(folder, token.clone(), choose_runtime(&token, options).await);
-        require_visible(&identity, options).await?;
-        let credential_file = folder.join("credential");
-        let credential = || {
-            credential(&credential_file)
-                .with_context(|| format!("cannot write in {}", folder.display()))
-        };
-        if token.is_exposed {
-            identity.token = renew(token, credential()?).await?;
-        } else if token.node.is_empty() {
-            let credential = credential()?;
-            let name = options.name.clone().unwrap_or_else(host_name);
-            let request = JoinRequest {
-                credential: credential.clone(),
-                name,
-                machine: Some(machine.describe(folder)),
-            };
-            let connection = identity.connect()?;
-            let joined =
-                retry(|| async { connection.agents().join(request.clone()).await }).await?;
-            identity.token = JoinToken {
-                node: joined.into_inner().node,
-                secret: credential,
-                ..token
-            };
-            tracing::info!(node = identity.token.node, "joined");
-            if options
-                .name
-                .as_ref()
-                .is_some_and(|wanted| *wanted != identity.token.node)
-            {
-                tracing::warn!(
-                    "another node has the name that was asked for, so this one has a number after it"
-                );
-            }
-        }
-        identity.save()?;
-        let _ = fs::remove_file(credential_file);
-        return Ok(identity);
+    if let Some(identity) = Identity::load(folder)? {
+        return resume_node(identity, given, options).await;
+    }
+    let token = given
+        .with_context(|| format!("{} is not a node yet; give --join TOKEN", folder.display()))?;
+    create_node(token, options, machine).await
+}
+
+async fn create_node(
+    token: JoinToken,
+    options: &Options,
+    machine: &Monitor,
+) -> anyhow::Result<Identity> {
+    let folder = &options.folder;
+    let runtime = choose_runtime(&token, options).await;
+    let mut identity = Identity::new(folder, token.clone(), runtime);
+    require_visible(&identity, options).await?;
+
+    let credential_file = folder.join("credential");
+    let credential = || {
+        credential(&credential_file)
+            .with_context(|| format!("cannot write in {}", folder.display()))
     };
+    if token.is_exposed {
+        identity.token = renew(token, credential()?).await?;
+    } else if token.node.is_empty() {
+        let credential = credential()?;
+        let request = JoinRequest {
+            credential: credential.clone(),
+            name: options.name.clone().unwrap_or_else(host_name),
+            machine: Some(machine.describe(folder)),
+        };
+        let connection = identity.connect()?;
+        let joined = retry(|| async { connection.agents().join(request.clone()).await }).await?;
+        identity.token = JoinToken {
+            node: joined.into_inner().node,
+            secret: credential,
+            ..token
+        };
+        tracing::info!(node = identity.token.node, "joined");
+        if let Some(wanted) = &options.name
+            && *wanted != identity.token.node
+        {
+            tracing::warn!(
+                "another node has the name that was asked for, so this one has a number after it"
+            );
+        }
+    }
+
+    identity.save()?;
+    let _ = fs::remove_file(credential_file);
+    Ok(identity)
+}
+
+async fn resume_node(
+    mut identity: Identity,
+    given: Option<JoinToken>,
+    options: &Options,
+) -> anyhow::Result<Identity> {
+    let folder = &options.folder;
     let mut has_changed = false;
     if let Some(given) = given {
-        let is_same = given.installation == identity.token.installation;
         ensure!(
-            is_same,
+            given.installation == identity.token.installation,
             "{} is a node of another installation; give another --dir",
             folder.display()
         );
@@ -91,6 +105,7 @@ pub(crate) async fn become_node(options: &Options, machine: &Monitor) -> anyhow:
         has_changed = identity.token.addresses != given.addresses;
         identity.token.addresses = given.addresses;
     }
+
     if matches!(identity.runtime, Runtime::Process { .. }) && Folder::list(folder)?.is_empty() {
         identity.runtime = choose_runtime(&identity.token, options).await;
         has_changed |= matches!(identity.runtime, Runtime::Docker { .. });
@@ -102,14 +117,11 @@ pub(crate) async fn become_node(options: &Options, machine: &Monitor) -> anyhow:
     Ok(identity)
 }
 
-/// Kept before it is sent, so that an agent which dies meanwhile joins as the same node.
+/// The credential is stored before it is sent, so that an agent which dies meanwhile joins as the same node.
 fn credential(file: &Path) -> std::io::Result<String> {
     if !file.exists() {
-        files::write_durably(
-            file,
-            blob::hash(&rand::random::<[u8; 32]>()).as_bytes(),
-            0o600,
-        )?;
+        let credential = blob::hash(&rand::random::<[u8; 32]>());
+        files::write_durably(file, credential.as_bytes(), 0o600)?;
     }
     fs::read_to_string(file)
 }
@@ -120,32 +132,32 @@ async fn renew(token: JoinToken, credential: String) -> anyhow::Result<JoinToken
         is_exposed: false,
         ..token.clone()
     };
-    let (old, new) = (
-        Connection::with_token(&token)?,
-        Connection::with_token(&renewed)?,
-    );
-    let trade = || async {
-        match old
-            .agents()
-            .renew(RenewRequest {
-                credential: credential.clone(),
-            })
-            .await
-        {
+    let old = Connection::with_token(&token)?;
+    let new = Connection::with_token(&renewed)?;
+    let exchange = || async {
+        let request = RenewRequest {
+            credential: credential.clone(),
+        };
+        match old.agents().renew(request).await {
+            Ok(_) => {}
             // An earlier try may have gone through.
             Err(status) if status.code() == Code::Unauthenticated => {
-                new.server().get_time(GetTimeRequest {}).await.map(drop)
+                new.server().get_time(GetTimeRequest {}).await?;
             }
-            traded => traded.map(drop),
+            Err(status) => return Err(status),
         }
+        Ok(())
     };
-    retry(trade).await.map(|()| renewed)
+    retry(exchange).await?;
+    Ok(renewed)
 }
 
 async fn retry<T, F: Future<Output = Result<T, Status>>>(
     call: impl Fn() -> F,
 ) -> anyhow::Result<T> {
-    let (began, mut backoff, mut last_cause) = (Instant::now(), Backoff::default(), String::new());
+    let began = Instant::now();
+    let mut backoff = Backoff::default();
+    let mut last_cause = String::new();
     loop {
         let status = match call().await {
             Ok(reply) => return Ok(reply),
@@ -183,7 +195,7 @@ async fn choose_runtime(token: &JoinToken, options: &Options) -> Runtime {
 
 /// An agent in a container, or on another machine than its engine, would otherwise fail every run.
 async fn require_visible(identity: &Identity, options: &Options) -> anyhow::Result<()> {
-    let Some(engine) = identity.engine() else {
+    let Some(docker) = identity.docker() else {
         return Ok(());
     };
     for folder in [&options.folder, &options.cache] {
@@ -194,7 +206,7 @@ async fn require_visible(identity: &Identity, options: &Options) -> anyhow::Resu
         else {
             continue;
         };
-        if engine.is_blind_to(probe.path()).await {
+        if docker.cannot_see(probe.path()).await {
             let folder = folder.display();
             bail!(
                 "the Docker engine cannot see {folder}, which jobs' containers must mount. If this agent runs in a \

@@ -10,10 +10,11 @@ pub mod doctor;
 mod environment;
 mod failure;
 mod files;
+// The shim compiles the `#[path]` files too, and each side uses a part of them.
 #[allow(dead_code)]
 #[path = "../shim/src/firewall.rs"]
 mod firewall;
-// The shim compiles this file too, and each side uses half of it.
+
 mod host_network;
 mod housekeeping;
 mod identity;
@@ -74,7 +75,7 @@ pub struct Options {
     pub folder: PathBuf,
     /// An absolute path, shared by the installation's nodes on this machine.
     pub cache: PathBuf,
-    /// In place of the scheduler's.
+    /// Overrides the scheduler's budget.
     pub cache_budget: Option<u64>,
     /// Both are needed the first time only. The name is by default the host's.
     pub join_token: Option<String>,
@@ -84,7 +85,7 @@ pub struct Options {
     pub gpus: Vec<String>,
     /// For `sh -c`. While it succeeds, the machine is about to be taken away.
     pub evicted_when: Option<String>,
-    /// It is the sidecar of a pod, whose other container runs its one command.
+    /// The agent is the sidecar of a pod, whose other container runs the command.
     pub is_in_pod: bool,
 }
 
@@ -99,39 +100,35 @@ pub(crate) struct Node {
     cache: Cache,
     machine: Monitor,
     mounts: Mounts,
-    site: HostNetworkConfig,
+    host_network: HostNetworkConfig,
     watcher: Watcher,
     condition: watch::Sender<Condition>,
     /// The GPUs of the attempts that it holds.
     assigned_gpus: Mutex<Vec<String>>,
-    /// Marked as changed whenever the scheduler speaks.
+    /// Marked as changed on each message from the scheduler.
     heard: watch::Sender<()>,
     can_mount_overlays: OnceCell<bool>,
     container_network: OnceCell<Option<(firewall::Network, std::net::IpAddr)>>,
     own_containers: OwnContainers,
     tunnels: Tunnels,
-    /// Ends what it does in the background, before it is cleared.
+    /// Cancels the node's background tasks before its folder is cleared.
     leaving: CancellationToken,
 }
 
 /// What an agent started here would report.
 pub fn machine_capacity() -> anyhow::Result<Capacity> {
     let gpus = std::env::var(GPUS_VARIABLE).unwrap_or_default();
-    Ok(Monitor::discover(
-        &gpus
-            .split_terminator(',')
-            .map(Into::into)
-            .collect::<Vec<_>>(),
-    )?
-    .capacity())
+    let gpus: Vec<_> = gpus.split_terminator(',').map(Into::into).collect();
+    Ok(Monitor::discover(&gpus)?.capacity())
 }
 
 /// Returns once the node has been removed and cleared, or powers off, or has no attempt left after `winding_down`.
 /// Dropping the future leaves the node's runs going.
 pub async fn run(options: Options, winding_down: CancellationToken) -> anyhow::Result<()> {
     let token = options.join_token.as_deref().and_then(JoinToken::from_text);
-    // Removed while its agent was not running, and now told to join.
-    if !serve(&options, &winding_down).await? && token.is_some_and(|token| token.node.is_empty()) {
+    let was_connected = serve(&options, &winding_down).await?;
+    // The node was removed while its agent was not running, and the token lets it join anew.
+    if !was_connected && token.is_some_and(|token| token.node.is_empty()) {
         serve(&options, &winding_down).await?;
     }
     match &options.power_off {
@@ -150,9 +147,9 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
     let span = tracing::info_span!("node", node = identity.token.node);
     let node = Arc::new(Node {
         connection: identity.connect()?,
-        docker: identity.engine(),
+        docker: identity.docker(),
         mounts: Mounts::default(),
-        site: HostNetworkConfig::from_environment(),
+        host_network: HostNetworkConfig::from_environment(),
         watcher: Watcher::start(),
         condition: watch::Sender::default(),
         assigned_gpus: Mutex::default(),
@@ -167,6 +164,7 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
         machine,
         identity,
     });
+
     let serve = async {
         let mut supervisor = Supervisor::adopt(node.clone())?;
         housekeeping::check_readiness(&node).await;
@@ -190,14 +188,14 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
             never = housekeeping::run(&node) => match never {},
             never = power::watch_for_eviction(options.evicted_when.as_deref(), &node.condition) => match never {},
         };
+
         tracing::warn!(
             "the scheduler has removed this node; ending its runs and clearing its folder"
         );
         node.leaving.cancel();
         supervisor.abandon().await;
-        clear(&node.folder, Some(&node.identity), &node.cache)
-            .await
-            .map(|()| was_connected)
+        clear(&node.folder, Some(&node.identity), &node.cache).await?;
+        Ok(was_connected)
     };
     serve.instrument(span).await
 }
@@ -205,27 +203,24 @@ async fn serve(options: &Options, winding_down: &CancellationToken) -> anyhow::R
 /// Removes every container, process and file of a node whose agent is not running.
 pub async fn purge(options: Options) -> anyhow::Result<()> {
     let _lock = identity::lock_folder(&options.folder)?;
-    clear(
-        &options.folder,
-        Identity::load(&options.folder)?.as_ref(),
-        &Cache::open(options.cache, None)?,
-    )
-    .await
+    let identity = Identity::load(&options.folder)?;
+    let cache = Cache::open(options.cache, None)?;
+    clear(&options.folder, identity.as_ref(), &cache).await
 }
 
 /// Anything else in the folder stays, since it may not be Runyard's.
 async fn clear(folder: &Path, identity: Option<&Identity>, cache: &Cache) -> anyhow::Result<()> {
     if let Some(identity) = identity {
-        let engine = identity.engine();
+        let docker = identity.docker();
         for id in attempt::Folder::list(folder)? {
             attempt::Folder::new(folder, identity, id)
-                .remove(engine.as_ref(), cache)
+                .remove(docker.as_ref(), cache)
                 .await?;
         }
         // An engine that is away would otherwise keep the node from ever being released.
-        if let Some(engine) = engine
+        if let Some(docker) = docker
             && let Err(error) = housekeeping::remove_stray_containers(
-                &engine,
+                &docker,
                 folder,
                 identity,
                 &OwnContainers::default(),

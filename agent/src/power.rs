@@ -68,16 +68,18 @@ pub(crate) async fn watch_for_eviction(
         return std::future::pending().await;
     };
     loop {
-        let mut ask = tokio::process::Command::new("sh");
-        ask.args(["-c", command])
+        let mut check = tokio::process::Command::new("sh");
+        check
+            .args(["-c", command])
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .kill_on_drop(true);
-        let is_evicted = matches!(timeout(NOTICE_TIMEOUT, ask.status()).await, Ok(Ok(status)) if status.success());
-        if condition
-            .send_if_modified(|it| std::mem::replace(&mut it.is_evicted, is_evicted) != is_evicted)
-        {
+        let is_evicted = matches!(timeout(NOTICE_TIMEOUT, check.status()).await, Ok(Ok(status)) if status.success());
+        let has_changed = condition.send_if_modified(|condition| {
+            std::mem::replace(&mut condition.is_evicted, is_evicted) != is_evicted
+        });
+        if has_changed {
             tracing::warn!(is_evicted, "the notice of eviction has changed");
         }
         tokio::time::sleep(NOTICE_INTERVAL).await;

@@ -1,4 +1,5 @@
-//! Riding out a scheduler that is away. An attempt that is no longer wanted is dropped, which ends its retries.
+//! Retrying calls while the scheduler is unreachable. An attempt that is no longer wanted is dropped, which ends its
+//! retries.
 
 use runyard_client::Backoff;
 use tonic::{Code, Status};
@@ -7,14 +8,15 @@ use tonic::{Code, Status};
 pub(crate) async fn retry_forever<T, E: Into<anyhow::Error>, F: Future<Output = Result<T, E>>>(
     mut call: impl FnMut() -> F,
 ) -> anyhow::Result<T> {
-    let (mut backoff, mut last_cause) = (Backoff::default(), String::new());
+    let mut backoff = Backoff::default();
+    let mut last_cause = String::new();
     loop {
         let error = match call().await {
             Ok(value) => return Ok(value),
             Err(error) => error.into(),
         };
         match error.downcast_ref::<Status>() {
-            // If the attempt or the node is really no more, the session is about to say so.
+            // If the attempt or the node has really been removed, the session is about to say so.
             Some(status)
                 if runyard_client::is_transient(status)
                     || matches!(

@@ -1,6 +1,9 @@
 //! The stream to the scheduler. Reconnecting is the ordinary path: each session starts by telling everything.
 
-use std::{collections::HashMap, convert::Infallible, sync::LazyLock, time::Duration};
+use crate::supervisor::Reports;
+use runyard_proto::DesiredSet;
+use std::{convert::Infallible, sync::LazyLock, time::Duration};
+use tokio::time::error::Elapsed;
 
 use runyard_client::Backoff;
 use runyard_proto::{
@@ -16,15 +19,17 @@ use tonic::{Code, Status};
 
 use crate::{Node, housekeeping::Condition, identity::Runtime, supervisor::Supervisor};
 
-/// For finding the leader, and for its first word.
+/// For finding the leader, and for its first message.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
 
 static PROCESS: LazyLock<u64> = LazyLock::new(rand::random);
 
-/// Returns when the scheduler says that the node is no more, with whether it had been connected.
+/// Returns once the scheduler says that the node has been removed. The result is whether a session was ever
+/// established.
 pub(crate) async fn stay_connected(node: &Node, supervisor: &mut Supervisor) -> bool {
     let mut was_ever_connected = false;
-    let (mut backoff, mut last_cause) = (Backoff::default(), String::new());
+    let mut backoff = Backoff::default();
+    let mut last_cause = String::new();
     loop {
         let mut was_connected = false;
         let Err(status) = run_session(node, supervisor, &mut was_connected).await;
@@ -33,7 +38,7 @@ pub(crate) async fn stay_connected(node: &Node, supervisor: &mut Supervisor) -> 
         let is_from_own = status
             .metadata()
             .get(INSTALLATION_HEADER)
-            .is_some_and(|it| it == &node.identity.token.installation);
+            .is_some_and(|installation| installation == &node.identity.token.installation);
         match status.code() {
             Code::NotFound => return was_ever_connected,
             Code::Unauthenticated if is_from_own => return was_ever_connected,
@@ -54,16 +59,7 @@ async fn run_session(
     supervisor: &mut Supervisor,
     was_connected: &mut bool,
 ) -> Result<Infallible, Status> {
-    let silent = |_| Status::unavailable("the scheduler is silent");
     let (sender, receiver) = mpsc::channel(16);
-    let send = async |message| {
-        sender
-            .send(AgentMessage {
-                message: Some(message),
-            })
-            .await
-            .map_err(|_| Status::unavailable("the stream closed"))
-    };
     // A new connection each time, since the last may lead nowhere.
     let mut agents = node
         .identity
@@ -76,95 +72,139 @@ async fn run_session(
     );
     let mut desired_sets = opening.await.map_err(silent)??.into_inner();
 
-    let (mut reports, mut conditions) = (supervisor.reports(), node.condition.subscribe());
-    let mut told: HashMap<_, _> = reports.borrow_and_update().clone();
-    let mut told_condition = conditions.borrow_and_update().clone();
-    let hello = Hello {
-        protocol_version: PROTOCOL_VERSION,
-        process: *PROCESS,
-        machine: Some(describe(node)),
-        attempts: told.values().cloned().collect(),
-        unready_reason: told_condition.unready_reason(),
-        withheld_gpus: told_condition.withheld_gpus.clone(),
-    };
-    send(Message::Hello(hello)).await?;
+    let mut uplink = Uplink::new(node, sender, supervisor.reports());
+    uplink.send_hello().await?;
 
-    let interval = watch::Sender::new(Duration::from_secs(1));
+    let heartbeat_interval = watch::Sender::new(Duration::from_secs(1));
     let receive = async {
-        let mut retry_budget = OPENING_TIMEOUT;
-        while let Some(desired) = timeout(retry_budget, desired_sets.message())
+        let mut max_silence = OPENING_TIMEOUT;
+        while let Some(desired) = timeout(max_silence, desired_sets.message())
             .await
             .map_err(silent)??
         {
-            if !std::mem::replace(was_connected, true) {
+            if !*was_connected {
+                *was_connected = true;
                 tracing::info!("connected to the scheduler");
             }
-            interval.send_replace(Duration::from_millis(
-                desired.heartbeat_milliseconds.max(100).into(),
-            ));
-            retry_budget = *interval.borrow() * 3;
-            node.heard.send_replace(());
-            supervisor.reconcile(desired.assignments);
-            node.mounts.wanted.send_if_modified(|known| {
-                std::mem::replace(known, desired.folders.clone()) != desired.folders
-            });
-            node.tunnels.set_wanted(desired.wants_tunnels);
-            node.cache.set_budget(desired.cache_budget);
-            if node.identity.learn(desired.addresses) {
-                let _ = node.connection.set_addresses(&node.identity.addresses());
-            }
+            let interval = Duration::from_millis(desired.heartbeat_milliseconds.max(100).into());
+            heartbeat_interval.send_replace(interval);
+            max_silence = interval * 3;
+            apply(node, supervisor, desired);
         }
         Err(Status::unavailable("the scheduler ended the session"))
-    };
-    let report = async {
-        let (mut next_beat, mut found) = (Instant::now(), node.mounts.found.subscribe());
-        loop {
-            // Read in this order and sent in the other, a failure never arrives ahead of the trouble that caused it.
-            let current = reports.borrow_and_update().clone();
-            let condition = conditions.borrow_and_update().clone();
-            if next_beat <= Instant::now() || condition != told_condition {
-                (told_condition, next_beat) =
-                    (condition.clone(), Instant::now() + *interval.borrow());
-                let (usage, folders) = (
-                    Some(node.machine.usage(&node.folder)),
-                    found.borrow_and_update().clone(),
-                );
-                let (
-                    unready_reason,
-                    Condition {
-                        withheld_gpus,
-                        is_evicted,
-                        ..
-                    },
-                ) = (condition.unready_reason(), condition);
-                send(Message::Heartbeat(Heartbeat {
-                    usage,
-                    unready_reason,
-                    folders,
-                    withheld_gpus,
-                    is_evicted,
-                }))
-                .await?;
-            }
-            for (_, report) in current
-                .iter()
-                .filter(|(id, report)| told.get(id) != Some(report))
-            {
-                send(Message::Attempt(report.clone())).await?;
-            }
-            told = current;
-            tokio::select! {
-                _ = reports.changed() => {}
-                _ = conditions.changed() => {}
-                _ = found.changed() => next_beat = Instant::now(),
-                () = sleep_until(next_beat) => {}
-            }
-        }
     };
     tokio::select! {
         biased;
         ended = receive => ended,
-        ended = report => ended,
+        ended = uplink.keep_reporting(&heartbeat_interval) => ended,
+    }
+}
+
+fn silent(_: Elapsed) -> Status {
+    Status::unavailable("the scheduler is silent")
+}
+
+fn apply(node: &Node, supervisor: &mut Supervisor, desired: DesiredSet) {
+    node.heard.send_replace(());
+    supervisor.reconcile(desired.assignments);
+    node.mounts.wanted.send_if_modified(|known| {
+        std::mem::replace(known, desired.folders.clone()) != desired.folders
+    });
+    node.tunnels.set_wanted(desired.wants_tunnels);
+    node.cache.set_budget(desired.cache_budget);
+    if node.identity.learn(desired.addresses) {
+        let _ = node.connection.set_addresses(&node.identity.addresses());
+    }
+}
+
+/// The sending half of a session. It remembers what it has sent, and sends what changes.
+struct Uplink<'a> {
+    node: &'a Node,
+    sender: mpsc::Sender<AgentMessage>,
+    reports: watch::Receiver<Reports>,
+    conditions: watch::Receiver<Condition>,
+    sent_reports: Reports,
+    sent_condition: Condition,
+}
+
+impl<'a> Uplink<'a> {
+    fn new(
+        node: &'a Node,
+        sender: mpsc::Sender<AgentMessage>,
+        mut reports: watch::Receiver<Reports>,
+    ) -> Self {
+        let mut conditions = node.condition.subscribe();
+        let sent_reports = reports.borrow_and_update().clone();
+        let sent_condition = conditions.borrow_and_update().clone();
+        Self {
+            node,
+            sender,
+            reports,
+            conditions,
+            sent_reports,
+            sent_condition,
+        }
+    }
+
+    async fn send(&self, message: Message) -> Result<(), Status> {
+        let message = AgentMessage {
+            message: Some(message),
+        };
+        self.sender
+            .send(message)
+            .await
+            .map_err(|_| Status::unavailable("the stream closed"))
+    }
+
+    async fn send_hello(&self) -> Result<(), Status> {
+        let hello = Hello {
+            protocol_version: PROTOCOL_VERSION,
+            process: *PROCESS,
+            machine: Some(describe(self.node)),
+            attempts: self.sent_reports.values().cloned().collect(),
+            unready_reason: self.sent_condition.unready_reason(),
+            withheld_gpus: self.sent_condition.withheld_gpus.clone(),
+        };
+        self.send(Message::Hello(hello)).await
+    }
+
+    async fn keep_reporting(
+        &mut self,
+        heartbeat_interval: &watch::Sender<Duration>,
+    ) -> Result<Infallible, Status> {
+        let mut next_heartbeat = Instant::now();
+        let mut folders = self.node.mounts.found.subscribe();
+        loop {
+            // Read in this order and sent in the other, a failure never arrives ahead of the trouble that caused it.
+            let reports = self.reports.borrow_and_update().clone();
+            let condition = self.conditions.borrow_and_update().clone();
+            if next_heartbeat <= Instant::now() || condition != self.sent_condition {
+                self.sent_condition = condition.clone();
+                next_heartbeat = Instant::now() + *heartbeat_interval.borrow();
+                let heartbeat = Heartbeat {
+                    usage: Some(self.node.machine.usage(&self.node.folder)),
+                    folders: folders.borrow_and_update().clone(),
+                    unready_reason: condition.unready_reason(),
+                    withheld_gpus: condition.withheld_gpus,
+                    is_evicted: condition.is_evicted,
+                };
+                self.send(Message::Heartbeat(heartbeat)).await?;
+            }
+
+            for (id, report) in &reports {
+                if self.sent_reports.get(id) != Some(report) {
+                    self.send(Message::Attempt(report.clone())).await?;
+                }
+            }
+            self.sent_reports = reports;
+
+            tokio::select! {
+                _ = self.reports.changed() => {}
+                _ = self.conditions.changed() => {}
+                _ = folders.changed() => next_heartbeat = Instant::now(),
+                () = sleep_until(next_heartbeat) => {}
+            }
+        }
     }
 }
 

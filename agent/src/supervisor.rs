@@ -25,7 +25,7 @@ struct Held {
     assignment: watch::Sender<Option<Assignment>>,
     reporter: Reporter,
     unwanted: CancellationToken,
-    /// It has left the desired set, and is no longer reported.
+    /// The attempt has left the desired set, and is no longer reported.
     is_withdrawn: bool,
     task: JoinHandle<()>,
 }
@@ -51,8 +51,9 @@ impl Supervisor {
     pub fn reconcile(&mut self, assignments: Vec<Assignment>) {
         *lock(&self.node.assigned_gpus) = assignments
             .iter()
-            .flat_map(|it| it.gpu_uuids.clone())
+            .flat_map(|assignment| assignment.gpu_uuids.clone())
             .collect();
+
         let mut wanted: HashMap<_, _> = assignments
             .into_iter()
             .filter_map(|assignment| Some((assignment.id?, assignment)))
@@ -62,7 +63,9 @@ impl Supervisor {
         for (id, held) in &mut self.held {
             match wanted.remove(id) {
                 Some(assignment) if assignment.discard => held.unwanted.cancel(),
-                Some(assignment) => drop(held.assignment.send_replace(Some(assignment))),
+                Some(assignment) => {
+                    held.assignment.send_replace(Some(assignment));
+                }
                 None => {
                     held.reporter.withdraw();
                     held.unwanted.cancel();
@@ -70,6 +73,7 @@ impl Supervisor {
                 }
             }
         }
+
         for (id, assignment) in wanted {
             self.hold(id, Some(assignment));
         }
@@ -84,10 +88,8 @@ impl Supervisor {
     }
 
     fn hold(&mut self, id: AttemptId, assignment: Option<Assignment>) {
-        let (reporter, unwanted) = (
-            Reporter::new(id, self.reports.clone()),
-            CancellationToken::new(),
-        );
+        let reporter = Reporter::new(id, self.reports.clone());
+        let unwanted = CancellationToken::new();
         if assignment
             .as_ref()
             .is_some_and(|assignment| assignment.discard)
@@ -95,14 +97,14 @@ impl Supervisor {
             unwanted.cancel();
         }
         let (assignment, assigned) = watch::channel(assignment);
-        let life = attempt::run(
+        let running = attempt::run(
             self.node.clone(),
             id,
             assigned,
             reporter.clone(),
             unwanted.clone(),
         );
-        let task = tokio::spawn(life.instrument(tracing::info_span!("attempt", %id)));
+        let task = tokio::spawn(running.instrument(tracing::info_span!("attempt", %id)));
         self.held.insert(
             id,
             Held {

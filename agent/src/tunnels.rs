@@ -1,4 +1,4 @@
-//! Ways from the scheduler into running commands, over calls that this node has made.
+//! Tunnels from the scheduler into running commands, over calls that this node has made.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -31,12 +31,12 @@ use crate::{Node, attempt::Folder, protocol::DOOR_SOCKET, runtime::Sandbox};
 
 const OFFERS: usize = 8;
 /// The command can replace the shim's socket with one that never answers.
-const KNOCK_TIMEOUT: Duration = Duration::from_secs(10);
+const SHIM_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Tunnels {
     is_wanted: watch::Sender<bool>,
-    doors: Mutex<HashMap<AttemptId, Arc<TunnelTarget>>>,
+    targets: Mutex<HashMap<AttemptId, Arc<TunnelTarget>>>,
 }
 
 /// How one command is reached.
@@ -50,8 +50,11 @@ pub(crate) struct TunnelTarget {
     pub ports: BTreeMap<String, u16>,
 }
 
-/// Dropping it lets no more in, since the command's ports may soon be another's.
-pub(crate) struct TunnelRegistration<'a>(&'a Tunnels, AttemptId);
+/// Dropping this guard refuses new tunnels, since the command's ports may soon be another's.
+pub(crate) struct TunnelRegistration<'a> {
+    tunnels: &'a Tunnels,
+    id: AttemptId,
+}
 
 impl Tunnels {
     pub fn set_wanted(&self, is_wanted: bool) {
@@ -59,16 +62,16 @@ impl Tunnels {
             .send_if_modified(|was| std::mem::replace(was, is_wanted) != is_wanted);
     }
 
-    pub fn open(&self, door: TunnelTarget) -> TunnelRegistration<'_> {
-        let id = door.folder.id;
-        lock(&self.doors).insert(id, door.into());
-        TunnelRegistration(self, id)
+    pub fn register(&self, target: TunnelTarget) -> TunnelRegistration<'_> {
+        let id = target.folder.id;
+        lock(&self.targets).insert(id, target.into());
+        TunnelRegistration { tunnels: self, id }
     }
 }
 
 impl Drop for TunnelRegistration<'_> {
     fn drop(&mut self) {
-        lock(&self.0.doors).remove(&self.1);
+        lock(&self.tunnels.targets).remove(&self.id);
     }
 }
 
@@ -76,7 +79,7 @@ pub(crate) async fn keep_offering(node: &Arc<Node>) -> Infallible {
     let mut wanted = node.tunnels.is_wanted.subscribe();
     loop {
         let _ = wanted.wait_for(|is_wanted| *is_wanted).await;
-        // Its own, so that a request does not wait behind an upload.
+        // A separate connection, so that a request does not wait behind an upload.
         let Ok(connection) = node.identity.connect() else {
             return std::future::pending().await;
         };
@@ -99,7 +102,7 @@ pub(crate) async fn keep_offering(node: &Arc<Node>) -> Infallible {
     }
 }
 
-/// Returns once the scheduler has taken it.
+/// Returns once the scheduler has accepted the offer.
 async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> {
     let (outgoing, request) = tunnel::frames();
     let mut incoming = connection
@@ -111,21 +114,21 @@ async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> 
         .message()
         .await?
         .ok_or_else(|| Status::unavailable("the offer was turned down"))?;
-    let (node, opening) = (node.clone(), first.open.take().unwrap_or_default());
+    let node = node.clone();
+    let opening = first.open.take().unwrap_or_default();
     tokio::spawn(node.leaving.clone().run_until_cancelled_owned(async move {
-        match enter(&node, opening).await {
-            Ok(wire) => {
+        match connect(&node, opening).await {
+            Ok(stream) => {
                 let mut incoming = futures::stream::iter([Ok(first)]).chain(&mut incoming);
-                let _ = tunnel::splice(wire, None, &mut incoming, &outgoing).await;
+                let _ = tunnel::splice(stream, None, &mut incoming, &outgoing).await;
             }
-            Err(why) => drop(
-                outgoing
-                    .send(TunnelFrame {
-                        refusal: why.to_string(),
-                        ..TunnelFrame::default()
-                    })
-                    .await,
-            ),
+            Err(why) => {
+                let refusal = TunnelFrame {
+                    refusal: why.to_string(),
+                    ..TunnelFrame::default()
+                };
+                let _ = outgoing.send(refusal).await;
+            }
         }
         // Hanging up first would lose what is still on its way.
         drop(outgoing);
@@ -134,21 +137,21 @@ async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> 
     Ok(())
 }
 
-async fn enter(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn AsyncStream>> {
-    let door = opening
+async fn connect(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn AsyncStream>> {
+    let target = opening
         .attempt
-        .and_then(|id| lock(&node.tunnels.doors).get(&id).cloned());
-    let door = door.ok_or_else(|| io::Error::other("its command is not running"))?;
+        .and_then(|id| lock(&node.tunnels.targets).get(&id).cloned());
+    let target = target.ok_or_else(|| io::Error::other("its command is not running"))?;
     let port = match opening.target {
-        Some(Target::Shell(_)) => return Ok(Box::new(door.knock(0).await?)),
+        Some(Target::Shell(_)) => return Ok(Box::new(target.connect_through_shim(0).await?)),
         Some(Target::Activity(_)) => {
-            let activity = door.activity(node).await.encode_to_vec();
+            let activity = target.activity(node).await.encode_to_vec();
             return Ok(Box::new(tokio::io::join(
                 io::Cursor::new(activity),
                 tokio::io::sink(),
             )));
         }
-        Some(Target::Service(name)) => door.ports.get(&name).copied(),
+        Some(Target::Service(name)) => target.ports.get(&name).copied(),
         Some(Target::Port(port)) => port.try_into().ok(),
         None => None,
     };
@@ -156,8 +159,10 @@ async fn enter(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn AsyncS
         .filter(|port| *port > 0)
         .ok_or_else(|| io::Error::other("it has no such service on this node"))?;
     // Only the shim knows which other ports the command may reach.
-    if door.has_own_network || (door.has_firewall && !door.ports.values().any(|own| *own == port)) {
-        return Ok(Box::new(door.knock(port).await?));
+    if target.has_own_network
+        || (target.has_firewall && !target.ports.values().any(|own| *own == port))
+    {
+        return Ok(Box::new(target.connect_through_shim(port).await?));
     }
     let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))
         .await
@@ -172,8 +177,8 @@ fn nothing_listens(port: u16) -> io::Error {
 
 impl TunnelTarget {
     /// Port 0 is a shell.
-    async fn knock(&self, port: u16) -> io::Result<UnixStream> {
-        let knock = async {
+    async fn connect_through_shim(&self, port: u16) -> io::Result<UnixStream> {
+        let handshake = async {
             // The command can write in this folder, and a link must not lead to a socket of the node's.
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             let socket = rustix::fs::open(
@@ -189,7 +194,7 @@ impl TunnelTarget {
             stream.write_u16(port).await?;
             io::Result::Ok((stream.read_u8().await?, stream))
         };
-        match tokio::time::timeout(KNOCK_TIMEOUT, knock)
+        match tokio::time::timeout(SHIM_TIMEOUT, handshake)
             .await
             .map_err(io::Error::from)
             .flatten()
@@ -203,8 +208,12 @@ impl TunnelTarget {
     }
 
     async fn activity(&self, node: &Node) -> Activity {
-        let engine = node.docker.as_ref().filter(|_| self.is_container);
-        let usage = Sandbox::new(node, &self.folder, engine)
+        let docker = if self.is_container {
+            node.docker.as_ref()
+        } else {
+            None
+        };
+        let usage = Sandbox::new(node, &self.folder, docker)
             .usage()
             .await
             .unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Word that something in a folder has changed. One inotify instance serves all attempts, since they are scarce.
+//! Notifications of changes in a folder. One inotify instance serves all attempts, since instances are scarce.
 
 use std::{
     collections::HashMap,

@@ -1,5 +1,8 @@
 //! An attempt that runs the user's command.
 
+use super::{Log, serving::Listening};
+use crate::{docker::Docker, protocol::Exit};
+use std::convert::Infallible;
 use std::{
     net::{SocketAddr, UdpSocket},
     time::{Duration, Instant},
@@ -30,19 +33,14 @@ const NOTABLE_PREPARATION: Duration = Duration::from_millis(100);
 struct Prepared {
     ready: Ready,
     launch: Launch,
-    confinement: SandboxSpec,
+    sandbox_spec: SandboxSpec,
     /// The ports of all the job's nodes.
     peers: Vec<SocketAddr>,
 }
 
 impl Attempt {
     pub(super) async fn run_command(&self, command: &Command) -> Result<Outcome, Failure> {
-        let engine = self
-            .node
-            .docker
-            .as_ref()
-            .filter(|_| self.work.environment.is_some());
-        let sandbox = Sandbox::new(&self.node, &self.folder, engine);
+        let sandbox = Sandbox::new(&self.node, &self.folder, self.container_docker());
         if !self.folder.has_started() {
             self.require_open_addresses(command).await?;
         }
@@ -52,36 +50,20 @@ impl Attempt {
                 observed = self.only_observe(command, &sandbox) => observed,
             };
         }
-        let (tracking, mut ports) = (Tracking::new(self)?, Vec::new());
+
+        let tracking = Tracking::new(self)?;
+        let mut port_claims = Vec::new();
         let home = results::Home::of(self);
         let listening = self.claim_listeners(command)?;
-        if !self.folder.has_started() {
-            if self.assignment(|_| true).await.has_started {
+        if self.folder.has_started() {
+            self.adopt(&sandbox, &mut port_claims).await;
+        } else {
+            if self.current_assignment().await.has_started {
                 return Err(anyhow::anyhow!("it no longer has the run's folder").into());
             }
-            let starting = async {
-                let Prepared {
-                    ready,
-                    mut launch,
-                    mut confinement,
-                    peers,
-                } = tokio::select! {
-                    biased;
-                    () = self.stop_requested() => return Ok(false),
-                    prepared = async {
-                        let prepared = self.prepare(command, &sandbox, &mut ports).await?;
-                        home.restore().await.map(|()| prepared).map_err(Failure::from)
-                    } => prepared?,
-                };
-                self.add_services(command, &sandbox, &listening, &mut launch, &mut confinement)
-                    .await?;
-                self.add_firewall(&mut launch, peers).await?;
-                results::watch_closings(self);
-                self.start(command, &sandbox, &ready, launch, confinement)
-                    .await
-                    .map(|()| true)
-            };
-            let has_started = starting.await;
+            let has_started = self
+                .prepare_and_start(command, &sandbox, &home, &listening, &mut port_claims)
+                .await;
             if !matches!(has_started, Ok(true)) {
                 let closed = self.close_shares(command, &sandbox).await;
                 has_started.and(closed)?;
@@ -90,50 +72,111 @@ impl Attempt {
                     "The command had not started.",
                 ));
             }
-        } else {
-            self.claim_ports_again(&mut ports);
-            results::watch_closings(self);
-            // An earlier agent may have died just short of starting it. The shim itself refuses to run twice.
-            if !sandbox.shows_signs_of_life()
-                && !self.assignment(|_| true).await.has_started
-                && let Err(error) = sandbox.start().await
-            {
-                tracing::warn!(
-                    error = format!("{error:#}"),
-                    "cannot start an adopted command"
-                );
-            }
         }
-        let door = self.open_door(command, &sandbox, &listening);
+
+        let tunnels = self.register_tunnels(command, &sandbox, &listening);
         self.reporter.enter(Phase::Running);
-        let stop = async {
-            tokio::select! {
-                () = self.stop_requested() => {}
-                () = self.gpu_failure() => {}
-                () = async { while !self.log_is_too_long() { tokio::time::sleep(LOG_CHECK_INTERVAL).await } } => {}
-            }
-            sandbox.stop(self.work.grace_seconds).await
-        };
         let ending = tokio::select! {
             ending = sandbox.wait() => ending,
-            never = stop => match never {},
+            never = self.stop_when_needed(&sandbox) => match never {},
             never = tracking.serve() => match never {},
             never = self.sample(&sandbox) => match never {},
-            never = self.watch_standing(command.no_progress_seconds) => match never {},
+            never = self.watch_progress(command.no_progress_seconds) => match never {},
             never = results::keep_saved(self) => match never {},
             never = home.keep_saved() => match never {},
         };
-        drop(door);
-        if let (Ending::Killed { .. } | Ending::Missing, Some(engine)) = (&ending, engine)
-            && let Err(error) = self.folder.reclaim(engine, &self.node.cache).await
-        {
+        drop(tunnels);
+
+        if matches!(ending, Ending::Killed { .. } | Ending::Missing) {
+            self.reclaim_files().await;
+        }
+        self.close_shares(command, &sandbox).await?;
+        let outcome = self.outcome_of(ending, command, &sandbox).await;
+        home.save_finally().await?;
+        Ok(outcome)
+    }
+
+    /// The node's Docker, if the command runs in one of its containers.
+    pub(super) fn container_docker(&self) -> Option<&Docker> {
+        self.work
+            .environment
+            .as_ref()
+            .and(self.node.docker.as_ref())
+    }
+
+    /// Returns whether the command has started. It has not if it was stopped first.
+    async fn prepare_and_start(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+        home: &results::Home<'_>,
+        listening: &Listening,
+        port_claims: &mut Vec<UdpSocket>,
+    ) -> Result<bool, Failure> {
+        let prepare = async {
+            let prepared = self.prepare(command, sandbox, port_claims).await?;
+            home.restore().await?;
+            Ok::<_, Failure>(prepared)
+        };
+        let prepared = tokio::select! {
+            biased;
+            () = self.stop_requested() => return Ok(false),
+            prepared = prepare => prepared?,
+        };
+
+        let Prepared {
+            ready,
+            mut launch,
+            mut sandbox_spec,
+            peers,
+        } = prepared;
+        self.add_services(command, sandbox, listening, &mut launch, &mut sandbox_spec)
+            .await?;
+        self.add_firewall(&mut launch, peers).await?;
+        results::watch_closings(self);
+        self.start(command, sandbox, &ready, launch, sandbox_spec)
+            .await?;
+        Ok(true)
+    }
+
+    async fn adopt(&self, sandbox: &Sandbox<'_>, port_claims: &mut Vec<UdpSocket>) {
+        self.claim_ports_again(port_claims);
+        results::watch_closings(self);
+        // An earlier agent may have died just short of starting the command. The shim itself refuses to run twice.
+        if sandbox.has_ever_run() || self.current_assignment().await.has_started {
+            return;
+        }
+        if let Err(error) = sandbox.start().await {
+            tracing::warn!(
+                error = format!("{error:#}"),
+                "cannot start an adopted command"
+            );
+        }
+    }
+
+    async fn stop_when_needed(&self, sandbox: &Sandbox<'_>) -> Infallible {
+        let log_limit_passed = async {
+            while !self.log_is_too_long() {
+                tokio::time::sleep(LOG_CHECK_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            () = self.stop_requested() => {}
+            () = self.gpu_failure() => {}
+            () = log_limit_passed => {}
+        }
+        sandbox.stop(self.work.grace_seconds).await
+    }
+
+    async fn reclaim_files(&self) {
+        let Some(docker) = self.container_docker() else {
+            return;
+        };
+        if let Err(error) = self.folder.reclaim(docker, &self.node.cache).await {
             self.log_system(format!(
                 "The files that the command wrote as root could not be handed over: {error:#}."
             ));
         }
-        self.close_shares(command, &sandbox).await?;
-        let outcome = self.outcome_of(ending, command, &sandbox).await;
-        home.put_away().await.map(|()| outcome)
     }
 
     async fn outcome_of(
@@ -142,74 +185,79 @@ impl Attempt {
         command: &Command,
         sandbox: &Sandbox<'_>,
     ) -> Outcome {
-        let assignment = self.assignment(|_| true).await;
-        let exit = if let Ending::Exited(exit) = &ending {
-            exit.clone()
-        } else {
-            Default::default()
+        let assignment = self.current_assignment().await;
+        let layout = command.layout();
+        let exit = match &ending {
+            Ending::Exited(exit) => exit.clone(),
+            _ => Exit::default(),
         };
-        let failed = self
+        let failed_log = self
             .logs
             .iter()
             .find(|log| log.stream != LogStream::System && log.path.ends_with(&exit.failed_log));
-        let circumstances = ExitContext {
+        let log_tail = failed_log
+            .map(|log| Folder::tail_of(&log.path, 8 << 10))
+            .unwrap_or_default();
+        let context = ExitContext {
             stop_requested: assignment.stop,
             passed_log_limit: self.log_is_too_long().then_some(self.work.max_log_bytes),
             memory_limit: self.memory_limit(&assignment),
             allows_oom_kills: command.allow_oom_kills,
             failed_line: strict::failed_line(&self.folder).map(|line| self.without_secrets(&line)),
             shm_size: sandbox.is_container().then_some(command.shm_size),
-            log_tail: self.without_secrets(
-                &failed
-                    .map(|log| Folder::tail_of(&log.path, 8 << 10))
-                    .unwrap_or_default(),
-            ),
+            log_tail: self.without_secrets(&log_tail),
         };
-        if command.layout().is_spark() && self.folder.id.rank > 0 && exit.from_outside {
+        if layout.is_spark() && self.folder.id.rank > 0 && exit.from_outside {
             return Outcome::new(
                 OutcomeKind::PlatformFailure,
                 "Its worker was stopped from outside Runyard.",
             );
         }
-        let outcome = judge(ending, &circumstances);
-        if outcome.kind() == OutcomeKind::Succeeded && exit.memory_kills > Some(0) {
-            self.warn(
-                runyard_proto::MEMORY_KILL_WARNING,
-                format!(
-                    "A process on {} was killed for lack of memory.",
-                    self.node_name()
-                ),
-            );
+
+        let outcome = judge(ending, &context);
+        self.warn_of_exit(&exit, &outcome);
+        if !is_failure(&outcome) {
+            return outcome;
         }
-        let is_failure = matches!(
-            outcome.kind(),
-            OutcomeKind::UserFailure | OutcomeKind::PlatformFailure
-        );
-        if !exit.refused_address.is_empty() {
-            let notice = format!(
-                "The command could not connect to {}: {CLOSED_ADDRESS}.",
-                exit.refused_address
-            );
-            // Many a library asks the metadata service, and does without it.
-            if is_failure {
-                self.warn("closed address", notice)
-            } else {
-                self.log_system(notice)
-            }
-        }
-        if is_failure && let Some(reason) = self.broken_gpu().await {
+        if let Some(reason) = self.broken_gpu().await {
             return Outcome {
                 exit_code: outcome.exit_code,
                 ..Outcome::new(OutcomeKind::PlatformFailure, reason)
             };
         }
-        let is_one_of_several =
-            command.layout().is_distributed() && exit.failed_at > 0 && !exit.terminated;
-        let Some(log) =
-            failed.filter(|_| is_failure && is_one_of_several && !command.layout().is_spark())
-        else {
-            return outcome;
-        };
+
+        let is_one_of_several = layout.is_distributed() && exit.failed_at > 0 && !exit.terminated;
+        match failed_log {
+            Some(log) if is_one_of_several && !layout.is_spark() => {
+                self.name_failed_rank(outcome, log, &exit)
+            }
+            _ => outcome,
+        }
+    }
+
+    fn warn_of_exit(&self, exit: &Exit, outcome: &Outcome) {
+        if outcome.kind() == OutcomeKind::Succeeded && exit.memory_kills > Some(0) {
+            let warning = format!(
+                "A process on {} was killed for lack of memory.",
+                self.node_name()
+            );
+            self.warn(runyard_proto::MEMORY_KILL_WARNING, warning);
+        }
+        if !exit.refused_address.is_empty() {
+            let notice = format!(
+                "The command could not connect to {}: {CLOSED_ADDRESS}.",
+                exit.refused_address
+            );
+            // Many libraries ask the metadata service, and do without it.
+            if is_failure(outcome) {
+                self.warn("closed address", notice);
+            } else {
+                self.log_system(notice);
+            }
+        }
+    }
+
+    fn name_failed_rank(&self, outcome: Outcome, log: &Log, exit: &Exit) -> Outcome {
         let who = if log.stream == LogStream::Mpi {
             "MPI (see user_logs/mpi_log.txt)".into()
         } else {
@@ -236,7 +284,8 @@ impl Attempt {
     }
 
     fn log_is_too_long(&self) -> bool {
-        (1..self.output_lengths().sum()).contains(&self.work.max_log_bytes)
+        let limit = self.work.max_log_bytes;
+        limit > 0 && self.output_lengths().sum::<u64>() > limit
     }
 
     async fn prepare(
@@ -246,13 +295,13 @@ impl Attempt {
         ports: &mut Vec<UdpSocket>,
     ) -> Result<Prepared, Failure> {
         let (ready, paths) = self.fetch(command, sandbox).await?;
-        let (applied, assignment) = (
-            self.apply_setting(command, sandbox).await?,
-            self.assignment(|_| true).await,
-        );
-        let (mut launch, confinement) =
+        let applied = self.apply_setting(command, sandbox).await?;
+        let assignment = self.current_assignment().await;
+        let (mut launch, sandbox_spec) =
             self.describe_launch(command, sandbox, &assignment, &ready, &paths, applied)?;
-        let (layout, rank) = (command.layout(), self.folder.id.rank);
+
+        let layout = command.layout();
+        let rank = self.folder.id.rank;
         let mut peers = Vec::new();
         if layout.is_spark() || layout.is_distributed() {
             let rendezvous = self.meet(layout, ports).await?;
@@ -272,11 +321,12 @@ impl Attempt {
                 .extend(rendezvous.peers[rank as usize].iter().map(SocketAddr::port));
             peers = rendezvous.peers.concat();
         }
+
         self.check_gpus(&assignment).await?;
         Ok(Prepared {
             ready,
             launch,
-            confinement,
+            sandbox_spec,
             peers,
         })
     }
@@ -293,15 +343,18 @@ impl Attempt {
                 "This job runs as a plain process, and nothing isolates it: {why}."
             ));
         }
-        let (began, found) = (Instant::now(), environment::find(self).await?);
+        let began = Instant::now();
+        let found = environment::find(self).await?;
         if found.is_none() {
             self.reporter.enter(Phase::NeedsBuild);
         }
+
         let staging_began = Instant::now();
         // Before the data is read, so that a change in between counts as one after it.
         self.observe_data(command).await?;
         let mut paths = self.stage(command, sandbox).await?;
         let staging = staging_began.elapsed();
+
         let ready = match found {
             Some(ready) => ready,
             None => self.built_environment().await?,
@@ -315,11 +368,9 @@ impl Attempt {
     }
 
     fn note_preparation(&self, image: Duration, data: Duration) {
-        let [image_milliseconds, data_milliseconds] =
-            [image, data].map(|time| time.as_millis() as u64);
         let record = Record::Preparation(Preparation {
-            image_milliseconds,
-            data_milliseconds,
+            image_milliseconds: image.as_millis() as u64,
+            data_milliseconds: data.as_millis() as u64,
         });
         if image + data >= NOTABLE_PREPARATION
             && let Err(error) = self.spool.append(vec![record])
@@ -342,7 +393,7 @@ impl Attempt {
         sandbox: &Sandbox<'_>,
         ready: &Ready,
         launch: Launch,
-        confinement: SandboxSpec,
+        sandbox_spec: SandboxSpec,
     ) -> Result<(), Failure> {
         // Trying again would meet the same limits.
         let blame = |error: anyhow::Error| match command.docker {
@@ -350,31 +401,29 @@ impl Attempt {
             None => error.into(),
         };
         let create = |options| {
-            sandbox.create(
-                launch.clone(),
-                SandboxSpec {
-                    options,
-                    ..confinement.clone()
-                },
-            )
+            let spec = SandboxSpec {
+                options,
+                ..sandbox_spec.clone()
+            };
+            sandbox.create(launch.clone(), spec)
         };
+
         let wants_rdma = command.layout().nodes > 1 && sandbox.is_container();
-        let mut choices = if wants_rdma {
-            distribution::with_rdma(&confinement.options)
-        } else {
-            Vec::new()
+        let mut choices = Vec::new().into_iter();
+        if wants_rdma {
+            choices = distribution::with_rdma(&sandbox_spec.options).into_iter();
         }
-        .into_iter();
-        let first = choices.next().unwrap_or(confinement.options.clone());
+        let first = choices.next().unwrap_or(sandbox_spec.options.clone());
         let (created, noted) = tokio::join!(create(first), environment::note_use(self, ready));
         created.map_err(blame)?;
         noted?;
+
         self.folder.mark_started()?;
         let mut started = sandbox.start().await;
-        while started.is_err()
-            && !sandbox.shows_signs_of_life()
-            && let Some(options) = choices.next()
-        {
+        while started.is_err() && !sandbox.has_ever_run() {
+            let Some(options) = choices.next() else {
+                break;
+            };
             create(options).await.map_err(blame)?;
             started = sandbox.start().await;
             if started.is_ok() && choices.len() == 0 {
@@ -383,11 +432,20 @@ impl Attempt {
                 );
             }
         }
-        started.map_err(|error| match confinement.gpu_uuids.len() {
-            0 => blame(error),
-            _ => blame(anyhow::anyhow!(
-                "{error:#}; for GPUs, Docker needs the NVIDIA Container Toolkit"
-            )),
-        })
+        let Err(mut error) = started else {
+            return Ok(());
+        };
+        if !sandbox_spec.gpu_uuids.is_empty() {
+            error =
+                anyhow::anyhow!("{error:#}; for GPUs, Docker needs the NVIDIA Container Toolkit");
+        }
+        Err(blame(error))
     }
+}
+
+fn is_failure(outcome: &Outcome) -> bool {
+    matches!(
+        outcome.kind(),
+        OutcomeKind::UserFailure | OutcomeKind::PlatformFailure
+    )
 }

@@ -1,5 +1,6 @@
 //! What a command gets from its compute and its `docker_args`: mounts, caches, variables and a user.
 
+use std::io;
 use std::{
     collections::BTreeMap,
     fs,
@@ -20,18 +21,22 @@ use crate::{
 pub(super) struct Applied {
     pub mounts: Vec<Mount>,
     pub variables: BTreeMap<String, String>,
-    /// As the shim takes them.
+    /// The uid, the gid and the other groups.
     pub account: Vec<u32>,
     pub handed_over: Vec<String>,
 }
 
 fn mentions(command: &Command, path: &str) -> bool {
-    let mut pieces = command
+    let names_path = |text: &str| {
+        text.split(is_outside_paths)
+            .any(|word| Path::new(word).starts_with(path))
+    };
+    command
         .script
         .iter()
         .chain(command.variables.values())
-        .flat_map(|template| &template.pieces);
-    pieces.any(|it| matches!(&it.piece, Some(Piece::Text(text)) if text.split(is_outside_paths).any(|word| Path::new(word).starts_with(path))))
+        .flat_map(|template| &template.pieces)
+        .any(|piece| matches!(&piece.piece, Some(Piece::Text(text)) if names_path(text)))
 }
 
 fn is_outside_paths(character: char) -> bool {
@@ -44,106 +49,128 @@ impl Attempt {
         command: &Command,
         sandbox: &Sandbox<'_>,
     ) -> Result<Applied, Failure> {
-        let Setting {
-            mounts,
-            caches,
-            variables,
-            user,
-            account,
-            allowed_folders,
-            has_own_caches,
-            ..
-        } = self.work.setting.clone().unwrap_or_default();
-        let (mut applied, asked) = (
-            Applied {
-                variables,
-                ..Applied::default()
-            },
-            command.docker.clone().unwrap_or_default().mounts,
-        );
-        // Libraries keep tokens in these, and load code from them, so no two users share one.
-        let own = self.node.cache.path("lasting").join(format!(
+        let setting = self.work.setting.clone().unwrap_or_default();
+        let job_mounts = command.docker.clone().unwrap_or_default().mounts;
+        let mut applied = Applied {
+            variables: setting.variables.clone(),
+            ..Applied::default()
+        };
+        self.add_user_caches(&setting, sandbox, &mut applied)?;
+        if !sandbox.is_container() {
+            self.check_plain_process(&setting, command, &job_mounts)?;
+            return Ok(applied);
+        }
+        self.add_user(&setting, &mut applied)?;
+
+        let node = self.node.identity.token.node.clone();
+        let resolve_all = move || {
+            let of_compute = setting
+                .mounts
+                .iter()
+                .map(|mount| resolve(mount, &["/".into()], &node));
+            let of_job = job_mounts
+                .iter()
+                .map(|mount| resolve(mount, &setting.allowed_folders, &node));
+            Ok(of_compute.chain(of_job).collect::<Result<Vec<_>, _>>())
+        };
+        applied.mounts.extend(files::blocking(resolve_all).await??);
+        Ok(applied)
+    }
+
+    /// Libraries keep tokens in their caches, and load code from them, so no two users share a cache.
+    fn add_user_caches(
+        &self,
+        setting: &Setting,
+        sandbox: &Sandbox<'_>,
+        applied: &mut Applied,
+    ) -> io::Result<()> {
+        let user = &setting.user;
+        let folder_name = format!(
             "{}-{:.8}{}",
             user.replace(|c: char| !c.is_ascii_alphanumeric(), "_"),
             blob::hash(user.as_bytes()),
-            if has_own_caches { "-unprivileged" } else { "" }
-        ));
-        for name in caches
-            .into_iter()
+            if setting.has_own_caches {
+                "-unprivileged"
+            } else {
+                ""
+            }
+        );
+        let user_folder = self.node.cache.path("lasting").join(folder_name);
+        for name in setting
+            .caches
+            .iter()
             .filter(|name| blob::is_contained_path(name))
         {
-            let (source, target) = (own.join(&name), format!("/runyard/caches/{name}"));
+            let source = user_folder.join(name);
+            let target = format!("/runyard/caches/{name}");
             fs::create_dir_all(&source)?;
-            applied
-                .variables
-                .insert(name, sandbox.seen(&source, &target).display().to_string());
-            applied.mounts.push(Mount {
-                source,
-                target: (&target).into(),
-                writable: true,
-            });
+            let path = sandbox.seen(&source, &target).display().to_string();
+            applied.variables.insert(name.clone(), path);
+            applied.mounts.push(Mount::writable(source, &target));
             applied.handed_over.push(target);
         }
-        if !sandbox.is_container() {
-            if account.is_some_and(|account| account.uid != rustix::process::geteuid().as_raw()) {
-                return Err(Failure::User(
-                    "Its compute has `run_as_submitter`, which needs a container, and this job is a plain process."
-                        .into(),
-                ));
-            }
-            // Its compute's other mounts may be meant for other jobs.
-            let counted_on = mounts
-                .iter()
-                .filter(|it| Path::new(&it.target).exists() || mentions(command, &it.target));
-            if let Some(mount) = asked
-                .iter()
-                .chain(counted_on)
-                .find(|mount| mount.source != mount.target)
-            {
-                return Err(Failure::User(format!(
-                    "It would find other files at {0} than those of {1}, since a plain process has no mounts. \
-                     Run it in a container, or use {1} itself.",
-                    mount.target, mount.source
-                )));
-            }
-            if command.docker.is_some() || mounts.iter().any(|mount| mount.source != mount.target) {
-                self.log_system("This job is a plain process, so it has no mounts, and the node's own devices and limits.");
-            }
-            return Ok(applied);
+        Ok(())
+    }
+
+    /// Fails if the job relies on a user or a mount that only a container can give it.
+    fn check_plain_process(
+        &self,
+        setting: &Setting,
+        command: &Command,
+        job_mounts: &[runyard_proto::Mount],
+    ) -> Result<(), Failure> {
+        if let Some(account) = &setting.account
+            && account.uid != rustix::process::geteuid().as_raw()
+        {
+            return Err(Failure::User(
+                "Its compute has `run_as_submitter`, which needs a container, and this job is a plain process."
+                .into(),
+            ));
         }
-        // In a pod both containers have the job's user from the start.
+
+        // The compute's other mounts may be meant for other jobs.
+        let relied_on = setting
+            .mounts
+            .iter()
+            .filter(|mount| Path::new(&mount.target).exists() || mentions(command, &mount.target));
+        let is_moved = |mount: &runyard_proto::Mount| mount.source != mount.target;
+        if let Some(mount) = job_mounts
+            .iter()
+            .chain(relied_on)
+            .find(|mount| is_moved(mount))
+        {
+            return Err(Failure::User(format!(
+                "It would find other files at {0} than those of {1}, since a plain process has no mounts. \
+                Run it in a container, or use {1} itself.",
+                mount.target, mount.source
+            )));
+        }
+        if command.docker.is_some() || setting.mounts.iter().any(is_moved) {
+            self.log_system("This job is a plain process, so it has no mounts, and the node's own devices and limits.");
+        }
+        Ok(())
+    }
+
+    fn add_user(&self, setting: &Setting, applied: &mut Applied) -> io::Result<()> {
         let has_own_user = if self.folder.is_in_pod {
+            // In a pod both containers have the job's user from the start.
             !rustix::process::geteuid().is_root()
+        } else if let Some(UnixAccount { uid, gid, groups }) = &setting.account {
+            applied.account = vec![*uid, *gid];
+            applied.account.extend(groups);
+            true
         } else {
-            account.is_some()
+            false
         };
-        if let Some(UnixAccount { uid, gid, groups }) = account.filter(|_| !self.folder.is_in_pod) {
-            applied.account = [uid, gid].into_iter().chain(groups).collect();
-        }
         if has_own_user {
             fs::create_dir_all(self.folder.job().join("home"))?;
-            let names = [
-                ("USER".into(), user.clone()),
-                ("LOGNAME".into(), user),
+            applied.variables.extend([
+                ("USER".into(), setting.user.clone()),
+                ("LOGNAME".into(), setting.user.clone()),
                 ("HOME".into(), format!("{JOB_MOUNT}/home")),
-            ];
-            applied.variables.extend(names);
+            ]);
         }
-        let node = self.node.identity.token.node.clone();
-        let check = move || {
-            let of_compute = mounts
-                .iter()
-                .map(|mount| resolve(mount, &["/".into()], &node));
-            Ok(of_compute
-                .chain(
-                    asked
-                        .iter()
-                        .map(|mount| resolve(mount, &allowed_folders, &node)),
-                )
-                .collect::<Result<Vec<_>, _>>())
-        };
-        applied.mounts.extend(files::blocking(check).await??);
-        Ok(applied)
+        Ok(())
     }
 }
 

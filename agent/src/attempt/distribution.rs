@@ -29,16 +29,17 @@ pub(super) fn distribute(
             Framework::Tensorflow => {
                 vec![("TF_CONFIG".into(), tf_config(layout, rank, rendezvous))]
             }
-            _ => of_pytorch(layout, rank, rendezvous),
+            _ => pytorch_variables(layout, rank, rendezvous),
         },
     };
     launch.processes = layout.processes_on(node).map(process).collect();
     launch.serves_peers = launch.processes.iter().any(|process| process.is_server);
-    let mut defaults = of_interface(rendezvous);
+
+    let mut defaults = interface_variables(rendezvous);
     if layout.framework() == Framework::Mpi {
-        defaults.extend(of_mpi(rendezvous, &launch.variables));
-        (launch.mpi_address, launch.mpi_key) =
-            (rendezvous.peers[node as usize][1].to_string(), key.into());
+        defaults.extend(mpi_variables(rendezvous, &launch.variables));
+        launch.mpi_address = rendezvous.peers[node as usize][1].to_string();
+        launch.mpi_key = key.into();
         launch.serves_peers = node > 0;
         launch.mpi_script = if node == 0 {
             mpirun(layout)
@@ -46,13 +47,14 @@ pub(super) fn distribute(
             String::new()
         };
     }
-    // The job's own come later, and win.
+    // The job's own variables come later, and win.
     launch.variables.splice(..0, defaults);
 }
 
-/// Those of `torchrun`. MPI's processes get them too, since many use PyTorch.
-fn of_pytorch(layout: Layout, rank: u32, rendezvous: &Rendezvous) -> Variables {
-    let (master, (node, local_rank)) = (rendezvous.peers[0][0], layout.place_of(rank));
+/// The variables of `torchrun`. MPI's processes get them too, since many use PyTorch.
+fn pytorch_variables(layout: Layout, rank: u32, rendezvous: &Rendezvous) -> Variables {
+    let master = rendezvous.peers[0][0];
+    let (node, local_rank) = layout.place_of(rank);
     let numbers = [
         ("MASTER_PORT", master.port().into()),
         ("WORLD_SIZE", layout.workers()),
@@ -80,15 +82,17 @@ fn tf_config(layout: Layout, rank: u32, rendezvous: &Rendezvous) -> String {
             .map(address)
             .collect();
     }
-    let (kind, index) = rank
-        .checked_sub(layout.workers())
-        .map_or(("worker", rank), |index| ("ps", index));
+    let (kind, index) = if rank < layout.workers() {
+        ("worker", rank)
+    } else {
+        ("ps", rank - layout.workers())
+    };
     json!({"cluster": cluster, "task": {"type": kind, "index": index}, "environment": "cloud"})
         .to_string()
 }
 
 /// Gloo would go by the host's name, which often leads to loopback. NCCL chooses well unless it is told otherwise.
-fn of_interface(rendezvous: &Rendezvous) -> Variables {
+fn interface_variables(rendezvous: &Rendezvous) -> Variables {
     let Some(name) = rendezvous
         .interface
         .as_ref()
@@ -96,16 +100,14 @@ fn of_interface(rendezvous: &Rendezvous) -> Variables {
     else {
         return Vec::new();
     };
-    let nccl = rendezvous
-        .is_chosen
-        .then(|| ("NCCL_SOCKET_IFNAME".into(), format!("={name}")));
-    [("GLOO_SOCKET_IFNAME".into(), name.clone())]
-        .into_iter()
-        .chain(nccl)
-        .collect()
+    let mut variables = vec![("GLOO_SOCKET_IFNAME".into(), name.clone())];
+    if rendezvous.is_chosen {
+        variables.push(("NCCL_SOCKET_IFNAME".into(), format!("={name}")));
+    }
+    variables
 }
 
-fn of_mpi(rendezvous: &Rendezvous, given: &Variables) -> Variables {
+fn mpi_variables(rendezvous: &Rendezvous, given: &Variables) -> Variables {
     let each = |show: fn(&[SocketAddr]) -> String| {
         rendezvous
             .peers
@@ -126,32 +128,21 @@ fn of_mpi(rendezvous: &Rendezvous, given: &Variables) -> Variables {
         ("OMPI_MCA_plm_rsh_no_tree_spawn", "1".into()),
         ("PRTE_MCA_plm_ssh_no_tree_spawn", "1".into()),
     ];
-    // It would try Docker's bridge too, which has the same address on every machine. It refuses both lists at once.
-    if let Some(interface) = rendezvous
-        .interface
-        .as_ref()
-        .filter(|_| !given.iter().any(|(name, _)| name.ends_with("_if_exclude")))
-    {
-        let names = ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"];
+    // Open MPI would try Docker's bridge too, which has the same address on every machine. It refuses a list of
+    // interfaces to include beside a list to exclude.
+    let has_exclusions = given.iter().any(|(name, _)| name.ends_with("_if_exclude"));
+    if !has_exclusions && let Some(interface) = &rendezvous.interface {
+        variables.push(("OMPI_MCA_btl_tcp_if_include", interface.subnet()));
+        variables.push(("OMPI_MCA_oob_tcp_if_include", interface.subnet()));
         // Open MPI 5's launcher refuses to be told of loopback.
-        let of_launcher =
-            (!rendezvous.peers[0][0].ip().is_loopback()).then_some("PRTE_MCA_prte_if_include");
-        variables.extend(
-            names
-                .into_iter()
-                .chain(of_launcher)
-                .map(|name| (name, interface.subnet())),
-        );
+        if !rendezvous.peers[0][0].ip().is_loopback() {
+            variables.push(("PRTE_MCA_prte_if_include", interface.subnet()));
+        }
     }
+
     // With two nodes on one machine, ranks disagree on who shares memory with whom, and what relies on that hangs.
-    if rendezvous
-        .peers
-        .iter()
-        .map(|peer| peer[0].ip())
-        .collect::<HashSet<_>>()
-        .len()
-        < rendezvous.peers.len()
-    {
+    let hosts: HashSet<_> = rendezvous.peers.iter().map(|peer| peer[0].ip()).collect();
+    if hosts.len() < rendezvous.peers.len() {
         variables.extend([
             ("OMPI_MCA_btl", "self,tcp".into()),
             ("OMPI_MCA_coll", "^han,sm".into()),
@@ -195,6 +186,7 @@ pub(super) fn with_rdma(options: &DockerOptions) -> Vec<DockerOptions> {
     if devices.is_empty() {
         return Vec::new();
     }
+
     let mut bare = options.clone();
     bare.devices
         .retain(|given| !given.source.starts_with(RDMA_DEVICES));

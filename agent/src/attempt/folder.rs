@@ -97,18 +97,17 @@ impl Folder {
             .collect()
     }
 
-    /// Once every attempt is removed.
+    /// Removes the folder that holds the attempts, once each of them has been removed.
     pub fn remove_parent(node_folder: &Path) -> io::Result<()> {
         files::remove_tree(&node_folder.join(ATTEMPTS))
     }
 
     pub fn create(&self) -> io::Result<()> {
-        [LogStream::User, LogStream::System]
-            .into_iter()
-            .try_for_each(|stream| {
-                fs::create_dir_all(self.log_folder(stream))?;
-                create_if_missing(&self.log_folder(stream).join(LOG_FILE))
-            })
+        for stream in [LogStream::User, LogStream::System] {
+            fs::create_dir_all(self.log_folder(stream))?;
+            create_if_missing(&self.log_folder(stream).join(LOG_FILE))?;
+        }
+        Ok(())
     }
 
     /// Every log of the node's part of the attempt. They are created if they are not there.
@@ -123,25 +122,22 @@ impl Folder {
             .map(|(place, rank)| log(LogStream::User, rank, &log_file(place)))
             .collect();
         logs.push(log(LogStream::System, self.id.rank, LOG_FILE));
-        logs.extend(
-            (layout.framework() == Framework::Mpi)
-                .then(|| log(LogStream::Mpi, self.id.rank, MPI_LOG_FILE)),
-        );
-        logs.iter()
-            .try_for_each(|log| create_if_missing(&log.path))
-            .map(|()| logs)
+        if layout.framework() == Framework::Mpi {
+            logs.push(log(LogStream::Mpi, self.id.rank, MPI_LOG_FILE));
+        }
+
+        for log in &logs {
+            create_if_missing(&log.path)?;
+        }
+        Ok(logs)
     }
 
     /// A file of the control folder, which the command can write in too.
     pub fn read_from_shim(&self, name: &str) -> Option<String> {
-        let (mut text, file) = (
-            String::new(),
-            files::open_without_following(&self.control().join(name)).ok()?,
-        );
-        file.take(16 << 20)
-            .read_to_string(&mut text)
-            .ok()
-            .and(Some(text))
+        let file = files::open_without_following(&self.control().join(name)).ok()?;
+        let mut text = String::new();
+        file.take(16 << 20).read_to_string(&mut text).ok()?;
+        Some(text)
     }
 
     pub fn work_file(&self) -> PathBuf {
@@ -200,8 +196,8 @@ impl Folder {
             let file = files::open_without_following(log)?;
             let length = file.metadata()?.len();
             let mut tail = vec![0; length.min(limit) as usize];
-            file.read_exact_at(&mut tail, length.saturating_sub(limit))
-                .map(|()| tail)
+            file.read_exact_at(&mut tail, length.saturating_sub(limit))?;
+            io::Result::Ok(tail)
         };
         String::from_utf8_lossy(&read().unwrap_or_default()).into_owned()
     }
@@ -240,7 +236,8 @@ impl Folder {
         fs::read_to_string(root.join("image")).ok()
     }
 
-    /// What the command's MLflow client must show. Other users of the machine can reach its port too.
+    /// The token that the command's MLflow client must send. Other users of the machine can reach the tracking port
+    /// too.
     pub fn token(&self) -> io::Result<String> {
         let path = self.root.join("token");
         if !path.exists() {
@@ -255,109 +252,99 @@ impl Folder {
     }
 
     /// Kills whatever of the attempt is running, and removes its container.
-    pub async fn end_processes(&self, engine: Option<&Docker>) -> anyhow::Result<()> {
+    pub async fn end_processes(&self, docker: Option<&Docker>) -> anyhow::Result<()> {
         let has_exited = self.control().join(EXIT_FILE).exists();
         if !has_exited {
             runtime::kill_all(self).await;
         }
-        let Some(engine) = engine.filter(|_| self.image().is_some()) else {
+        let Some(docker) = docker else {
             return Ok(());
         };
-        if has_exited {
-            let _ = tokio::time::timeout(EXIT_TIMEOUT, engine.wait_for_container(&self.name)).await;
+        if self.image().is_none() {
+            return Ok(());
         }
-        engine.remove_container(&self.name).await
+        if has_exited {
+            let _ = tokio::time::timeout(EXIT_TIMEOUT, docker.wait_for_container(&self.name)).await;
+        }
+        docker.remove_container(&self.name).await
     }
 
     /// Does what a shim that was killed could not: gives an agent that is not root what the job wrote as root.
-    pub async fn reclaim(&self, engine: &Docker, cache: &Cache) -> anyhow::Result<()> {
+    pub async fn reclaim(&self, docker: &Docker, cache: &Cache) -> anyhow::Result<()> {
         if self.image().is_none() || rustix::process::geteuid().is_root() {
             return Ok(());
         }
-        let mount = Mount {
-            source: self.root.clone(),
-            target: JOB_MOUNT.into(),
-            writable: true,
-        };
-        self.run_shim_in_container(
-            engine,
-            cache,
-            vec!["reclaim".into(), JOB_MOUNT.into()],
-            mount,
-        )
-        .await
-        .map(drop)
+        let mount = Mount::writable(self.root.clone(), JOB_MOUNT);
+        let arguments = vec!["reclaim".into(), JOB_MOUNT.into()];
+        self.run_shim_in_container(docker, cache, arguments, mount)
+            .await?;
+        Ok(())
     }
 
     /// For work that needs the rights that the command had in its container. Returns whether it succeeded.
     pub async fn run_shim_in_container(
         &self,
-        engine: &Docker,
+        docker: &Docker,
         cache: &Cache,
         mut arguments: Vec<String>,
         mount: Mount,
     ) -> anyhow::Result<bool> {
         let image = self.image().context("the attempt has had no container")?;
-        let mounts = vec![
-            Mount {
-                source: cache.shim()?,
-                target: SHIM_MOUNT.into(),
-                writable: false,
-            },
-            mount,
-        ];
+        let mounts = vec![Mount::read_only(cache.shim()?, SHIM_MOUNT), mount];
         arguments.insert(0, SHIM_MOUNT.into());
         let name = format!("{}-reclaim", self.name);
-        engine
-            .create_container(
-                &name,
-                ContainerSpec {
-                    image,
-                    command: arguments,
-                    mounts,
-                    ..<_>::default()
-                },
-            )
-            .await?;
-        let started = engine.start_container(&name).await;
-        let end = engine.wait_for_container(&name).await;
-        started.and(engine.remove_container(&name).await)?;
+        let spec = ContainerSpec {
+            image,
+            command: arguments,
+            mounts,
+            ..ContainerSpec::default()
+        };
+        docker.create_container(&name, spec).await?;
+        let started = docker.start_container(&name).await;
+        let end = docker.wait_for_container(&name).await;
+        started.and(docker.remove_container(&name).await)?;
         Ok(matches!(end, ContainerEnd::Exited { code: 0, .. }))
     }
 
     /// Works however far the attempt got, and can be repeated.
-    pub async fn remove(&self, engine: Option<&Docker>, cache: &Cache) -> anyhow::Result<()> {
-        self.end_processes(engine).await?;
+    pub async fn remove(&self, docker: Option<&Docker>, cache: &Cache) -> anyhow::Result<()> {
+        self.end_processes(docker).await?;
         if self.is_build() {
             environment::sweep(cache).await?;
         }
-        let (folder, shelves) = (self.clone(), cache.clone());
-        let remove = move || {
-            for seal in fs::read_dir(folder.seals()).into_iter().flatten().flatten() {
-                let _ = shelves.keep_spare(&folder.inputs().join(seal.file_name()), &seal.path());
-            }
-            let _ = shelves.return_copy(&folder.receipt());
-            // The kernel leaves these to root, empty and closed.
-            for work in ["work/work", "trial/work/work"] {
-                let _ = fs::remove_dir(folder.overlay().join(work));
-            }
-            // These go first, while the rest still says which image can help.
-            [
-                folder.job(),
-                folder.control(),
-                folder.overlay(),
-                folder.root.clone(),
-            ]
-            .iter()
-            .try_for_each(|folder| files::remove_tree(folder))
+        let remove = {
+            let folder = self.clone();
+            let cache = cache.clone();
+            move || remove_files(&folder, &cache)
         };
         let mut removed = files::blocking(remove.clone()).await;
-        if let (Err(_), Some(engine)) = (&removed, engine) {
-            self.reclaim(engine, cache).await?;
+        if let (Err(_), Some(docker)) = (&removed, docker) {
+            self.reclaim(docker, cache).await?;
             removed = files::blocking(remove).await;
         }
         removed.with_context(|| format!("cannot remove {}", self.root.display()))?;
         cache.unpin(self);
         Ok(())
     }
+}
+
+fn remove_files(folder: &Folder, cache: &Cache) -> io::Result<()> {
+    for seal in fs::read_dir(folder.seals()).into_iter().flatten().flatten() {
+        let _ = cache.keep_spare(&folder.inputs().join(seal.file_name()), &seal.path());
+    }
+    let _ = cache.return_copy(&folder.receipt());
+    // The kernel leaves these to root, empty and closed.
+    for work in ["work/work", "trial/work/work"] {
+        let _ = fs::remove_dir(folder.overlay().join(work));
+    }
+    // The root goes last, since it names the image that can remove what the job wrote as root.
+    for path in [
+        folder.job(),
+        folder.control(),
+        folder.overlay(),
+        folder.root.clone(),
+    ] {
+        files::remove_tree(&path)?;
+    }
+    Ok(())
 }

@@ -19,14 +19,14 @@ impl Attempt {
     /// Every credential that the attempt is given.
     pub fn hidden(&self) -> Vec<String> {
         let given = self.work.secrets.values().chain(&self.work.masked).cloned();
-        given.chain(self.node.site.passwords()).collect()
+        given.chain(self.node.host_network.passwords()).collect()
     }
 
     pub fn without_secrets(&self, text: &str) -> String {
         String::from_utf8_lossy(&Mask::new(&self.hidden()).pass(text.as_bytes(), true)).into_owned()
     }
 
-    /// `None` if it may connect to anything.
+    /// `None` if the attempt may connect to anything.
     pub async fn firewall(&self) -> anyhow::Result<Option<Firewall>> {
         let Some(wanted) = &self.work.firewall else {
             return Ok(None);
@@ -42,22 +42,23 @@ impl Attempt {
                 .iter()
                 .filter_map(|network| Network::parse(network)),
         );
-        if let Some(engine) = &self.node.docker {
+        if let Some(docker) = &self.node.docker {
             firewall.container_network = *self
                 .node
                 .container_network
-                .get_or_try_init(|| engine.bridge_network())
+                .get_or_try_init(|| docker.bridge_network())
                 .await?;
         }
         Ok(Some(firewall))
     }
 
-    /// Every job on the machine can list it, so it is not the workspace's name.
+    /// Every job on the machine can list this mark, so it is a hash and not the workspace's name.
     fn workspace_mark(&self) -> String {
         blob::hash(self.work.workspace.as_bytes())[..16].into()
     }
 
-    /// Once the launch has all its ports. A plain process has the node anyway, and would lose `sudo` by a firewall.
+    /// Call this once `launch` has all its ports. A plain process gets no firewall: it has the run of the node anyway,
+    /// and would lose `sudo`.
     pub(super) async fn add_firewall(
         &self,
         launch: &mut Launch,
@@ -69,12 +70,12 @@ impl Attempt {
         }
         launch.workspace = self.workspace_mark();
         if let Some(firewall) = self.firewall().await? {
-            launch.firewall = Firewall {
+            let firewall = Firewall {
                 own_ports: launch.ports.clone(),
                 peers,
                 ..firewall
-            }
-            .encode();
+            };
+            launch.firewall = firewall.encode();
         }
         Ok(())
     }
@@ -108,7 +109,7 @@ impl Attempt {
     }
 }
 
-/// It looks the name up. One that only a proxy can look up is not of this machine.
+/// Resolves the host's name. A name that only a proxy can resolve does not belong to this machine, and is allowed.
 pub(crate) fn allows_url(firewall: &Firewall, url: &Url) -> bool {
     url.socket_addrs(|| Some(443))
         .unwrap_or_default()

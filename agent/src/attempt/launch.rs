@@ -30,78 +30,17 @@ impl Attempt {
         paths: &Paths,
         applied: Applied,
     ) -> Result<(Launch, SandboxSpec), Failure> {
-        let (mut variables, mut mounts) = (BTreeMap::new(), applied.mounts);
-        if sandbox.is_container() {
-            let ca_bundle = self.node.site.ca_bundle.clone();
-            variables.extend(
-                self.node
-                    .site
-                    .variables_for_jobs(ca_bundle.as_ref().map(|_| Path::new(CA_MOUNT))),
-            );
-            mounts.extend(ca_bundle.map(|source| Mount {
-                source,
-                target: CA_MOUNT.into(),
-                writable: false,
-            }));
-            let inputs = Mount {
-                source: self.folder.inputs(),
-                target: INPUTS_MOUNT.into(),
-                writable: false,
-            };
-            mounts.extend(
-                self.folder
-                    .inputs()
-                    .exists()
-                    .then_some(inputs)
-                    .into_iter()
-                    .chain(paths.mounts()),
-            );
-        }
         // A job that names its own MLflow server must not be sent there with Runyard's run id and token.
         let tracking = !command.variables.contains_key("MLFLOW_TRACKING_URI")
             && !applied.variables.contains_key("MLFLOW_TRACKING_URI");
         // Libraries that find `azureml.core` log through it, which works only with Runyard's tracking.
-        let python = tracking.then(|| self.node.cache.sdk_v1()).transpose()?;
-        mounts.extend(python.clone().map(|source| Mount {
-            source,
-            target: PYTHON_MOUNT.into(),
-            writable: false,
-        }));
-        let standard = self
-            .standard_variables(command)?
-            .into_iter()
-            .filter(|(name, _)| tracking || !name.starts_with("MLFLOW_"));
-        variables.extend(standard.map(|(name, value)| (name.to_owned(), value)));
-        variables.extend(applied.variables);
-        variables.extend(
-            self.work
-                .environment
-                .iter()
-                .flat_map(|spec| &spec.conda)
-                .flat_map(|conda| conda.variables.clone()),
-        );
-        variables.extend(
-            command
-                .variables
-                .iter()
-                .map(|(name, value)| (name.clone(), paths.fill(value))),
-        );
-        // The tracking port must not be sought through a proxy.
-        let inherited = std::env::var("no_proxy").or(std::env::var("NO_PROXY")).ok();
-        let direct = variables
-            .get("no_proxy")
-            .or(variables.get("NO_PROXY"))
-            .cloned()
-            .or(inherited)
-            .filter(|hosts| !hosts.is_empty());
-        let direct = direct.map_or("127.0.0.1".into(), |hosts| {
-            if hosts == "*" {
-                hosts
-            } else {
-                hosts + ",127.0.0.1"
-            }
-        });
-        variables.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), direct.clone())));
+        let python = if tracking {
+            Some(self.node.cache.sdk_v1()?)
+        } else {
+            None
+        };
+        let mounts = self.mounts(sandbox, paths, applied.mounts, python.as_deref());
+        let variables = self.variables(command, sandbox, paths, applied.variables, tracking)?;
 
         let mut script = command
             .script
@@ -111,24 +50,23 @@ impl Attempt {
         if command.stops_on_error {
             script = strict::prepare(&self.folder, script, &sandbox.job_folder())?;
         }
-        let named = command
-            .outputs
-            .iter()
-            .map(|output| format!("outputs/{}", output.name));
-        let outputs = ["work/outputs".into(), "work/logs".into()]
-            .into_iter()
-            .chain(named);
+        let job_folder = sandbox.job_folder();
+        let in_job_folder = |path: &str| job_folder.join(path).display().to_string();
+        let mut outputs = vec![in_job_folder("work/outputs"), in_job_folder("work/logs")];
+        for output in &command.outputs {
+            outputs.push(in_job_folder(&format!("outputs/{}", output.name)));
+        }
+        let mut hidden = self.hidden();
+        hidden.push(self.folder.token()?);
         let launch = Launch {
             script,
-            outputs: outputs
-                .map(|folder| sandbox.job_folder().join(folder).display().to_string())
-                .collect(),
+            outputs,
             inputs: sandbox
                 .seen(&self.folder.inputs(), INPUTS_MOUNT)
                 .display()
                 .to_string(),
             ends_on_memory_kill: !command.allow_oom_kills,
-            folder: sandbox.job_folder().join("work").display().to_string(),
+            folder: in_job_folder("work"),
             variables: variables.into_iter().collect(),
             prefix: ready.prefix.clone(),
             python_path: python
@@ -138,24 +76,14 @@ impl Attempt {
             tracking,
             account: applied.account,
             handed_over: [applied.handed_over, paths.shares.handed_over.clone()].concat(),
-            hidden: self
-                .hidden()
-                .into_iter()
-                .chain([self.folder.token()?])
-                .collect(),
+            hidden,
             ..Launch::default()
         };
-        let confinement = SandboxSpec {
+        let sandbox_spec = SandboxSpec {
             image: ready.image.clone(),
             overlay: ready.overlay.clone(),
             run_name: self.work.run_name.clone(),
-            // Docker refuses two mounts at one place. The last counts.
-            mounts: mounts
-                .into_iter()
-                .map(|it| (it.target.clone(), it))
-                .collect::<BTreeMap<_, _>>()
-                .into_values()
-                .collect(),
+            mounts,
             options: command.docker.clone().unwrap_or_default(),
             cpus: Some(assignment.cpu_limit)
                 .filter(|cpus| *cpus > 0.0 && *cpus < self.node.machine.host_cpus),
@@ -164,7 +92,71 @@ impl Attempt {
             gpu_uuids: assignment.gpu_uuids.clone(),
             has_own_network: command.runs_image,
         };
-        Ok((launch, confinement))
+        Ok((launch, sandbox_spec))
+    }
+
+    fn mounts(
+        &self,
+        sandbox: &Sandbox<'_>,
+        paths: &Paths,
+        mut mounts: Vec<Mount>,
+        python: Option<&Path>,
+    ) -> Vec<Mount> {
+        if sandbox.is_container() {
+            if let Some(ca_bundle) = &self.node.host_network.ca_bundle {
+                mounts.push(Mount::read_only(ca_bundle, CA_MOUNT));
+            }
+            if self.folder.inputs().exists() {
+                mounts.push(Mount::read_only(self.folder.inputs(), INPUTS_MOUNT));
+            }
+            mounts.extend(paths.mounts());
+        }
+        if let Some(python) = python {
+            mounts.push(Mount::read_only(python, PYTHON_MOUNT));
+        }
+
+        // Docker refuses two mounts at one target. The last counts.
+        let by_target: BTreeMap<_, _> = mounts
+            .into_iter()
+            .map(|mount| (mount.target.clone(), mount))
+            .collect();
+        by_target.into_values().collect()
+    }
+
+    /// Each source overrides those before it: the node, Runyard, the compute, the conda file, the job.
+    fn variables(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+        paths: &Paths,
+        of_compute: BTreeMap<String, String>,
+        tracking: bool,
+    ) -> std::io::Result<BTreeMap<String, String>> {
+        let mut variables = BTreeMap::new();
+        if sandbox.is_container() {
+            let host_network = &self.node.host_network;
+            let ca_bundle = host_network
+                .ca_bundle
+                .is_some()
+                .then_some(Path::new(CA_MOUNT));
+            variables.extend(host_network.variables_for_jobs(ca_bundle));
+        }
+        for (name, value) in self.standard_variables(command)? {
+            if tracking || !name.starts_with("MLFLOW_") {
+                variables.insert(name.to_owned(), value);
+            }
+        }
+        variables.extend(of_compute);
+        if let Some(spec) = &self.work.environment
+            && let Some(conda) = &spec.conda
+        {
+            variables.extend(conda.variables.clone());
+        }
+        for (name, value) in &command.variables {
+            variables.insert(name.clone(), paths.fill(value));
+        }
+        bypass_proxy_for_loopback(&mut variables);
+        Ok(variables)
     }
 
     /// What scripts written for Azure ML and MLflow expect. The job's own variables override these.
@@ -172,7 +164,8 @@ impl Attempt {
         &self,
         command: &Command,
     ) -> std::io::Result<[(&'static str, String); 16]> {
-        let (run, experiment) = (&self.work.run_name, &self.work.experiment_name);
+        let run = &self.work.run_name;
+        let experiment = &self.work.experiment_name;
         Ok([
             ("PYTHONUNBUFFERED", "1".into()),
             ("AZUREML_RUN_ID", run.clone()),
@@ -202,4 +195,18 @@ impl Attempt {
         Some(assignment.memory_limit)
             .filter(|bytes| (1..self.node.machine.host_memory).contains(bytes))
     }
+}
+
+/// The tracking port must not be sought through a proxy.
+fn bypass_proxy_for_loopback(variables: &mut BTreeMap<String, String>) {
+    let inherited = std::env::var("no_proxy").or(std::env::var("NO_PROXY")).ok();
+    let given = variables.get("no_proxy").or(variables.get("NO_PROXY"));
+    let hosts = given.cloned().or(inherited).unwrap_or_default();
+    let hosts = match hosts.as_str() {
+        "" => "127.0.0.1".into(),
+        "*" => hosts,
+        _ => hosts + ",127.0.0.1",
+    };
+    variables.insert("no_proxy".into(), hosts.clone());
+    variables.insert("NO_PROXY".into(), hosts);
 }

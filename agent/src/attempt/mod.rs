@@ -34,6 +34,7 @@ pub(crate) use self::{
     folder::{Folder, Log},
     isolation::allows_url,
     reporter::Reporter,
+    shares::on_shares,
 };
 use crate::{
     Node, environment,
@@ -46,7 +47,7 @@ use crate::{
 const OPENING_TRIES: u32 = 60;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// An attempt whose results are stored sooner goes straight to its end, which spares the scheduler a commit.
-const FINALIZING_TOLD_AFTER: Duration = Duration::from_millis(20);
+const FINALIZING_DELAY: Duration = Duration::from_millis(20);
 
 pub(crate) struct Attempt {
     pub node: Arc<Node>,
@@ -57,7 +58,7 @@ pub(crate) struct Attempt {
     pub closings: Arc<Closings>,
     logs: Vec<Log>,
     /// Where Runyard's own messages go: the system log, or a build's only log.
-    journal: fs::File,
+    log_file: fs::File,
     assigned: watch::Receiver<Option<Assignment>>,
 }
 
@@ -69,16 +70,17 @@ pub(crate) async fn run(
     unwanted: CancellationToken,
 ) {
     let folder = Folder::new(&node.folder, &node.identity, id);
-    let engine = node.docker.as_ref();
+    let docker = node.docker.as_ref();
     let carry_out = async {
-        let outcome = match Attempt::open_patiently(&node, &folder, &reporter, &assigned).await {
+        let outcome = match Attempt::open_with_retries(&node, &folder, &reporter, &assigned).await {
             Ok(attempt) => attempt.carry_out().await,
             Err(error) => Failure::from(error).into(),
         };
         if outcome.kind() == OutcomeKind::PlatformFailure {
-            // Its share is about to be given out again, and the retry must not meet the same trouble here.
+            // The attempt's resources are about to be given out again, and the retry must not meet the same trouble
+            // here.
             if folder.has_started() {
-                until_done(|| folder.end_processes(engine)).await;
+                retry_cleanup(|| folder.end_processes(docker)).await;
             }
             housekeeping::check_readiness(&node).await;
         }
@@ -88,17 +90,17 @@ pub(crate) async fn run(
     // The folder stays until the scheduler has stored the outcome, and shows so by no longer wanting the attempt.
     unwanted.run_until_cancelled(carry_out).await;
     unwanted.cancelled().await;
-    until_done(|| folder.end_processes(engine)).await;
+    retry_cleanup(|| folder.end_processes(docker)).await;
     reporter.done(Outcome::new(
         OutcomeKind::PlatformFailure,
         "The attempt was given up.",
     ));
     refuge::keep_unstored_files(&node, &folder).await;
-    until_done(|| folder.remove(engine, &node.cache)).await;
+    retry_cleanup(|| folder.remove(docker, &node.cache)).await;
     node.cache.note_attempt_gone();
 }
 
-async fn until_done<F: Future<Output = anyhow::Result<()>>>(clean_up: impl Fn() -> F) {
+async fn retry_cleanup<F: Future<Output = anyhow::Result<()>>>(clean_up: impl Fn() -> F) {
     let mut pause = RETRY_PAUSE;
     while let Err(error) = clean_up().await {
         tracing::warn!(error = format!("{error:#}"), "cannot clean up yet");
@@ -109,7 +111,7 @@ async fn until_done<F: Future<Output = anyhow::Result<()>>>(clean_up: impl Fn() 
 
 impl Attempt {
     /// A command that is running must not be given up for a passing fault.
-    async fn open_patiently(
+    async fn open_with_retries(
         node: &Arc<Node>,
         folder: &Folder,
         reporter: &Reporter,
@@ -142,6 +144,7 @@ impl Attempt {
         node.cache
             .pin(&folder)
             .context("cannot write in the cache folder")?;
+
         let work = match fs::read(folder.work_file()) {
             Ok(bytes) => Work::decode(bytes.as_slice())?,
             Err(_) => {
@@ -156,18 +159,19 @@ impl Attempt {
                 work
             }
         };
-        let journal = folder.open_log(if work.command.is_some() {
+
+        let log_file = folder.open_log(if work.command.is_some() {
             LogStream::System
         } else {
             LogStream::User
         })?;
         let spool = Arc::new(Spool::open(&folder)?);
-        let logs = folder.logs(
-            work.command
-                .as_ref()
-                .map(Command::layout)
-                .unwrap_or_default(),
-        )?;
+        let layout = work
+            .command
+            .as_ref()
+            .map(Command::layout)
+            .unwrap_or_default();
+        let logs = folder.logs(layout)?;
         Ok(Self {
             node,
             folder,
@@ -176,39 +180,27 @@ impl Attempt {
             spool,
             closings: Arc::default(),
             logs,
-            journal,
+            log_file,
             assigned,
         })
     }
 
     /// Returns once the work has ended and all that it produced is stored.
     async fn carry_out(&self) -> Outcome {
-        let (ended, (tell_outcome, told_outcome)) = (CancellationToken::new(), oneshot::channel());
+        let ended = CancellationToken::new();
+        let (outcome_sender, outcome_receiver) = oneshot::channel();
         self.name_refuge();
         let execute = async {
             let _ended = ended.clone().drop_guard();
-            let executed = match &self.work.command {
-                _ if !self.work.refusal.is_empty() => Err(Failure::User(self.work.refusal.clone())),
-                Some(command) => self.run_command(command).await,
-                None => self.build().await,
-            };
-            let outcome = executed.unwrap_or_else(Outcome::from);
-            let outcome = Outcome {
-                reason: self.without_secrets(&outcome.reason),
-                ..outcome
-            };
-            if outcome.kind() == OutcomeKind::PlatformFailure {
-                // The other ranks end when this is told, and the retry must not meet the same trouble here.
-                housekeeping::check_readiness(&self.node).await;
-            }
-            let _ = tell_outcome.send(outcome.clone());
+            let outcome = self.execute().await;
+            let _ = outcome_sender.send(outcome.clone());
             self.note_unstored(true);
             let collected = results::collect_outputs(self, &outcome).await;
             (outcome, collected)
         };
         let report_finalizing = async {
-            if let Ok(outcome) = told_outcome.await {
-                tokio::time::sleep(FINALIZING_TOLD_AFTER).await;
+            if let Ok(outcome) = outcome_receiver.await {
+                tokio::time::sleep(FINALIZING_DELAY).await;
                 self.reporter.finalize(outcome);
             }
             std::future::pending().await
@@ -222,6 +214,7 @@ impl Attempt {
             all = async { tokio::join!(execute, ship_logs, results::ship_records(self, &ended)) } => all,
             never = report_finalizing => never,
         };
+
         let shipped = logs
             .into_iter()
             .collect::<anyhow::Result<()>>()
@@ -232,10 +225,32 @@ impl Attempt {
                 "Not all of its results could be stored: {error:#}."
             ))
         });
-        let Err(failure) = shipped.and(collected) else {
-            return outcome;
+        match shipped.and(collected) {
+            Ok(()) => outcome,
+            Err(failure) => self.with_storage_failure(outcome, &failure),
+        }
+    }
+
+    /// Runs the command or the build.
+    async fn execute(&self) -> Outcome {
+        let executed = if !self.work.refusal.is_empty() {
+            Err(Failure::User(self.work.refusal.clone()))
+        } else if let Some(command) = &self.work.command {
+            self.run_command(command).await
+        } else {
+            self.build().await
         };
-        let kind = match (outcome.kind(), &failure) {
+        let mut outcome = executed.unwrap_or_else(Outcome::from);
+        outcome.reason = self.without_secrets(&outcome.reason);
+        if outcome.kind() == OutcomeKind::PlatformFailure {
+            // The other ranks end when this is reported, and the retry must not meet the same trouble here.
+            housekeeping::check_readiness(&self.node).await;
+        }
+        outcome
+    }
+
+    fn with_storage_failure(&self, outcome: Outcome, failure: &Failure) -> Outcome {
+        let kind = match (outcome.kind(), failure) {
             (OutcomeKind::Succeeded, Failure::Canceled) => OutcomeKind::Stopped,
             // Running a long job again would most likely end the same way.
             (OutcomeKind::Succeeded, _) => OutcomeKind::UserFailure,
@@ -283,14 +298,14 @@ impl Attempt {
         })
     }
 
-    /// Waits until the scheduler's word on the attempt is one that `accept`s.
+    /// Waits for an assignment that `accept` returns true for.
     async fn assignment(&self, accept: fn(&Assignment) -> bool) -> Assignment {
         let mut assigned = self.assigned.clone();
         let accepted = assigned
             .wait_for(|assignment| assignment.as_ref().is_some_and(accept))
             .await
             .ok()
-            .and_then(|it| it.clone());
+            .and_then(|assignment| assignment.clone());
         match accepted {
             Some(assignment) => assignment,
             // The agent is exiting.
@@ -298,7 +313,12 @@ impl Attempt {
         }
     }
 
-    /// Whether another attempt may go on from this one's outputs. In a pod, TERM comes before the word of a preemption.
+    /// Waits only in an adopted attempt, until the first desired set.
+    async fn current_assignment(&self) -> Assignment {
+        self.assignment(|_| true).await
+    }
+
+    /// Whether another attempt may resume from this one's outputs. In a pod, TERM comes before the notice of a preemption.
     pub fn may_be_resumed(&self, outcome: &Outcome) -> bool {
         let may_be_evicted =
             self.folder.is_in_pod && outcome.kind() == OutcomeKind::PlatformFailure;
@@ -308,14 +328,14 @@ impl Attempt {
                 .assigned
                 .borrow()
                 .as_ref()
-                .is_some_and(|it| it.is_preempted)
+                .is_some_and(|assignment| assignment.is_preempted)
     }
 
-    pub fn outputs(&self) -> impl Iterator<Item = &Port> {
+    pub fn outputs(&self) -> &[Port] {
         self.work
             .command
-            .iter()
-            .flat_map(|command| &command.outputs)
+            .as_ref()
+            .map_or(&[], |command| &command.outputs)
     }
 
     pub fn nodes(&self) -> u32 {
@@ -330,7 +350,7 @@ impl Attempt {
             .assigned
             .borrow()
             .as_ref()
-            .map(|it| it.node.clone())
+            .map(|assignment| assignment.node.clone())
             .filter(|name| !name.is_empty());
         assigned.unwrap_or_else(|| self.node.identity.token.node.clone())
     }
@@ -351,7 +371,7 @@ impl Attempt {
         self.assignment(|assignment| assignment.is_canceled).await;
     }
 
-    /// Adds to the run's warnings. A later one with the same key takes its place.
+    /// Adds to the run's warnings. A later warning with the same key replaces this one.
     pub fn warn(&self, key: &str, warning: String) {
         self.log_system(&warning);
         let warning = KeyValue {
@@ -365,11 +385,11 @@ impl Attempt {
 
     /// Tells the user something, apart from the command's output.
     pub fn log_system(&self, message: impl AsRef<str>) {
-        self.write_to_journal(format!("{}\n", self.without_secrets(message.as_ref())).as_bytes());
+        self.write_to_log(format!("{}\n", self.without_secrets(message.as_ref())).as_bytes());
     }
 
-    pub fn write_to_journal(&self, bytes: &[u8]) {
-        if let Err(error) = (&self.journal).write_all(bytes) {
+    pub fn write_to_log(&self, bytes: &[u8]) {
+        if let Err(error) = (&self.log_file).write_all(bytes) {
             tracing::warn!(%error, "cannot write to a run's log");
         }
     }

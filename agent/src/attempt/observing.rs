@@ -54,8 +54,9 @@ impl Attempt {
             };
             self.observe(format!("the data of the input {}", input.name), version)?;
         }
-        let of_compute = self.work.setting.iter().flat_map(|setting| &setting.mounts);
-        for mount in of_compute.chain(command.docker.iter().flat_map(|options| &options.mounts)) {
+        let compute_mounts = self.work.setting.iter().flat_map(|setting| &setting.mounts);
+        let job_mounts = command.docker.iter().flat_map(|options| &options.mounts);
+        for mount in compute_mounts.chain(job_mounts) {
             let version = list(mount.source.clone().into(), MOUNT_LISTING_TIMEOUT).await;
             self.observe(format!("the files in {}", mount.source), version)?;
         }
@@ -95,7 +96,10 @@ async fn list(path: PathBuf, timeout: Duration) -> Option<String> {
 fn digest_of_listing(top: &Path, deadline: Instant) -> Option<String> {
     let mut hasher = blake3::Hasher::new();
     for entry in WalkDir::new(top).follow_links(true).sort_by_file_name() {
-        let entry = entry.ok().filter(|_| Instant::now() < deadline)?;
+        let entry = entry.ok()?;
+        if Instant::now() >= deadline {
+            return None;
+        }
         let metadata = entry.metadata().ok()?;
         hasher.update(entry.path().as_os_str().as_encoded_bytes());
         // A folder's own time also moves for a file that has come and gone.

@@ -1,6 +1,7 @@
 //! How a command ended, in words, and whose fault that is.
 
 use regex::Regex;
+use runyard_proto::OutcomeKind::{PlatformFailure, Stopped, Succeeded, UserFailure};
 use runyard_proto::{Outcome, OutcomeKind, text};
 
 use crate::{
@@ -94,93 +95,132 @@ pub(super) struct ExitContext {
     pub log_tail: String,
 }
 
-pub(super) fn judge(ending: Ending, circumstances: &ExitContext) -> Outcome {
-    use OutcomeKind::*;
-    let log_is_cut = matches!(
-        ending,
-        Ending::Exited(Exit {
-            log_is_cut: true,
-            ..
-        })
-    );
-    let (kind, exit_code, mut reason) = match ending {
-        Ending::Exited(exit) if !exit.start_error.is_empty() => {
-            (UserFailure, None, format!("The command could not be started: {}.", exit.start_error))
-        }
-        Ending::Exited(exit) if !exit.log_error.is_empty() => {
-            (PlatformFailure, Some(exit.code), format!("The command's log could not be written: {}.", exit.log_error))
-        }
-        // What it went on to write cannot be trusted, whatever its exit code.
-        Ending::Exited(exit) if !exit.terminated && exit.memory_kills > Some(0) && !circumstances.allows_oom_kills => {
-            let code = if matches!(exit.code, 0 | TERMINATED) { KILLED } else { exit.code };
-            let remedy = "If the job copes with such kills, set `allow_oom_kills: true`.";
-            (UserFailure, Some(code), format!("{} {} {remedy}", describe_code(code), describe_memory(circumstances)))
-        }
-        // When a machine goes down, the request to stop comes later, because its peers have failed for want of it.
-        Ending::Exited(exit) if exit.terminated && !exit.from_outside && circumstances.stop_requested => {
-            (Stopped, Some(exit.code), describe_code(exit.code))
-        }
-        Ending::Exited(Exit { terminated: true, code, .. }) | Ending::Killed { code: Some(code), .. }
-            if let Some(limit) = circumstances.passed_log_limit =>
-        {
-            let limit = text::bytes(limit);
-            let remedy = "Print less, or raise `max_log_size` in the scheduler's config.toml.";
-            (
-                UserFailure,
-                Some(code),
-                format!("The command was stopped, since its log passed the limit of {limit}. {remedy}"),
-            )
-        }
-        Ending::Exited(exit) if exit.terminated => (
-            PlatformFailure,
-            Some(exit.code),
-            "The command was stopped from outside Runyard, as when Docker or the machine shuts down.".into(),
-        ),
+pub(super) fn judge(ending: Ending, context: &ExitContext) -> Outcome {
+    match ending {
         Ending::Exited(exit) => {
-            (if exit.code == 0 { Succeeded } else { UserFailure }, Some(exit.code), describe_exit(&exit, circumstances))
+            let mut outcome = judge_exit(&exit, context);
+            if exit.log_is_cut {
+                outcome.reason += " The end of its log is missing, since the node's disk was full.";
+            }
+            outcome
         }
-        Ending::Killed { code, .. } if circumstances.stop_requested => {
-            (PlatformFailure, code, "The command was killed before it could stop.".into())
-        }
-        Ending::Killed { code, out_of_memory: true } => {
-            (UserFailure, code, format!("The command was killed. {}", describe_memory(circumstances)))
-        }
-        Ending::Killed { code: Some(code), .. } if code == i32::from(SHIM_FAILED) => (
-            PlatformFailure,
-            None,
-            "The container could not write in the run's folder. Check the node's disk, and SELinux if it is on.".into(),
-        ),
-        Ending::Killed { code, .. } => (PlatformFailure, code, "The command was killed from outside Runyard.".into()),
-        Ending::Missing => (PlatformFailure, None, "The run's container has disappeared.".into()),
-    };
-    if log_is_cut {
-        reason += " The end of its log is missing, since the node's disk was full.";
+        Ending::Killed {
+            code,
+            out_of_memory,
+        } => judge_kill(code, out_of_memory, context),
+        Ending::Missing => Outcome::new(PlatformFailure, "The run's container has disappeared."),
     }
+}
+
+fn judge_exit(exit: &Exit, context: &ExitContext) -> Outcome {
+    let code = Some(exit.code);
+    if !exit.start_error.is_empty() {
+        let reason = format!("The command could not be started: {}.", exit.start_error);
+        return Outcome::new(UserFailure, reason);
+    }
+    if !exit.log_error.is_empty() {
+        let reason = format!(
+            "The command's log could not be written: {}.",
+            exit.log_error
+        );
+        return with_code(PlatformFailure, code, reason);
+    }
+
+    if exit.terminated {
+        // When a machine goes down, the request to stop comes later, because its peers have failed for want of it.
+        if context.stop_requested && !exit.from_outside {
+            return with_code(Stopped, code, describe_code(exit.code));
+        }
+        if let Some(limit) = context.passed_log_limit {
+            return with_code(UserFailure, code, describe_log_limit(limit));
+        }
+        let reason = "The command was stopped from outside Runyard, as when Docker or the machine shuts down.";
+        return with_code(PlatformFailure, code, reason);
+    }
+
+    // What the command went on to write cannot be trusted, whatever its exit code.
+    if exit.memory_kills > Some(0) && !context.allows_oom_kills {
+        let code = if matches!(exit.code, 0 | TERMINATED) {
+            KILLED
+        } else {
+            exit.code
+        };
+        let remedy = "If the job copes with such kills, set `allow_oom_kills: true`.";
+        let reason = format!(
+            "{} {} {remedy}",
+            describe_code(code),
+            describe_memory(context)
+        );
+        return with_code(UserFailure, Some(code), reason);
+    }
+    if exit.code == 0 {
+        with_code(Succeeded, code, describe_code(0))
+    } else {
+        with_code(UserFailure, code, describe_failure(exit, context))
+    }
+}
+
+fn judge_kill(code: Option<i32>, out_of_memory: bool, context: &ExitContext) -> Outcome {
+    if code.is_some()
+        && let Some(limit) = context.passed_log_limit
+    {
+        with_code(UserFailure, code, describe_log_limit(limit))
+    } else if context.stop_requested {
+        with_code(
+            PlatformFailure,
+            code,
+            "The command was killed before it could stop.",
+        )
+    } else if out_of_memory {
+        let reason = format!("The command was killed. {}", describe_memory(context));
+        with_code(UserFailure, code, reason)
+    } else if code == Some(SHIM_FAILED.into()) {
+        let reason = "The container could not write in the run's folder. Check the node's disk, and SELinux if it is on.";
+        Outcome::new(PlatformFailure, reason)
+    } else {
+        with_code(
+            PlatformFailure,
+            code,
+            "The command was killed from outside Runyard.",
+        )
+    }
+}
+
+fn with_code(kind: OutcomeKind, exit_code: Option<i32>, reason: impl Into<String>) -> Outcome {
     Outcome {
         exit_code,
         ..Outcome::new(kind, reason)
     }
 }
 
-fn describe_exit(exit: &Exit, circumstances: &ExitContext) -> String {
+fn describe_log_limit(limit: u64) -> String {
+    let limit = text::bytes(limit);
+    let remedy = "Print less, or raise `max_log_size` in the scheduler's config.toml.";
+    format!("The command was stopped, since its log passed the limit of {limit}. {remedy}")
+}
+
+fn describe_failure(exit: &Exit, context: &ExitContext) -> String {
     let mut sentences = vec![describe_code(exit.code)];
-    let tail = &circumstances.log_tail;
+    let tail = &context.log_tail;
     let blames_shm = SHM_SIGNS.iter().any(|sign| tail.contains(sign))
         || (tail.contains("/dev/shm") && tail.contains("No space left"));
-    sentences.extend(circumstances.failed_line.clone().filter(|_| exit.code != 0));
-    if exit.code != 0 && exit.memory_kills > Some(0) {
-        sentences.push(describe_memory(circumstances));
-    } else if let Some(size) = circumstances
-        .shm_size
-        .filter(|_| exit.code != 0 && (exit.shm_was_full || blames_shm))
+    if let Some(line) = &context.failed_line {
+        sentences.push(line.clone());
+    }
+    if exit.memory_kills > Some(0) {
+        sentences.push(describe_memory(context));
+    } else if let Some(size) = context.shm_size
+        && (exit.shm_was_full || blames_shm)
     {
         sentences.push(format!(
             "It filled /dev/shm, which holds {}: raise `resources.shm_size`.",
             text::bytes(size)
         ));
-    } else if let Some(line) = last_line(tail, exit.code).filter(|_| exit.code != 0) {
+    } else if let Some(line) = last_line(tail, exit.code) {
         sentences.push(format!("Its last line was: {line}"));
-        sentences.extend(remedy_for(&line).map(|remedy| format!("({remedy})")));
+        if let Some(remedy) = remedy_for(&line) {
+            sentences.push(format!("({remedy})"));
+        }
     }
     sentences.join(" ")
 }
@@ -230,8 +270,8 @@ fn describe_code(code: i32) -> String {
     }
 }
 
-fn describe_memory(circumstances: &ExitContext) -> String {
-    match circumstances.memory_limit {
+fn describe_memory(context: &ExitContext) -> String {
+    match context.memory_limit {
         Some(limit) => format!(
             "It ran out of memory: a process was killed at the limit of {}. Raise `resources.memory`, or use a larger node.",
             text::bytes(limit)
@@ -255,8 +295,15 @@ fn last_line(tail: &str, exit_code: i32) -> Option<String> {
 mod tests {
     use super::*;
 
+    fn exit_with(code: i32) -> Exit {
+        Exit {
+            code,
+            ..Exit::default()
+        }
+    }
+
     fn outcome(exit: Exit, stop_requested: bool, log_tail: &str) -> (OutcomeKind, String) {
-        let circumstances = ExitContext {
+        let context = ExitContext {
             stop_requested,
             passed_log_limit: None,
             memory_limit: Some(64 << 20),
@@ -265,7 +312,7 @@ mod tests {
             shm_size: Some(1 << 20),
             log_tail: log_tail.into(),
         };
-        let outcome = judge(Ending::Exited(exit), &circumstances);
+        let outcome = judge(Ending::Exited(exit), &context);
         (outcome.kind(), outcome.reason)
     }
 
@@ -295,10 +342,7 @@ mod tests {
     #[test]
     fn a_failure_quotes_the_last_line_without_its_colours() {
         let (_, reason) = outcome(
-            Exit {
-                code: 1,
-                ..Exit::default()
-            },
+            exit_with(1),
             false,
             "Traceback\n\x1b[31mValueError\x1b[0m: no\n\n",
         );
@@ -310,17 +354,7 @@ mod tests {
 
     #[test]
     fn a_crash_quotes_the_programs_last_line_and_not_the_shells_notice() {
-        let reason = |code, tail: &str| {
-            outcome(
-                Exit {
-                    code,
-                    ..Exit::default()
-                },
-                false,
-                tail,
-            )
-            .1
-        };
+        let reason = |code, tail: &str| outcome(exit_with(code), false, tail).1;
         let expected = "The command exited with code 134 (SIGABRT). Its last line was: free(): invalid pointer";
         let bash =
             "/bin/bash: line 3:    42 Aborted                 python - <<EOF\nimport torch\nEOF";
@@ -373,17 +407,7 @@ mod tests {
 
     #[test]
     fn a_common_mistake_gets_its_remedy() {
-        let reason = |tail| {
-            outcome(
-                Exit {
-                    code: 1,
-                    ..Exit::default()
-                },
-                false,
-                tail,
-            )
-            .1
-        };
+        let reason = |tail| outcome(exit_with(1), false, tail).1;
         assert!(reason("sh: python: not found").contains("(the image has no Python"));
         assert!(
             reason("bash: line 2: --data: command not found").ends_with("`>-` joins the lines)")
@@ -394,17 +418,6 @@ mod tests {
     #[test]
     fn pytorchs_complaint_counts_although_it_has_emptied_shm_by_the_time_it_exits() {
         let tail = "It is possible that dataloader's workers are out of shared memory.";
-        assert!(
-            outcome(
-                Exit {
-                    code: 1,
-                    ..Exit::default()
-                },
-                false,
-                tail
-            )
-            .1
-            .contains("shm_size")
-        );
+        assert!(outcome(exit_with(1), false, tail).1.contains("shm_size"));
     }
 }

@@ -7,9 +7,9 @@ use walkdir::WalkDir;
 use super::{Attempt, Folder};
 use crate::{Node, files};
 
-/// Each of these holds the name of the refuge.
+/// Each of these markers holds the name of the attempt's folder among the cache's kept files.
 const NAME_FILE: &str = "refuge";
-/// There from the command's end until its results are stored.
+/// Exists from the command's end until its results are stored.
 const UNSTORED_FILE: &str = "unstored";
 const UNLISTED_FILE: &str = "unlisted";
 
@@ -23,20 +23,22 @@ impl Attempt {
     }
 
     pub fn describe_refuge(&self) -> String {
-        let (folder, node) = (self.refuge(), self.node_name());
+        let folder = self.refuge();
+        let node = self.node_name();
         format!(
             "They stay in {} on {node} while its cache has room, unless the machine is released.",
             folder.display()
         )
     }
 
-    /// Before the command starts, since it may fill the disk.
+    /// Call this before the command starts, since the command may fill the disk.
     pub(super) fn name_refuge(&self) {
         let _ = fs::write(self.folder.root.join(NAME_FILE), self.refuge_name());
     }
 
     pub(super) fn note_unstored(&self, is_unstored: bool) {
-        let [named, unstored] = [NAME_FILE, UNSTORED_FILE].map(|name| self.folder.root.join(name));
+        let named = self.folder.root.join(NAME_FILE);
+        let unstored = self.folder.root.join(UNSTORED_FILE);
         if is_unstored && self.folder.has_started() {
             let _ = fs::rename(named, unstored);
         } else {
@@ -44,7 +46,7 @@ impl Attempt {
         }
     }
 
-    /// Whatever else is stored, the whole of the job's folder will go to the refuge.
+    /// Makes the whole of the job's folder stay on the machine, whatever else is stored.
     pub fn leave_all_files(&self) {
         let _ = fs::write(self.folder.root.join(UNLISTED_FILE), self.refuge_name());
     }
@@ -57,8 +59,10 @@ pub(super) async fn keep_unstored_files(node: &Node, folder: &Folder) {
         return;
     };
     let name = name.replace('/', "_");
-    let (job, refuge) = (folder.job(), node.cache.kept(&name));
+    let job = folder.job();
+    let refuge = node.cache.kept(&name);
     tracing::warn!(folder = %refuge.display(), "the results of an attempt were not stored, and are kept on this machine");
+
     let keep = move || {
         if fs::rename(&job, &refuge).is_ok() {
             return Ok(());
@@ -68,13 +72,12 @@ pub(super) async fn keep_unstored_files(node: &Node, folder: &Folder) {
             .flatten()
             .filter(|entry| entry.file_type().is_file());
         for file in found.map(walkdir::DirEntry::into_path) {
-            files::link_or_copy(
-                &file,
-                &refuge.join(file.strip_prefix(&job).map_err(io::Error::other)?),
-            )?;
+            let relative = file.strip_prefix(&job).map_err(io::Error::other)?;
+            files::link_or_copy(&file, &refuge.join(relative))?;
         }
         Ok(())
     };
+
     if let Err(error) = files::blocking(keep).await {
         // The cache may be on another disk, and that full.
         let beside = folder
@@ -89,5 +92,5 @@ pub(super) async fn keep_unstored_files(node: &Node, folder: &Folder) {
             Err(_) => tracing::error!(%error, "cannot keep them"),
         }
     }
-    node.cache.look_at_budget();
+    node.cache.request_eviction();
 }

@@ -22,7 +22,7 @@ pub(super) struct Rendezvous {
     /// Each node's address, with each of its ports.
     pub peers: Vec<Vec<SocketAddr>>,
     pub interface: Option<Interface>,
-    /// The compute has named it.
+    /// The compute's `network_interface` names the interface.
     pub is_chosen: bool,
 }
 
@@ -41,56 +41,56 @@ impl Attempt {
             .setting
             .as_ref()
             .map_or("", |setting| &setting.network_interface);
-        let address = match (interfaces.iter().find(|it| it.name == chosen), &route) {
+        let address = match (
+            interfaces.iter().find(|interface| interface.name == chosen),
+            &route,
+        ) {
             (Some(interface), _) => interface.network.addr,
             (None, Ok((own, _))) if chosen.is_empty() => *own,
             (None, Err(error)) if chosen.is_empty() => {
                 return Err(anyhow::anyhow!("{error}").into());
             }
             (None, _) => {
-                let known = text::some_of(
-                    interfaces
-                        .iter()
-                        .filter(|it| it.network.addr.is_ipv4())
-                        .map(|it| &it.name),
-                );
+                let with_ipv4 = interfaces
+                    .iter()
+                    .filter(|interface| interface.network.addr.is_ipv4());
+                let known = text::some_of(with_ipv4.map(|interface| &interface.name));
                 return Err(Failure::User(format!(
                     "{} has no address on the interface {chosen}, only on {known}. Change the compute's `network_interface`.",
                     self.node_name()
                 )));
             }
         };
+
         let contact = self.claim_contact(address, layout, claims)?;
         self.reporter.offer(contact);
         let peers = self
             .assignment(|assignment| !assignment.peers.is_empty())
             .await
             .peers;
+
         let reach = |peer: Contact| {
             let mut host: IpAddr = peer.address.parse().context("a peer has no address")?;
-            // Such a peer is on the scheduler's machine.
-            if let (true, Ok((_, scheduler))) =
-                (host.is_loopback() && !address.is_loopback(), &route)
+            // A peer with a loopback address is on the scheduler's machine.
+            if host.is_loopback()
+                && !address.is_loopback()
+                && let Ok((_, scheduler)) = &route
             {
                 host = *scheduler;
             }
-            anyhow::Ok(
-                peer.ports
-                    .into_iter()
-                    .map(|port| SocketAddr::new(host, port as u16))
-                    .collect(),
-            )
+            let with_port = |port| SocketAddr::new(host, port as u16);
+            anyhow::Ok(peer.ports.into_iter().map(with_port).collect())
         };
         Ok(Rendezvous {
             peers: peers.into_iter().map(reach).collect::<Result<_, _>>()?,
             interface: interfaces
-                .extract_if(.., |it| it.network.addr == address)
+                .extract_if(.., |interface| interface.network.addr == address)
                 .next(),
             is_chosen: !chosen.is_empty(),
         })
     }
 
-    /// The peers may have been told an earlier agent's.
+    /// Keeps an earlier agent's ports, since the peers may have been told of them.
     fn claim_contact(
         &self,
         address: IpAddr,
@@ -127,14 +127,10 @@ impl Attempt {
         Ok(contact)
     }
 
-    /// Those that an earlier agent had claimed, as far as they are to be had.
+    /// Claims the ports that an earlier agent had claimed, as far as they are free.
     pub(super) fn claim_ports_again(&self, claims: &mut Vec<UdpSocket>) -> Option<Contact> {
-        let contact = Contact::decode(
-            fs::read(self.folder.root.join(CONTACT_FILE))
-                .ok()?
-                .as_slice(),
-        )
-        .ok()?;
+        let bytes = fs::read(self.folder.root.join(CONTACT_FILE)).ok()?;
+        let contact = Contact::decode(bytes.as_slice()).ok()?;
         claims.extend(
             contact
                 .ports

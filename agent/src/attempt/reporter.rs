@@ -24,7 +24,7 @@ pub(crate) struct Reporter {
     last_headway: Arc<Mutex<Instant>>,
 }
 
-/// Shown for as long as it lives.
+/// A task with a progress bar, which is shown until this guard is dropped.
 pub(crate) struct Activity {
     reporter: Reporter,
     text: String,
@@ -36,14 +36,12 @@ impl Reporter {
     pub fn new(id: AttemptId, reports: watch::Sender<Reports>) -> Self {
         // No wake-up: a hello must list it, but otherwise its next phase is news enough.
         reports.send_if_modified(|reports| {
-            reports.insert(
-                id,
-                AttemptReport {
-                    id: Some(id),
-                    phase: Phase::Accepted.into(),
-                    ..AttemptReport::default()
-                },
-            );
+            let report = AttemptReport {
+                id: Some(id),
+                phase: Phase::Accepted.into(),
+                ..AttemptReport::default()
+            };
+            reports.insert(id, report);
             false
         });
         Self {
@@ -72,7 +70,7 @@ impl Reporter {
         self.update(|report| report.contact = Some(contact));
     }
 
-    pub fn stand(&self, standing: Standing) {
+    pub fn set_standing(&self, standing: Standing) {
         self.update(|report| report.set_standing(standing));
     }
 
@@ -96,12 +94,16 @@ impl Reporter {
         });
     }
 
-    /// Something has been done that will not have to be done again.
+    /// Records progress that will not have to be repeated.
     pub fn note_headway(&self) {
         let mut last = lock(&self.last_headway);
         if last.elapsed() >= PROGRESS_INTERVAL {
             *last = Instant::now();
-            self.update(|report| report.headway += u64::from(report.phase() == Phase::Finalizing));
+            self.update(|report| {
+                if report.phase() == Phase::Finalizing {
+                    report.headway += 1;
+                }
+            });
         }
     }
 
@@ -121,7 +123,7 @@ impl Reporter {
 }
 
 impl Activity {
-    /// For what is known to take long.
+    /// Shows the activity at once, for work that is known to take long.
     pub fn shown(self) -> Self {
         self.reporter.update(|report| {
             report.progress = Some(Progress {
@@ -133,11 +135,9 @@ impl Activity {
     }
 
     pub fn on_progress(&self) -> OnProgress {
-        let (reporter, text, last_shown) = (
-            self.reporter.clone(),
-            self.text.clone(),
-            self.last_shown.clone(),
-        );
+        let reporter = self.reporter.clone();
+        let text = self.text.clone();
+        let last_shown = self.last_shown.clone();
         let began = Instant::now();
         Arc::new(move |done_bytes, total_bytes| {
             let mut last_shown = lock(&last_shown);

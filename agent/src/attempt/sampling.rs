@@ -18,7 +18,7 @@ use crate::{
 /// Soon enough that a short run has a sample, and late enough that a trivial one pays for none.
 const FIRST_SAMPLE: Duration = Duration::from_secs(1);
 
-/// One is usual, as the command ends.
+/// One missed sample is usual, as the command ends.
 const MISSES_BEFORE_NOTICE: u64 = 3;
 
 const IDLE_PERCENT: u32 = 2;
@@ -64,68 +64,59 @@ impl Attempt {
                     ));
                 }
             }
-            let gpus = join_all(
-                self.gpu_uuids()
-                    .iter()
-                    .map(|uuid| self.node.machine.gpus.usage(uuid)),
-            )
-            .await;
-            values.extend(
-                gpus.iter()
-                    .enumerate()
-                    .filter_map(|(index, it)| Some(gpu_values(index, it.as_ref()?)))
-                    .flatten(),
-            );
-            self.warn_of_idle_gpus(&gpus, &mut idleness);
-            let timestamp = unix_millis();
-            let record = |(name, value)| {
-                Record::Metric(MetricRecord {
-                    name: format!("{prefix}{name}"),
-                    point: Some(MetricPoint {
-                        step,
-                        value,
-                        timestamp,
-                    }),
-                    system: true,
-                    ..MetricRecord::default()
-                })
-            };
-            if let Err(error) = self.spool.append(values.into_iter().map(record).collect()) {
-                tracing::warn!(%error, "cannot record a sample");
+            let uuids = self.gpu_uuids();
+            let gpus = join_all(uuids.iter().map(|uuid| self.node.machine.gpus.usage(uuid))).await;
+            for (index, usage) in gpus.iter().enumerate() {
+                if let Some(usage) = usage {
+                    values.extend(gpu_values(index, usage));
+                }
             }
+            self.warn_of_idle_gpus(&gpus, &mut idleness);
+            self.record_sample(&prefix, step, values);
             step += 1;
             tokio::time::sleep(interval).await;
         }
     }
 
-    fn warn_of_idle_gpus(
-        &self,
-        gpus: &[Option<GpuUsage>],
-        Idleness { since, warned_of }: &mut Idleness,
-    ) {
-        let idle = (0..gpus.len()).filter(|at| {
-            gpus[*at]
-                .as_ref()
-                .is_some_and(|it| it.utilization_percent <= IDLE_PERCENT)
-        });
-        *since = idle
-            .map(|index| {
-                (
-                    index,
-                    since.get(&index).copied().unwrap_or_else(Instant::now),
-                )
+    fn record_sample(&self, prefix: &str, step: i64, values: Vec<(String, f64)>) {
+        let timestamp = unix_millis();
+        let record = |(name, value)| {
+            Record::Metric(MetricRecord {
+                name: format!("{prefix}{name}"),
+                point: Some(MetricPoint {
+                    step,
+                    value,
+                    timestamp,
+                }),
+                system: true,
+                ..MetricRecord::default()
             })
+        };
+        if let Err(error) = self.spool.append(values.into_iter().map(record).collect()) {
+            tracing::warn!(%error, "cannot record a sample");
+        }
+    }
+
+    fn warn_of_idle_gpus(&self, gpus: &[Option<GpuUsage>], idleness: &mut Idleness) {
+        let Idleness { since, warned_of } = idleness;
+        let is_idle = |index: &usize| {
+            gpus[*index]
+                .as_ref()
+                .is_some_and(|gpu| gpu.utilization_percent <= IDLE_PERCENT)
+        };
+        let idle_since = |index| since.get(&index).copied().unwrap_or_else(Instant::now);
+        *since = (0..gpus.len())
+            .filter(is_idle)
+            .map(|index| (index, idle_since(index)))
             .collect();
-        let (limit, before) = (
-            u64::from(self.work.idle_gpu_warning_seconds),
-            warned_of.len(),
-        );
-        warned_of.extend(
-            since
-                .iter()
-                .filter(|(_, at)| limit > 0 && at.elapsed().as_secs() >= limit)
-                .map(|(index, _)| index),
-        );
+
+        let limit = u64::from(self.work.idle_gpu_warning_seconds);
+        let before = warned_of.len();
+        for (index, idle_since) in since.iter() {
+            if limit > 0 && idle_since.elapsed().as_secs() >= limit {
+                warned_of.insert(*index);
+            }
+        }
         if warned_of.len() == before {
             return;
         }

@@ -19,7 +19,7 @@ const PORTS_FILE: &str = "ports.json";
 const PROGRAMS_MOUNT: &str = "/runyard/programs";
 const TOOLS_MOUNT: &str = "/runyard/tools";
 /// In an instance these would tie every notebook to the instance's own run.
-const OF_ONE_RUN: [&str; 5] = [
+const PER_RUN_VARIABLES: [&str; 5] = [
     "MLFLOW_RUN_ID",
     "MLFLOW_EXPERIMENT_NAME",
     "MLFLOW_EXPERIMENT_ID",
@@ -40,7 +40,7 @@ impl Attempt {
         let own: Vec<_> = command
             .listeners
             .iter()
-            .filter(|it| it.on_all_nodes || self.folder.id.rank == 0)
+            .filter(|listener| listener.on_all_nodes || self.folder.id.rank == 0)
             .collect();
         let path = self.folder.root.join(PORTS_FILE);
         if own.is_empty() {
@@ -48,16 +48,19 @@ impl Attempt {
         }
         if self.folder.has_started() {
             let ports: BTreeMap<String, u16> = serde_json::from_slice(&fs::read(path)?)?;
+            let claims = ports
+                .values()
+                .copied()
+                .flat_map(network::claim_port)
+                .collect();
             return Ok(Listening {
-                _claims: ports
-                    .values()
-                    .copied()
-                    .flat_map(network::claim_port)
-                    .collect(),
                 ports,
+                _claims: claims,
             });
         }
-        let (claims, mut ports) = (network::claim_free_ports(own.len())?, BTreeMap::new());
+
+        let claims = network::claim_free_ports(own.len())?;
+        let mut ports = BTreeMap::new();
         for (listener, claim) in own.into_iter().zip(&claims) {
             let port = if listener.port == 0 {
                 claim.local_addr()?.port()
@@ -73,13 +76,13 @@ impl Attempt {
         })
     }
 
-    pub(super) fn open_door(
+    pub(super) fn register_tunnels(
         &self,
         command: &Command,
         sandbox: &Sandbox<'_>,
         listening: &Listening,
     ) -> TunnelRegistration<'_> {
-        self.node.tunnels.open(TunnelTarget {
+        self.node.tunnels.register(TunnelTarget {
             folder: self.folder.clone(),
             is_container: sandbox.is_container(),
             has_own_network: command.runs_image,
@@ -95,96 +98,83 @@ impl Attempt {
         sandbox: &Sandbox<'_>,
         listening: &Listening,
         launch: &mut Launch,
-        confinement: &mut SandboxSpec,
+        sandbox_spec: &mut SandboxSpec,
     ) -> Result<(), Failure> {
-        launch.ports.extend(listening.ports.values());
-        launch.ports.sort();
-        launch.ports.dedup();
-        for (listener, port) in command
-            .listeners
-            .iter()
-            .filter_map(|it| Some((it, listening.ports.get(&it.name)?)))
-        {
-            launch
-                .variables
-                .push((format!("RUNYARD_PORT_{}", listener.name), port.to_string()));
-            let log = shell_word(&format!("logs/{}.log", listener.name));
-            let helper = format!(
-                "export RUNYARD_PORT={port}; exec >{log} 2>&1; {}",
-                listener.script
-            );
-            launch
-                .helpers
-                .extend((!listener.script.is_empty()).then_some(helper));
-        }
+        add_listeners(command, listening, launch);
         if !launch.helpers.is_empty() || command.layout().is_spark() {
             let source = self.node.cache.programs()?;
             launch.variables.push((
                 "RUNYARD_PROGRAMS".into(),
                 shown(&sandbox.seen(&source, PROGRAMS_MOUNT)),
             ));
-            confinement.mounts.push(Mount {
-                source,
-                target: PROGRAMS_MOUNT.into(),
-                writable: false,
-            });
+            sandbox_spec
+                .mounts
+                .push(Mount::read_only(source, PROGRAMS_MOUNT));
         }
-        for name in [SERVICE_KEY, INSTANCE_TOKEN]
-            .into_iter()
-            .filter(|name| *name == SERVICE_KEY || self.work.home.is_some())
-        {
-            launch.variables.extend(
-                self.work
-                    .secrets
-                    .get(name)
-                    .map(|value| (name.into(), value.clone())),
-            );
+        self.pass_secret(SERVICE_KEY, launch);
+        if self.work.home.is_some() {
+            self.pass_secret(INSTANCE_TOKEN, launch);
         }
         if command.runs_image {
-            (launch.arguments, launch.folder) = match (&self.work.pod_image, &self.node.docker) {
-                (Some(image), _) => (image.command.clone(), image.folder.clone()),
-                (_, Some(engine)) if sandbox.is_container() => {
-                    engine.image_command(&confinement.image).await?
-                }
-                _ => {
-                    let why = "A custom container needs Docker, and its node runs plain processes.";
-                    return Err(Failure::User(why.into()));
-                }
-            };
-            launch.script.clear();
-            if launch.arguments.is_empty() {
-                return Err(Failure::User(
-                    "Its image has no ENTRYPOINT or CMD to start a server with. Add one.".into(),
-                ));
-            }
+            self.use_image_command(sandbox, &sandbox_spec.image, launch)
+                .await?;
         }
         if let Some(home) = &self.work.home {
-            self.furnish_instance(&home.folder, sandbox, launch, confinement)?;
+            self.set_up_instance(&home.folder, sandbox, launch, sandbox_spec)?;
         }
         Ok(())
     }
 
-    fn furnish_instance(
+    fn pass_secret(&self, name: &str, launch: &mut Launch) {
+        if let Some(value) = self.work.secrets.get(name) {
+            launch.variables.push((name.into(), value.clone()));
+        }
+    }
+
+    /// Makes `launch` run the image's ENTRYPOINT and CMD in place of a script.
+    async fn use_image_command(
         &self,
-        lasting_home: &str,
+        sandbox: &Sandbox<'_>,
+        image: &str,
+        launch: &mut Launch,
+    ) -> Result<(), Failure> {
+        (launch.arguments, launch.folder) = match (&self.work.pod_image, &self.node.docker) {
+            (Some(pod_image), _) => (pod_image.command.clone(), pod_image.folder.clone()),
+            (_, Some(docker)) if sandbox.is_container() => docker.image_command(image).await?,
+            _ => {
+                let why = "A custom container needs Docker, and its node runs plain processes.";
+                return Err(Failure::User(why.into()));
+            }
+        };
+        launch.script.clear();
+        if launch.arguments.is_empty() {
+            return Err(Failure::User(
+                "Its image has no ENTRYPOINT or CMD to start a server with. Add one.".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    fn set_up_instance(
+        &self,
+        persistent_home: &str,
         sandbox: &Sandbox<'_>,
         launch: &mut Launch,
-        confinement: &mut SandboxSpec,
+        sandbox_spec: &mut SandboxSpec,
     ) -> std::io::Result<()> {
         let mut home = sandbox.job_folder().join("home");
         fs::create_dir_all(self.folder.job().join("home"))?;
-        if !lasting_home.is_empty() {
-            files::create_private_folder(lasting_home.as_ref())?;
-            home = sandbox.seen(lasting_home.as_ref(), &format!("{JOB_MOUNT}/home"));
-            confinement.mounts.push(Mount {
-                source: lasting_home.into(),
-                target: home.clone(),
-                writable: true,
-            });
-            launch
-                .handed_over
-                .extend(sandbox.is_container().then(|| shown(&home)));
+        if !persistent_home.is_empty() {
+            files::create_private_folder(persistent_home.as_ref())?;
+            home = sandbox.seen(persistent_home.as_ref(), &format!("{JOB_MOUNT}/home"));
+            sandbox_spec
+                .mounts
+                .push(Mount::writable(persistent_home, home.clone()));
+            if sandbox.is_container() {
+                launch.handed_over.push(shown(&home));
+            }
         }
+
         // After an upgrade, the new version is at its path.
         let program = shown(&std::env::current_exe()?)
             .trim_end_matches(" (deleted)")
@@ -193,15 +183,12 @@ impl Attempt {
         files::remove_tree(&tools).and(fs::create_dir(&tools))?;
         std::os::unix::fs::symlink(&program, tools.join("runyard"))?;
         let target = Path::new(TOOLS_MOUNT).join("runyard");
-        confinement.mounts.push(Mount {
-            source: program.into(),
-            target,
-            writable: false,
-        });
+        sandbox_spec.mounts.push(Mount::read_only(program, target));
         launch.tools = shown(&sandbox.seen(&tools, TOOLS_MOUNT));
+
         launch
             .variables
-            .retain(|(name, _)| !OF_ONE_RUN.contains(&name.as_str()));
+            .retain(|(name, _)| !PER_RUN_VARIABLES.contains(&name.as_str()));
         launch.variables.extend([
             ("HOME".into(), shown(&home)),
             (SHELL_FOLDER.into(), shown(&home)),
@@ -219,6 +206,27 @@ impl Attempt {
             ),
         ]);
         Ok(())
+    }
+}
+
+/// Tells the command its ports, and has the shim start the programs that listen on them.
+fn add_listeners(command: &Command, listening: &Listening, launch: &mut Launch) {
+    launch.ports.extend(listening.ports.values());
+    launch.ports.sort();
+    launch.ports.dedup();
+    for listener in &command.listeners {
+        let Some(port) = listening.ports.get(&listener.name) else {
+            continue;
+        };
+        let variable = format!("RUNYARD_PORT_{}", listener.name);
+        launch.variables.push((variable, port.to_string()));
+        if !listener.script.is_empty() {
+            let log = shell_word(&format!("logs/{}.log", listener.name));
+            launch.helpers.push(format!(
+                "export RUNYARD_PORT={port}; exec >{log} 2>&1; {}",
+                listener.script
+            ));
+        }
     }
 }
 

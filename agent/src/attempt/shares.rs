@@ -22,9 +22,9 @@ pub(super) struct Shares {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Rights {
-    /// Those of the command's user.
+    /// The rights of the command's user.
     Command,
-    /// Root's in a container.
+    /// Root's rights in a container.
     Node,
 }
 
@@ -44,10 +44,7 @@ struct Place {
 impl Place {
     fn all_of(ports: &[Port], is_spark: bool) -> Result<Vec<Self>, Failure> {
         let mut places = Vec::new();
-        for port in ports {
-            let Some(external) = port.external.as_ref().filter(|place| place.url.is_empty()) else {
-                continue;
-            };
+        for (port, external) in on_shares(ports) {
             let External {
                 folder,
                 path,
@@ -92,10 +89,10 @@ impl Place {
 
     /// The folder that the command writes in.
     fn folder(&self) -> &Path {
-        self.path
-            .parent()
-            .filter(|_| self.is_left_to_command)
-            .unwrap_or(&self.path)
+        match self.path.parent() {
+            Some(parent) if self.is_left_to_command => parent,
+            _ => &self.path,
+        }
     }
 
     /// Stands in for [`Self::folder`], whose other files the command has not named.
@@ -130,14 +127,17 @@ impl Place {
     }
 
     /// With the agent's rights: the nearest part of `path` that exists, which must lie in the datastore.
-    async fn look(&self, path: &Path) -> Result<io::Result<Found>, Failure> {
-        let (root, path) = (self.root.clone(), path.to_owned());
+    async fn inspect(&self, path: &Path) -> Result<io::Result<Found>, Failure> {
+        let root = self.root.clone();
+        let path = path.to_owned();
         // A datastore's own folder is never created, since that would hide a missing mount.
-        let looked = files::blocking(move || {
-            Ok(root.canonicalize().map(|real_root| look(&real_root, &path)))
+        let inspected = files::blocking(move || {
+            Ok(root
+                .canonicalize()
+                .map(|real_root| inspect(&real_root, &path)))
         })
         .await?;
-        Ok(looked
+        Ok(inspected
             .map_err(|why| anyhow::anyhow!("it no longer has {}: {why}", self.root.display()))?)
     }
 }
@@ -150,17 +150,20 @@ struct Found {
     is_open_to_all: bool,
 }
 
-fn look(real_root: &Path, path: &Path) -> io::Result<Found> {
+fn inspect(real_root: &Path, path: &Path) -> io::Result<Found> {
     let nearest = path
         .ancestors()
-        .find(|it| it.symlink_metadata().is_ok())
+        .find(|ancestor| ancestor.symlink_metadata().is_ok())
         .unwrap_or(real_root);
     let real = nearest.canonicalize()?;
     if !real.starts_with(real_root) {
         return Err(io::Error::other("a link leads out of the datastore"));
     }
     let mut is_open_to_all = true;
-    for step in real.ancestors().take_while(|it| it.starts_with(real_root)) {
+    for step in real
+        .ancestors()
+        .take_while(|ancestor| ancestor.starts_with(real_root))
+    {
         let metadata = step.metadata()?;
         is_open_to_all &= !metadata.is_dir() || metadata.mode() & 0o001 != 0;
     }
@@ -175,12 +178,10 @@ fn look(real_root: &Path, path: &Path) -> io::Result<Found> {
 impl Attempt {
     /// The command's user in a container, unless that is root. In a pod, both containers have it from the start.
     pub(super) fn account_in(&self, sandbox: &Sandbox<'_>) -> Option<&UnixAccount> {
-        self.work
-            .setting
-            .as_ref()?
-            .account
-            .as_ref()
-            .filter(|_| sandbox.is_container() && !self.folder.is_in_pod)
+        if !sandbox.is_container() || self.folder.is_in_pod {
+            return None;
+        }
+        self.work.setting.as_ref()?.account.as_ref()
     }
 
     fn is_stand_in(&self) -> bool {
@@ -204,13 +205,12 @@ impl Attempt {
         if !image.is_empty() && inputs.len() + outputs.len() > 0 {
             self.folder.note_image(image)?;
         }
+
         for input in &inputs {
             self.require_reachable(input, account).await?;
-            shares.mounts.push(Mount {
-                source: input.path.clone(),
-                target: input.path.clone(),
-                writable: false,
-            });
+            shares
+                .mounts
+                .push(Mount::read_only(input.path.clone(), input.path.clone()));
         }
         for output in &outputs {
             let source = if output.is_private {
@@ -223,15 +223,14 @@ impl Attempt {
                     .handed_over
                     .push(output.folder().display().to_string());
             }
-            shares.mounts.push(Mount {
-                source,
-                target: output.folder().into(),
-                writable: true,
-            });
+            shares.mounts.push(Mount::writable(source, output.folder()));
         }
+
         results::clear_shares(self).await?;
-        if let Some(account) = account.filter(|_| self.folder.id.rank == 0) {
-            // What a merge or a resumed attempt goes on from.
+        if self.folder.id.rank == 0
+            && let Some(account) = account
+        {
+            // A merge or a resumed attempt starts from the files that are there.
             for output in outputs.iter().filter(|output| output.is_private) {
                 let private = output.private_path(run);
                 self.move_on_share(output, &output.path, &private, account)
@@ -247,18 +246,18 @@ impl Attempt {
         Ok(shares)
     }
 
-    /// Once the command has ended, however it did, or will not start.
+    /// Moves private outputs into place, once the command has ended in any way or will not start.
     pub(super) async fn close_shares(
         &self,
         command: &Command,
         sandbox: &Sandbox<'_>,
     ) -> Result<(), Failure> {
-        let Some(account) = self
-            .account_in(sandbox)
-            .filter(|_| self.folder.id.rank == 0)
-        else {
+        let Some(account) = self.account_in(sandbox) else {
             return Ok(());
         };
+        if self.folder.id.rank > 0 {
+            return Ok(());
+        }
         let run = &self.work.run_name;
         let (_, outputs) = Place::of_command(command, true)?;
         for output in outputs.iter().filter(|output| output.is_private) {
@@ -275,7 +274,7 @@ impl Attempt {
         input: &Place,
         account: Option<&UnixAccount>,
     ) -> Result<(), Failure> {
-        match (input.look(&input.path).await?, account) {
+        match (input.inspect(&input.path).await?, account) {
             (Ok(found), _) if found.exists && (found.is_open_to_all || account.is_none()) => Ok(()),
             (Ok(found), _) if found.is_open_to_all || account.is_none() => {
                 Err(input.unusable("it does not exist"))
@@ -285,11 +284,14 @@ impl Attempt {
                 let is_reached = self
                     .work_on_share(&input.root, Rights::Command, step)
                     .await?;
-                is_reached
-                    .then_some(())
-                    .ok_or_else(|| input.denied(account, "reach"))
+                if is_reached {
+                    Ok(())
+                } else {
+                    Err(input.denied(account, "reach"))
+                }
             }
-            (found, None) => found.map(drop).map_err(|why| input.unusable(why)),
+            (Ok(_), None) => Ok(()),
+            (Err(why), None) => Err(input.unusable(why)),
         }
     }
 
@@ -300,7 +302,7 @@ impl Attempt {
         folder: &Path,
         account: Option<&UnixAccount>,
     ) -> Result<bool, Failure> {
-        let found = output.look(folder).await?;
+        let found = output.inspect(folder).await?;
         let Some(account) = account else {
             found
                 .and_then(|_| fs::create_dir_all(folder))
@@ -309,7 +311,8 @@ impl Attempt {
         };
         if let Some(found) = found.ok().filter(|found| found.is_open_to_all) {
             let agent = rustix::process::geteuid().as_raw();
-            // No share knows a stand-in, so it could write nowhere. It gets room in what is nobody's in particular.
+            // A stand-in account is unknown to every share, so it could write nowhere. The agent makes room for it in
+            // folders that belong to no particular user.
             let is_common = found.owner == agent || found.owner == output.root.metadata()?.uid();
             if found.exists {
                 return Ok(self.is_stand_in()
@@ -325,9 +328,11 @@ impl Attempt {
         let is_created = self
             .work_on_share(&output.root, Rights::Command, step)
             .await?;
-        is_created
-            .then_some(false)
-            .ok_or_else(|| output.denied(account, "create"))
+        if is_created {
+            Ok(false)
+        } else {
+            Err(output.denied(account, "create"))
+        }
     }
 
     async fn move_on_share(
@@ -347,9 +352,11 @@ impl Attempt {
         let is_moved = self
             .work_on_share(output.folder(), self.rights_over(&[from, to]), step)
             .await?;
-        is_moved
-            .then_some(())
-            .ok_or_else(|| output.denied(account, "replace"))
+        if is_moved {
+            Ok(())
+        } else {
+            Err(output.denied(account, "replace"))
+        }
     }
 
     /// A stand-in's own files lie in folders that it cannot change, so the node moves them for it.
@@ -360,7 +367,7 @@ impl Attempt {
             .as_ref()
             .and_then(|setting| Some(setting.account.as_ref()?.uid));
         let is_own = |path: &&Path| match path.symlink_metadata() {
-            // What is hidden beside an output, the node has made for this run.
+            // The node itself has made the hidden folder beside an output, for this run.
             Ok(found) => Some(found.uid()) == uid || is_made_for(path, &self.work.run_name),
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         };
@@ -378,36 +385,27 @@ impl Attempt {
         rights: Rights,
         step: [&Path; 4],
     ) -> Result<bool, Failure> {
-        let Self {
-            node, work, folder, ..
-        } = self;
         let mut arguments = vec!["share".to_owned()];
         arguments.extend(step.map(|word| word.to_string_lossy().into_owned()));
-        let Some(engine) = node.docker.as_ref().filter(|_| work.environment.is_some()) else {
-            return Ok(tokio::process::Command::new(node.cache.shim()?)
-                .args(arguments)
-                .status()
-                .await?
-                .success());
+        let Some(docker) = self.container_docker() else {
+            let mut shim = tokio::process::Command::new(self.node.cache.shim()?);
+            return Ok(shim.args(arguments).status().await?.success());
         };
-        if let (Rights::Command, Some(account)) = (
-            rights,
-            work.setting.as_ref().and_then(|it| it.account.as_ref()),
-        ) {
-            arguments.extend(
-                [&account.uid, &account.gid]
-                    .into_iter()
-                    .chain(&account.groups)
-                    .map(u32::to_string),
-            );
+
+        let account = self
+            .work
+            .setting
+            .as_ref()
+            .and_then(|setting| setting.account.as_ref());
+        if let (Rights::Command, Some(account)) = (rights, account) {
+            arguments.push(account.uid.to_string());
+            arguments.push(account.gid.to_string());
+            arguments.extend(account.groups.iter().map(u32::to_string));
         }
-        let mount = Mount {
-            source: within.into(),
-            target: within.into(),
-            writable: true,
-        };
-        Ok(folder
-            .run_shim_in_container(engine, &node.cache, arguments, mount)
+        let mount = Mount::writable(within, within);
+        Ok(self
+            .folder
+            .run_shim_in_container(docker, &self.node.cache, arguments, mount)
             .await?)
     }
 }
@@ -415,4 +413,12 @@ impl Attempt {
 fn is_made_for(path: &Path, run: &str) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     name.starts_with('.') && name.ends_with(&format!(".before-{run}"))
+}
+
+/// The ports whose data lies in a folder datastore, each with its place there.
+pub(crate) fn on_shares(ports: &[Port]) -> impl Iterator<Item = (&Port, &External)> {
+    ports.iter().filter_map(|port| {
+        let external = port.external.as_ref()?;
+        external.url.is_empty().then_some((port, external))
+    })
 }

@@ -13,7 +13,8 @@ impl Attempt {
         rendezvous: &Rendezvous,
         assignment: &Assignment,
     ) {
-        let (rank, secret) = (self.folder.id.rank, &self.work.launch_key);
+        let rank = self.folder.id.rank;
+        let secret = &self.work.launch_key;
         let nodes: Vec<_> = rendezvous
             .peers
             .iter()

@@ -1,5 +1,6 @@
 //! Putting code, inputs and output folders in place, and the paths by which the command knows them.
 
+use std::io;
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
 
 use prost::Message;
@@ -33,106 +34,130 @@ impl Attempt {
         command: &Command,
         sandbox: &Sandbox<'_>,
     ) -> Result<Paths, Failure> {
-        let (node, folder) = (&self.node, &self.folder);
-        if let Some(port) = command
-            .inputs
-            .iter()
-            .chain(&command.outputs)
-            .find(|port| !blob::is_contained_path(&port.name))
-        {
-            return Err(Failure::User(format!(
-                "{:?} cannot be the name of an input or output.",
-                port.name
-            )));
-        }
-        // An earlier agent may have got half way. In a pod the upper folders are mounted, and must stay the same ones.
-        let stale = match folder.is_in_pod {
-            true => [folder.working_folder(), folder.job().join("outputs")],
-            false => [folder.job(), folder.inputs()],
+        require_valid_names(command)?;
+        self.remove_stale_files().await?;
+        self.stage_code(command).await?;
+        self.create_working_folder(command)?;
+        results::restore_outputs(self).await?;
+        let paths = self.stage_ports(command, sandbox).await?;
+        results::claim_places(self).await?;
+        Ok(paths)
+    }
+
+    /// An earlier agent may have got half way.
+    async fn remove_stale_files(&self) -> io::Result<()> {
+        let folder = &self.folder;
+        // In a pod the upper folders are mounted, and must stay the same ones.
+        let stale = if folder.is_in_pod {
+            [folder.working_folder(), folder.job().join("outputs")]
+        } else {
+            [folder.job(), folder.inputs()]
         };
         files::remove_tree(&folder.seals())?;
         if stale.iter().any(|folder| folder.exists()) {
-            files::blocking(move || {
-                stale
-                    .iter()
-                    .try_for_each(|folder| files::remove_tree(folder))
-            })
+            files::remove_trees(stale).await?;
+        }
+        Ok(())
+    }
+
+    async fn stage_code(&self, command: &Command) -> anyhow::Result<()> {
+        if command.code.is_empty() {
+            return Ok(());
+        }
+        let activity = self.reporter.activity("downloading its code");
+        let modified = results::code_time();
+        let to = Destination {
+            folder: self.folder.working_folder(),
+            access: Access::Private,
+            modified,
+        };
+        let code = self
+            .node
+            .cache
+            .lay_out(
+                &self.node.connection,
+                &command.code,
+                to,
+                activity.on_progress(),
+            )
             .await?;
-        }
-        if !command.code.is_empty() {
-            let activity = self.reporter.activity("downloading its code");
-            let modified = results::code_time();
-            let to = Destination {
-                folder: folder.working_folder(),
-                access: Access::Private,
-                modified,
-            };
-            let code = node
-                .cache
-                .lay_out(&node.connection, &command.code, to, activity.on_progress())
-                .await?;
-            results::note_code(folder, &code, modified)?;
-        }
-        fs::create_dir_all(folder.working_folder())?;
-        if command.layout().is_spark() && folder.id.rank > 0 {
+        Ok(results::note_code(&self.folder, &code, modified)?)
+    }
+
+    fn create_working_folder(&self, command: &Command) -> io::Result<()> {
+        let working_folder = self.folder.working_folder();
+        fs::create_dir_all(&working_folder)?;
+        if command.layout().is_spark() && self.folder.id.rank > 0 {
             // An executor's part of a table would never reach the driver's folder. This way its task fails instead.
-            let _ = fs::File::create_new(folder.working_folder().join("outputs"));
+            let _ = fs::File::create_new(working_folder.join("outputs"));
         }
         for name in ["outputs", "logs"] {
             // The code may have a file of that name.
-            let _ = fs::create_dir(folder.working_folder().join(name));
+            let _ = fs::create_dir(working_folder.join(name));
         }
-        results::restore_outputs(self).await?;
+        Ok(())
+    }
 
-        let has_account = self.account_in(sandbox).is_some();
+    /// Downloads the inputs, and creates the outputs' folders.
+    async fn stage_ports(
+        &self,
+        command: &Command,
+        sandbox: &Sandbox<'_>,
+    ) -> Result<Paths, Failure> {
         let mut paths = Paths {
             secrets: self.work.secrets.clone(),
             ..Paths::default()
         };
-        let access = match sandbox.is_container() {
-            false => Access::Private,
-            true if has_account => Access::LinkedForOthers,
-            true => Access::Linked,
+        let access = if !sandbox.is_container() {
+            Access::Private
+        } else if self.account_in(sandbox).is_some() {
+            Access::LinkedForOthers
+        } else {
+            Access::Linked
         };
+
         for input in &command.inputs {
-            let path = match &input.external {
-                Some(place) if place.url.is_empty() => place.shown().into(),
-                Some(place) if input.direct => place.url.clone().into(),
-                _ if sandbox.is_container() && !input.mount_at.is_empty() => {
+            let path = match direct_path(input) {
+                Some(path) => path,
+                None if sandbox.is_container() && !input.mount_at.is_empty() => {
                     self.fetch_input(input, sandbox, access).await?;
-                    let (source, target) = (
-                        folder.inputs().join(&input.name),
-                        PathBuf::from(&input.mount_at),
-                    );
-                    paths.moved.push(Mount {
-                        source,
-                        target: target.clone(),
-                        writable: false,
-                    });
+                    let target = PathBuf::from(&input.mount_at);
+                    paths.moved.push(Mount::read_only(
+                        self.folder.inputs().join(&input.name),
+                        &target,
+                    ));
                     target
                 }
-                _ => self.fetch_input(input, sandbox, access).await?,
+                None => self.fetch_input(input, sandbox, access).await?,
             };
             paths.inputs.insert(input.name.clone(), path);
         }
+
         for output in &command.outputs {
-            let path = match &output.external {
-                Some(place) if place.url.is_empty() => place.shown().into(),
-                Some(place) if output.direct => place.url.clone().into(),
-                _ => {
-                    // Spark refuses to write to a folder that exists.
-                    let is_left_to_command = command.layout().is_spark() && !output.is_file;
-                    let created = if is_left_to_command { "" } else { &output.name };
-                    fs::create_dir_all(folder.job().join("outputs").join(created))?;
-                    let mut path = sandbox.job_folder().join("outputs").join(&output.name);
-                    path.extend(output.is_file.then_some(&output.name));
-                    path
-                }
+            let path = match direct_path(output) {
+                Some(path) => path,
+                None => self.create_output(command, output, sandbox)?,
             };
             paths.outputs.insert(output.name.clone(), path);
         }
-        results::claim_places(self).await?;
         Ok(paths)
+    }
+
+    fn create_output(
+        &self,
+        command: &Command,
+        output: &Port,
+        sandbox: &Sandbox<'_>,
+    ) -> io::Result<PathBuf> {
+        // Spark refuses to write to a folder that exists.
+        let is_left_to_command = command.layout().is_spark() && !output.is_file;
+        let created = if is_left_to_command { "" } else { &output.name };
+        fs::create_dir_all(self.folder.job().join("outputs").join(created))?;
+        let mut path = sandbox.job_folder().join("outputs").join(&output.name);
+        if output.is_file {
+            path.push(&output.name);
+        }
+        Ok(path)
     }
 
     async fn fetch_input(
@@ -151,6 +176,7 @@ impl Attempt {
             Some(_) => remote::download(self, input, access, activity.on_progress()).await?,
             None => cache.manifest(connection, &input.manifest).await?,
         });
+
         let to = Destination::new(self.folder.inputs().join(&input.name), access);
         let mut spare = None;
         if access == Access::Private && cache::is_worth_a_spare(&manifest) {
@@ -172,17 +198,37 @@ impl Attempt {
         if let Some(hash) = spare {
             cache::seal(&self.folder.seals().join(&input.name), &hash).await?;
         }
+
         let mut path = sandbox
             .seen(&self.folder.inputs(), INPUTS_MOUNT)
             .join(&input.name);
-        path.extend(
-            manifest
-                .files
-                .first()
-                .filter(|_| input.is_file)
-                .map(|file| local_path(&file.path)),
-        );
+        if input.is_file
+            && let Some(file) = manifest.files.first()
+        {
+            path.push(local_path(&file.path));
+        }
         Ok(path)
+    }
+}
+
+fn require_valid_names(command: &Command) -> Result<(), Failure> {
+    for port in command.inputs.iter().chain(&command.outputs) {
+        if !blob::is_contained_path(&port.name) {
+            return Err(Failure::User(format!(
+                "{:?} cannot be the name of an input or output.",
+                port.name
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The path or URL of data that the command reaches by itself, with no copy on the node.
+fn direct_path(port: &Port) -> Option<PathBuf> {
+    match &port.external {
+        Some(place) if place.url.is_empty() => Some(place.shown().into()),
+        Some(place) if port.direct => Some(place.url.clone().into()),
+        _ => None,
     }
 }
 

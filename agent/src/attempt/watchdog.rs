@@ -19,42 +19,52 @@ const FOREIGN_PROCESS_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Attempt {
     /// A busy GPU is no sign of progress: ranks that wait for each other in NCCL keep theirs at 100%.
-    pub(super) async fn watch_standing(&self, limit_seconds: u64) -> Infallible {
-        let (mut last, mut since) = (self.signs_of_progress(), Instant::now());
+    pub(super) async fn watch_progress(&self, limit_seconds: u64) -> Infallible {
+        let mut last_signs = self.signs_of_progress();
+        let mut last_progress = Instant::now();
         let mut is_stalled = false;
+        let is_overdue =
+            |since: Instant| limit_seconds > 0 && since.elapsed().as_secs() >= limit_seconds;
         while !self.folder.control().join(SERVING_FILE).exists() {
-            tokio::time::sleep(if is_stalled {
+            let interval = if is_stalled {
                 STALLED_INTERVAL
             } else {
                 POLL_INTERVAL
-            })
-            .await;
-            let is_overdue =
-                |since: Instant| limit_seconds > 0 && since.elapsed().as_secs() >= limit_seconds;
-            if limit_seconds > 0 && std::mem::replace(&mut last, self.signs_of_progress()) != last {
-                since = Instant::now();
-            } else if is_overdue(since) {
-                since = since.max(self.last_write().await.unwrap_or(since));
+            };
+            tokio::time::sleep(interval).await;
+
+            if limit_seconds > 0 {
+                let signs = self.signs_of_progress();
+                if signs != last_signs {
+                    last_signs = signs;
+                    last_progress = Instant::now();
+                } else if is_overdue(last_progress)
+                    && let Some(written_at) = self.last_write().await
+                {
+                    last_progress = last_progress.max(written_at);
+                }
             }
-            if is_overdue(since) && !is_stalled {
+
+            if is_overdue(last_progress) && !is_stalled {
                 self.log_system(format!(
                     "Nothing has been printed, logged or written here for {}.",
                     text::seconds(limit_seconds)
                 ));
             }
-            is_stalled = is_overdue(since);
-            self.reporter.stand(if is_stalled {
+            is_stalled = is_overdue(last_progress);
+            self.reporter.set_standing(if is_stalled {
                 Standing::Stalled
             } else {
                 Standing::Unspecified
             });
         }
+
         let is_spare = self
             .work
             .command
             .as_ref()
             .is_some_and(|command| command.layout().is_spark());
-        self.reporter.stand(if is_spare {
+        self.reporter.set_standing(if is_spare {
             Standing::Spare
         } else {
             Standing::Serving
@@ -70,31 +80,29 @@ impl Attempt {
         let entries = WalkDir::new(self.folder.job()).into_iter().flatten();
         let times = entries
             .filter_map(|entry| entry.metadata().ok()?.modified().ok())
-            .filter(|it| *it <= SystemTime::now());
+            .filter(|time| *time <= SystemTime::now());
         let newest = files::blocking(move || Ok(times.max())).await.ok()??;
         Instant::now().checked_sub(newest.elapsed().ok()?)
     }
 
     /// Returns once the node finds one of the attempt's GPUs broken.
     pub(super) async fn gpu_failure(&self) {
-        let uuids = self.assignment(|_| true).await.gpu_uuids;
+        let uuids = self.current_assignment().await.gpu_uuids;
         let is_broken = |why: Option<&WithheldGpu>| why.is_some_and(|why| why.is_broken);
         let mut conditions = self.node.condition.subscribe();
         let _ = conditions
-            .wait_for(|it| {
+            .wait_for(|condition| {
                 uuids
                     .iter()
-                    .any(|uuid| is_broken(it.withheld_gpus.get(uuid)))
+                    .any(|uuid| is_broken(condition.withheld_gpus.get(uuid)))
             })
             .await;
     }
 
     /// A command dies of a failing GPU before the node has noticed.
     pub(super) async fn broken_gpu(&self) -> Option<String> {
-        let (uuids, mut known) = (
-            self.gpu_uuids(),
-            self.node.condition.borrow().withheld_gpus.clone(),
-        );
+        let uuids = self.gpu_uuids();
+        let mut known = self.node.condition.borrow().withheld_gpus.clone();
         known.extend(self.node.machine.gpu_troubles(uuids.clone()).await);
         let (uuid, why) = known
             .into_iter()
@@ -106,7 +114,7 @@ impl Attempt {
         ))
     }
 
-    /// Somebody may have taken one while the image was being fetched.
+    /// Another process may have taken one of the GPUs while the image was being fetched.
     pub(super) async fn check_gpus(&self, assignment: &Assignment) -> anyhow::Result<()> {
         let began = Instant::now();
         loop {
@@ -121,7 +129,7 @@ impl Attempt {
             {
                 None => return Ok(()),
                 Some((uuid, why)) if why.is_broken || began.elapsed() > FOREIGN_PROCESS_TIMEOUT => {
-                    // From now on the process counts as a stranger's.
+                    // From now on the process counts as foreign.
                     runyard_proto::lock(&self.node.assigned_gpus).retain(|own| *own != uuid);
                     anyhow::bail!("its GPU {uuid} {}", why.reason)
                 }

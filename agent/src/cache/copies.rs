@@ -35,9 +35,8 @@ impl Cache {
         let no_removal = self.lock(REMOVAL_LOCK).await?;
         let free = self.copies_of(key).find_map(|copy| {
             let digest = fs::read_to_string(copy.join(READY_MARKER)).ok()?;
-            fs::remove_file(copy.join(READY_MARKER))
-                .ok()
-                .map(|()| (copy, digest))
+            fs::remove_file(copy.join(READY_MARKER)).ok()?;
+            Some((copy, digest))
         });
         drop(no_removal);
         let built = self.environment(key);
@@ -47,23 +46,20 @@ impl Cache {
         files::blocking(move || {
             let (copy, digest) = match free {
                 Some(free) => free,
-                None => make_copy(&built, &fresh)
-                    .and_then(|()| digest(&fresh))
-                    .map(|digest| (fresh, digest))?,
+                None => {
+                    make_copy(&built, &fresh)?;
+                    let digest = digest(&fresh)?;
+                    (fresh, digest)
+                }
             };
-            fs::write(
-                receipt,
-                format!(
-                    "{} {digest}",
-                    copy.file_name().unwrap_or_default().display()
-                ),
-            )?;
+            let name = copy.file_name().unwrap_or_default().display();
+            fs::write(receipt, format!("{name} {digest}"))?;
             Ok(copy)
         })
         .await
     }
 
-    /// For when the job's processes have ended.
+    /// Takes a copy back, once the job's processes have ended.
     pub fn return_copy(&self, receipt: &Path) -> io::Result<()> {
         let Ok(noted) = fs::read_to_string(receipt) else {
             return Ok(());
@@ -78,7 +74,8 @@ impl Cache {
         let Some((key, _)) = name.split_once('-') else {
             return Ok(());
         };
-        let (copy, built) = (self.path(COPIES).join(name), self.environment(key));
+        let copy = self.path(COPIES).join(name);
+        let built = self.environment(key);
         if digest(&copy).is_ok_and(|now| now == lent) {
             share_bytecode(&copy, &built);
             return fs::write(copy.join(READY_MARKER), lent);
@@ -105,7 +102,7 @@ impl Cache {
     }
 }
 
-/// Of what is installed in the folder. Python adds bytecode as it runs.
+/// A hash of what is installed in the folder. It leaves out bytecode, which Python adds as it runs.
 fn digest(folder: &Path) -> io::Result<String> {
     let is_installed =
         |entry: &DirEntry| entry.file_name() != BYTECODE && entry.file_name() != READY_MARKER;
@@ -120,16 +117,14 @@ fn digest(folder: &Path) -> io::Result<String> {
         hasher.update(entry.path().as_os_str().as_bytes());
         if !entry.file_type().is_dir() {
             let file = entry.metadata()?;
-            hasher.update(
-                format!(
-                    "\0{} {} {} {}\0",
-                    file.mode(),
-                    file.len(),
-                    file.mtime(),
-                    file.mtime_nsec()
-                )
-                .as_bytes(),
+            let state = format!(
+                "\0{} {} {} {}\0",
+                file.mode(),
+                file.len(),
+                file.mtime(),
+                file.mtime_nsec()
             );
+            hasher.update(state.as_bytes());
         }
     }
     Ok(hasher.finalize().to_hex().to_string())
@@ -140,7 +135,7 @@ fn make_copy(built: &Path, copy: &Path) -> io::Result<()> {
     for entry in WalkDir::new(built)
         .min_depth(1)
         .into_iter()
-        .filter_entry(|it| it.file_name() != READY_MARKER)
+        .filter_entry(|entry| entry.file_name() != READY_MARKER)
     {
         let entry = entry?;
         let path = entry.path().strip_prefix(built).map_err(io::Error::other)?;
@@ -149,12 +144,10 @@ fn make_copy(built: &Path, copy: &Path) -> io::Result<()> {
             fs::create_dir(to)?;
         } else if entry.file_type().is_symlink() {
             let target = fs::read_link(entry.path())?;
-            symlink(
-                target
-                    .strip_prefix(built)
-                    .map_or(target.clone(), |within| copy.join(within)),
-                to,
-            )?;
+            match target.strip_prefix(built) {
+                Ok(within) => symlink(copy.join(within), to)?,
+                Err(_) => symlink(&target, to)?,
+            }
         } else if let Some(script) = script_for(copy, built, path)? {
             fs::write(&to, script)?;
             fs::set_permissions(to, entry.metadata()?.permissions())?;
@@ -176,7 +169,7 @@ fn script_for(copy: &Path, built: &Path, path: &Path) -> io::Result<Option<Strin
     Ok(text.map(|text| text.replace(&*built.to_string_lossy(), &copy.to_string_lossy())))
 }
 
-/// So that later copies need not compile it again.
+/// Links a copy's bytecode into the built folder, so that later copies need not compile it again.
 fn share_bytecode(copy: &Path, built: &Path) {
     let files = WalkDir::new(copy)
         .into_iter()

@@ -1,5 +1,6 @@
 //! Keeping the cache within its budget, and off a disk that is running out: the least recently used goes first.
 
+use super::usage::InUse;
 use std::{
     fs, io,
     os::unix::fs::MetadataExt,
@@ -29,11 +30,11 @@ const CONDA_FOLDERS: [&str; 5] = [
 
 pub(super) struct Budget {
     bytes: AtomicU64,
-    /// The agent's own, which the scheduler's does not replace.
+    /// The agent was given the budget, and the scheduler's does not replace it.
     is_own: bool,
     /// The last pass had to leave too much, since it was in use.
     is_exceeded: AtomicBool,
-    look: Notify,
+    check_requested: Notify,
 }
 
 struct Entry {
@@ -57,10 +58,10 @@ impl Budget {
             bytes: own.unwrap_or(u64::MAX).into(),
             is_own: own.is_some(),
             is_exceeded: false.into(),
-            look: Notify::new(),
+            check_requested: Notify::new(),
         };
         if budget.is_own {
-            budget.look.notify_one();
+            budget.check_requested.notify_one();
         }
         budget
     }
@@ -69,30 +70,30 @@ impl Budget {
 impl Cache {
     pub fn set_budget(&self, bytes: u64) {
         if !self.budget.is_own && bytes > 0 && self.budget.bytes.swap(bytes, Relaxed) != bytes {
-            self.look_at_budget();
+            self.request_eviction();
         }
     }
 
-    pub fn look_at_budget(&self) {
-        self.budget.look.notify_one();
+    pub fn request_eviction(&self) {
+        self.budget.check_requested.notify_one();
     }
 
     pub fn note_attempt_gone(&self) {
         if self.budget.is_exceeded.load(Relaxed) {
-            self.look_at_budget();
+            self.request_eviction();
         }
     }
 
-    pub async fn may_be_over_budget(&self) {
-        self.budget.look.notified().await;
+    pub async fn eviction_requested(&self) {
+        self.budget.check_requested.notified().await;
     }
 
-    pub async fn evict(&self, engine: Option<&Docker>) -> anyhow::Result<()> {
+    pub async fn evict(&self, docker: Option<&Docker>) -> anyhow::Result<()> {
         // Set first, so that an attempt which goes meanwhile asks for another pass.
         self.budget.is_exceeded.store(true, Relaxed);
         let budget = self.budget.bytes.load(Relaxed);
         let left = self
-            .shrink(engine, budget, 2 * machine::disk_margin(&self.root))
+            .shrink(docker, budget, 2 * machine::disk_margin(&self.root))
             .await?;
         self.budget.is_exceeded.store(left > budget, Relaxed);
         Ok(())
@@ -109,12 +110,13 @@ impl Cache {
             self.shrink(None, u64::MAX, wanted).await?;
         }
         let (free, total) = machine::disk_space(&self.root);
-        let (shown, root) = ([needed, free].map(text::bytes), self.root.display());
+
         anyhow::ensure!(
             free >= needed || total == 0,
-            "its files need {}, and {root} has only {} free",
-            shown[0],
-            shown[1]
+            "its files need {}, and {} has only {} free",
+            text::bytes(needed),
+            self.root.display(),
+            text::bytes(free)
         );
         Ok(())
     }
@@ -122,7 +124,7 @@ impl Cache {
     /// Returns the size of what is left.
     async fn shrink(
         &self,
-        engine: Option<&Docker>,
+        docker: Option<&Docker>,
         budget: u64,
         wanted_free: u64,
     ) -> anyhow::Result<u64> {
@@ -134,20 +136,21 @@ impl Cache {
         // Kept files are the only copy, so they do not go for the sake of a download.
         entries.retain(|entry| budget < u64::MAX || !entry.path.starts_with(self.path(KEPT)));
         let is_short = machine::disk_space(&self.root).0 < wanted_free;
-        let shares_disk = match engine.filter(|_| is_short) {
-            Some(engine) => engine.is_on_disk_of(&self.root).await,
-            None => false,
+        let shares_disk = match docker {
+            Some(docker) if is_short => docker.is_on_disk_of(&self.root).await,
+            _ => false,
         };
         for entry in entries.into_iter().filter(|entry| !entry.is_in_use) {
-            let (is_over, size) = (total > budget, entry.size);
+            let is_over = total > budget;
+            let size = entry.size;
             if !is_over && machine::disk_space(&self.root).0 >= wanted_free {
                 break;
             }
-            match self
-                .remove(entry, engine.filter(|_| is_over || shares_disk))
-                .await
-            {
-                Ok(is_gone) => total -= if is_gone { size } else { 0 },
+            // Removing an image frees space here only if Docker keeps it on this disk.
+            let docker = if is_over || shares_disk { docker } else { None };
+            match self.remove(entry, docker).await {
+                Ok(true) => total -= size,
+                Ok(false) => {}
                 Err(error) => tracing::warn!(
                     error = format!("{error:#}"),
                     "cannot evict something from the cache"
@@ -165,7 +168,7 @@ impl Cache {
     }
 
     /// Leaves what has been used since it was listed.
-    async fn remove(&self, entry: Entry, engine: Option<&Docker>) -> anyhow::Result<bool> {
+    async fn remove(&self, entry: Entry, docker: Option<&Docker>) -> anyhow::Result<bool> {
         let Entry {
             kind,
             path,
@@ -173,7 +176,7 @@ impl Cache {
             ..
         } = entry;
         let is_unused = |stamp: &Path| modified(stamp).is_none_or(|at| at <= last_used);
-        match (kind, engine) {
+        match (kind, docker) {
             (Kind::Blob, _) => {
                 let remove = move || {
                     let is_unused = fs::metadata(&path)
@@ -183,32 +186,34 @@ impl Cache {
                 Ok(files::blocking(remove).await?)
             }
             (Kind::Folder(stamp), _) => {
-                let doomed = tempfile::Builder::new()
+                let trash = tempfile::Builder::new()
                     .prefix("evicted-")
                     .tempdir_in(self.path("conda"));
                 let no_use = self.lock(REMOVAL_LOCK).await?;
                 if !is_unused(&stamp) {
                     return Ok(false);
                 }
-                // Moved away, it is gone at once and nobody waits. A full disk may have no room even for that.
-                let moved = doomed
-                    .ok()
-                    .filter(|doomed| fs::rename(&path, doomed.path().join("folder")).is_ok());
-                let (path, _no_use) =
-                    moved.map_or((path, Some(no_use)), |moved| (moved.keep(), None));
+                // Once the folder is moved away, nobody need wait for the lock. A full disk may have no room even for
+                // that.
+                let mut path = path;
+                if let Ok(trash) = trash
+                    && fs::rename(&path, trash.path().join("folder")).is_ok()
+                {
+                    path = trash.keep();
+                    drop(no_use);
+                }
                 let _ = fs::remove_file(path.join(READY_MARKER));
-                Ok(files::blocking(move || files::remove_tree(&path))
-                    .await
-                    .map(|()| true)?)
+                files::remove_trees([path]).await?;
+                Ok(true)
             }
-            (Kind::Image(image), Some(engine)) => {
+            (Kind::Image(image), Some(docker)) => {
                 let _no_use = self.lock(REMOVAL_LOCK).await?;
                 if !is_unused(&path) {
                     return Ok(false);
                 }
                 // If the name has since been given to another image, that is someone else's.
-                let is_ours = engine.image_id(&image.name).await? == Some(image.id);
-                let is_gone = !is_ours || engine.remove_image(&image.name).await?;
+                let is_ours = docker.image_id(&image.name).await? == Some(image.id);
+                let is_gone = !is_ours || docker.remove_image(&image.name).await?;
                 Ok(is_gone && fs::remove_file(path).is_ok())
             }
             (Kind::Image(_), None) => Ok(false),
@@ -216,81 +221,108 @@ impl Cache {
     }
 
     fn list(&self) -> io::Result<Vec<Entry>> {
-        let children = |folder| {
-            fs::read_dir(self.path(folder))
-                .into_iter()
-                .flatten()
-                .flatten()
-                .map(|entry| entry.path())
-        };
         let mut entries = Vec::new();
-        let mut add = |kind, path, size, last_used, is_in_use| {
+        for path in self.children("blobs") {
+            if let Ok(blob) = fs::metadata(&path) {
+                entries.push(Entry {
+                    kind: Kind::Blob,
+                    path,
+                    size: blob.blocks() * 512,
+                    last_used: blob_last_used(&blob),
+                    is_in_use: blob.nlink() > 1,
+                });
+            }
+        }
+        for path in self.children("images") {
+            if let (Some(image), Some(last_used)) = (OwnImage::read(&path), modified(&path)) {
+                entries.push(Entry {
+                    size: image.size,
+                    kind: Kind::Image(image),
+                    path,
+                    last_used,
+                    is_in_use: false,
+                });
+            }
+        }
+        for (stamp, path) in self.folders_with_stamps().filter(|(_, path)| path.exists()) {
+            let size = folder_size(&path);
+            let last_used = modified(&stamp).unwrap_or(SystemTime::UNIX_EPOCH);
             entries.push(Entry {
-                kind,
+                kind: Kind::Folder(stamp),
                 path,
                 size,
                 last_used,
-                is_in_use,
-            })
-        };
-        for path in children("blobs") {
-            if let Ok(blob) = fs::metadata(&path) {
-                add(
-                    Kind::Blob,
-                    path,
-                    blob.blocks() * 512,
-                    blob_last_used(&blob),
-                    blob.nlink() > 1,
-                );
-            }
+                is_in_use: false,
+            });
         }
-        for path in children("images") {
-            if let (Some(image), Some(last_used)) = (OwnImage::read(&path), modified(&path)) {
-                let size = image.size;
-                add(Kind::Image(image), path, size, last_used, false);
-            }
+
+        // Read last, so that it covers whoever has used something by now.
+        let in_use = self.in_use()?;
+        for entry in &mut entries {
+            entry.is_in_use |= entry.is_needed_by(&in_use);
         }
-        // An environment with no marker is being built. Its bytecode has its time, and so goes when it does.
+        Ok(entries)
+    }
+
+    fn children(&self, folder: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        fs::read_dir(self.path(folder))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+    }
+
+    /// Each folder that can be evicted, after the file whose mtime is its last use.
+    fn folders_with_stamps(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+        // An environment with no marker is being built. Its bytecode shares the marker, and so is evicted with it.
         let marker = |path: &Path| {
             self.environment(path.file_name().unwrap_or_default())
                 .join(READY_MARKER)
         };
-        let environments = children("conda/bytecode")
-            .chain(children("conda/envs"))
-            .map(|path| (marker(&path), path));
-        let environments = environments.filter(|(stamp, _)| stamp.exists());
+        let environments = self
+            .children("conda/bytecode")
+            .chain(self.children("conda/envs"))
+            .map(move |path| (marker(&path), path))
+            .filter(|(stamp, _)| stamp.exists());
         let packages = self
             .package_caches()
             .map(|folder| (folder.join(PACKAGES_STAMP), folder));
-        // Such as of a removal that a crash cut short. With no stamp, they are the oldest.
+        // A removal that a crash cut short leaves these. With no stamp, they are the oldest.
         let is_leftover = |path: &PathBuf| {
             path.is_dir() && CONDA_FOLDERS.iter().all(|known| self.path(known) != *path)
         };
-        let leftovers = children("conda").filter(is_leftover);
-        let leftovers = leftovers.map(|path| (path.join(READY_MARKER), path));
-        let of_runs = children(SPARES)
-            .chain(children(COPIES))
-            .chain(children(KEPT))
+        let leftovers = self
+            .children("conda")
+            .filter(is_leftover)
+            .map(|path| (path.join(READY_MARKER), path));
+        let of_runs = self
+            .children(SPARES)
+            .chain(self.children(COPIES))
+            .chain(self.children(KEPT))
             .map(|path| (path.clone(), path));
-        let folders = environments.chain(packages).chain(leftovers).chain(of_runs);
-        for (stamp, path) in folders.filter(|(_, path)| path.exists()) {
-            let (size, last_used) = (
-                folder_size(&path),
-                modified(&stamp).unwrap_or(SystemTime::UNIX_EPOCH),
-            );
-            add(Kind::Folder(stamp), path, size, last_used, false);
+        environments.chain(packages).chain(leftovers).chain(of_runs)
+    }
+}
+
+impl Entry {
+    fn is_needed_by(&self, in_use: &InUse) -> bool {
+        if in_use.since.is_some_and(|since| self.last_used >= since) {
+            return true;
         }
-        // Read last, so that it covers whoever has used something by now.
-        let in_use = self.in_use()?;
-        for entry in &mut entries {
-            entry.is_in_use |= in_use.since.is_some_and(|since| entry.last_used >= since)
-                || in_use
-                    .environments
-                    .iter()
-                    .any(|prefix| prefix.file_name() == entry.path.file_name())
-                || matches!(&entry.kind, Kind::Image(image) if in_use.images.iter().any(|used| [&image.id, &image.name].contains(&used)));
+        let name = self.path.file_name();
+        if in_use
+            .environments
+            .iter()
+            .any(|prefix| prefix.file_name() == name)
+        {
+            return true;
         }
-        Ok(entries)
+        match &self.kind {
+            Kind::Image(image) => {
+                in_use.images.contains(&image.id) || in_use.images.contains(&image.name)
+            }
+            Kind::Blob | Kind::Folder(_) => false,
+        }
     }
 }
 
@@ -298,7 +330,7 @@ fn modified(path: &Path) -> Option<SystemTime> {
     fs::metadata(path).and_then(|file| file.modified()).ok()
 }
 
-/// One that is being downloaded shows it by its modification time.
+/// A blob that is being downloaded shows its use by its mtime.
 fn blob_last_used(blob: &fs::Metadata) -> SystemTime {
     [blob.accessed(), blob.modified()]
         .into_iter()
@@ -315,12 +347,12 @@ fn folder_size(folder: &Path) -> u64 {
         .filter_map(|entry| entry.metadata().ok());
     files
         .map(|file| {
-            file.blocks() * 512
-                / if file.is_dir() {
-                    1
-                } else {
-                    file.nlink().max(1)
-                }
+            let links = if file.is_dir() {
+                1
+            } else {
+                file.nlink().max(1)
+            };
+            file.blocks() * 512 / links
         })
         .sum()
 }

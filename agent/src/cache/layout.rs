@@ -45,7 +45,7 @@ pub(crate) struct Destination {
 }
 
 impl Destination {
-    /// The files are newer than any that an earlier job got, so `cp -u` and `make` take them for news.
+    /// The files are newer than any that an earlier job got, so `cp -u` and `make` see them as changed.
     pub fn new(folder: PathBuf, access: Access) -> Self {
         Self {
             folder,
@@ -79,10 +79,9 @@ impl Cache {
     ) -> anyhow::Result<()> {
         if to.access == Access::LinkedForOthers {
             let Manifest { files, others, .. } = Arc::make_mut(&mut manifest);
-            files
-                .iter_mut()
-                .chain(others)
-                .for_each(|entry| to.access.adjust(entry));
+            for entry in files.iter_mut().chain(others) {
+                to.access.adjust(entry);
+            }
         }
         let mut may_retry = true;
         loop {
@@ -90,12 +89,8 @@ impl Cache {
                 .await?;
             if to.access == Access::Private {
                 // Copies that share their blocks need no room, so a lack of it is left for the copying to find.
-                let _ = self
-                    .make_room(&[(
-                        String::new(),
-                        manifest.files.iter().map(|file| file.size).sum(),
-                    )])
-                    .await;
+                let size = manifest.files.iter().map(|file| file.size).sum();
+                let _ = self.make_room(&[(String::new(), size)]).await;
             }
             match self.place(manifest.clone(), to.clone()).await {
                 // A blob was evicted just as it was found.
@@ -107,7 +102,7 @@ impl Cache {
         }
     }
 
-    /// Its files are in the cache.
+    /// The manifest's files must be in the cache.
     async fn place(&self, manifest: Arc<Manifest>, to: Destination) -> io::Result<()> {
         // The thread outlives a cancelled attempt, and would bring its folder back.
         let abandoned = CancellationToken::new();

@@ -55,10 +55,8 @@ impl Cache {
         ];
         let folders = folders.map(|folder| root.join(folder));
         // In this order, since another node may be making them.
-        let (taken, marker) = (
-            folders.iter().find(|folder| folder.exists()),
-            root.join(MARKER),
-        );
+        let taken = folders.iter().find(|folder| folder.exists());
+        let marker = root.join(MARKER);
         if !marker.exists() {
             if let Some(taken) = taken {
                 let why = format!(
@@ -70,7 +68,9 @@ impl Cache {
             fs::create_dir_all(&root)?;
             fs::File::create(marker)?;
         }
-        folders.iter().try_for_each(fs::create_dir_all)?;
+        for folder in &folders {
+            fs::create_dir_all(folder)?;
+        }
         Ok(Self {
             root: root.into(),
             budget: Arc::new(Budget::new(own_budget)),
@@ -100,15 +100,15 @@ impl Cache {
     }
 
     fn unpack(&self, name: &str, texts: &[(&str, &str)]) -> io::Result<PathBuf> {
-        let (folder, mark) = (self.path(name), self.path(name).join("whole"));
+        let folder = self.path(name);
+        let mark = self.path(name).join("whole");
         if !mark.exists() {
             for (path, text) in texts {
-                folder
-                    .join(path)
-                    .parent()
-                    .map(fs::create_dir_all)
-                    .transpose()?;
-                files::write_durably(&folder.join(path), text.as_bytes(), 0o644)?;
+                let path = folder.join(path);
+                if let Some(parent) = path.parent() {
+                    fs::create_dir_all(parent)?;
+                }
+                files::write_durably(&path, text.as_bytes(), 0o644)?;
             }
             fs::write(mark, "")?;
         }
@@ -169,7 +169,8 @@ impl Cache {
         };
         let wanted: Arc<[File]> = wanted.iter().map(without_path).collect();
         retry_forever(|| async {
-            let (cache, wanted) = (self.clone(), wanted.clone());
+            let cache = self.clone();
+            let wanted = wanted.clone();
             let missing = files::blocking(move || Ok(cache.missing(&wanted))).await?;
             if missing.is_empty() {
                 return Ok(());
@@ -191,7 +192,7 @@ impl Cache {
                 on_progress.clone(),
             )
             .await;
-            self.look_at_budget();
+            self.request_eviction();
             fetched
         })
         .await
@@ -235,17 +236,18 @@ impl Cache {
 
     /// Moves a file that a command has written into the cache. If that fails, it is downloaded when it is needed.
     pub fn keep_output(&self, file: &File, staged: PathBuf) {
-        // Beyond the spool's link and the job's, it is somebody's file, whose mode and time must stay.
+        // With more links than the spool's and the job's, it is also somebody else's file, whose mode and time must
+        // stay.
         let opened = fs::File::open(&staged)
             .ok()
-            .filter(|it| it.metadata().is_ok_and(|it| it.nlink() <= 2));
+            .filter(|file| file.metadata().is_ok_and(|metadata| metadata.nlink() <= 2));
         if let (Some(opened), Ok(path)) = (opened, tempfile::TempPath::try_from_path(staged)) {
             let _ = self.admit(file, NamedTempFile::from_parts(opened, path));
-            self.look_at_budget();
+            self.request_eviction();
         }
     }
 
-    /// Counts as a use of it.
+    /// Whether the file is cached. Asking counts as a use.
     pub fn has(&self, file: &File) -> bool {
         let Ok(cached) = fs::File::open(self.blob(file)) else {
             return false;

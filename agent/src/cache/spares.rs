@@ -32,7 +32,7 @@ pub(crate) async fn seal(file: &Path, hash: &str) -> io::Result<()> {
     let write = || {
         fs::write(file, hash)
             .and_then(|()| fs::metadata(file))
-            .map(|it| files::changed_at(&it))
+            .map(|metadata| files::changed_at(&metadata))
     };
     let first = write()?;
     // A file system's clock moves in steps.
@@ -53,13 +53,20 @@ impl Cache {
         fs::create_dir_all(folder.parent().unwrap_or(&folder))?;
         let no_removal = self.lock(REMOVAL_LOCK).await?;
         let spares = fs::read_dir(self.path(SPARES))?.flatten();
-        let mut of_manifest = spares.filter(|spare| {
+        let of_manifest = spares.filter(|spare| {
             spare
                 .file_name()
                 .as_encoded_bytes()
                 .starts_with(hash.as_bytes())
         });
-        if !of_manifest.any(|spare| fs::rename(spare.path(), &folder).is_ok()) {
+        let mut is_taken = false;
+        for spare in of_manifest {
+            if fs::rename(spare.path(), &folder).is_ok() {
+                is_taken = true;
+                break;
+            }
+        }
+        if !is_taken {
             return Ok(false);
         }
         drop(no_removal);
@@ -81,12 +88,9 @@ impl Cache {
         }
         if runyard_proto::blob::is_hash(&hash) {
             fs::File::open(folder)?.set_modified(SystemTime::now())?;
-            fs::rename(
-                folder,
-                self.path(SPARES)
-                    .join(format!("{hash}-{:08x}", rand::random::<u32>())),
-            )?;
-            self.look_at_budget();
+            let name = format!("{hash}-{:08x}", rand::random::<u32>());
+            fs::rename(folder, self.path(SPARES).join(name))?;
+            self.request_eviction();
         }
         Ok(())
     }

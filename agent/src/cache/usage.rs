@@ -1,4 +1,4 @@
-//! The cache's accounts: which images are Runyard's to remove, when each thing was last used, and what is in use.
+//! The cache's bookkeeping: which images are Runyard's to remove, when each entry was last used, and what is in use.
 //!
 //! They are files, since the nodes of a machine share one cache.
 
@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub(super) const PACKAGE_CACHES: &str = "conda/caches";
-/// In a package cache, whose time it has.
+/// A file in each package cache, whose mtime is the cache's last use.
 pub(super) const PACKAGES_STAMP: &str = "last-build";
 /// Whoever removes something holds this lock, so that a use is either seen or comes too late to find the thing.
 pub(super) const REMOVAL_LOCK: &str = "removal";
@@ -61,15 +61,19 @@ impl Cache {
         let mut in_use = InUse::default();
         for pin in fs::read_dir(self.path("pins"))? {
             let pin = pin?.path();
-            in_use.images.extend(Folder::image_at(&pin));
+            if let Some(image) = Folder::image_at(&pin) {
+                in_use.images.push(image);
+            }
             if !pin.exists() {
                 let _ = fs::remove_file(pin);
             } else if Folder::has_started_at(&pin) {
                 let launch = files::open_without_following(&pin.join("control").join(LAUNCH_FILE))
                     .and_then(io::read_to_string);
-                in_use
-                    .environments
-                    .extend(launch.map(|text| Launch::decode(&text).prefix.into()));
+                if let Ok(launch) = launch {
+                    in_use
+                        .environments
+                        .push(Launch::decode(&launch).prefix.into());
+                }
             } else if let Ok(pinned_at) = fs::symlink_metadata(pin).and_then(|link| link.modified())
             {
                 in_use.since = Some(in_use.since.map_or(pinned_at, |since| since.min(pinned_at)));
@@ -108,25 +112,25 @@ impl Cache {
             .map(|entry| entry.path())
     }
 
-    /// Its id, if the engine has it.
-    pub async fn use_image(&self, engine: &Docker, name: &str) -> Result<Option<String>, Failure> {
-        if !self.use_file(self.image_record(name)).await? && engine.is_own_image(name) {
-            self.own_image(engine, name).await?;
+    /// Notes a use of the image. Returns its id, if Docker has it.
+    pub async fn use_image(&self, docker: &Docker, name: &str) -> Result<Option<String>, Failure> {
+        if !self.use_file(self.image_record(name)).await? && docker.is_own_image(name) {
+            self.own_image(docker, name).await?;
         }
-        engine.image_id(name).await
+        docker.image_id(name).await
     }
 
-    /// Only such an image is ever removed.
-    pub async fn own_image(&self, engine: &Docker, name: &str) -> Result<(), Failure> {
-        if let Some((id, size)) = engine.image_id_and_size(name).await? {
-            let record = serde_json::to_vec(&OwnImage {
+    /// Records that Runyard pulled or built the image. No other image is ever removed.
+    pub async fn own_image(&self, docker: &Docker, name: &str) -> Result<(), Failure> {
+        if let Some((id, size)) = docker.image_id_and_size(name).await? {
+            let image = OwnImage {
                 name: name.into(),
                 id,
                 size,
-            })
-            .map_err(io::Error::from)?;
+            };
+            let record = serde_json::to_vec(&image).map_err(io::Error::from)?;
             files::write_atomically(&self.image_record(name), &record, 0o644)?;
-            self.look_at_budget();
+            self.request_eviction();
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Building images.
 
+use bollard::query_parameters::{BuildImageOptions, RemoveImageOptions};
 use std::{
     collections::{HashMap, HashSet},
     io::{self, BufWriter, Write},
@@ -55,6 +56,39 @@ impl Docker {
         format!("FROM {base}\nLABEL {labels}\n{variables}COPY content {target}\n")
     }
 
+    fn build_options(
+        &self,
+        name: &str,
+        builder: Builder<'_>,
+        dockerfile: &str,
+    ) -> BuildImageOptions {
+        let options = BuildImageOptionsBuilder::new()
+            .t(name)
+            .dockerfile(dockerfile)
+            .forcerm(true)
+            .networkmode("host");
+        let Builder::BuildKit {
+            ignores_cache,
+            workspace,
+            owner,
+        } = builder
+        else {
+            return options.build();
+        };
+
+        let mut labels = self.labels();
+        labels.insert(WORKSPACE_LABEL.into(), workspace.into());
+        // The folders of `RUN --mount=type=cache` would otherwise be shared by every build on the engine.
+        let namespace = blob::hash(format!("{} {workspace} {owner}", self.installation).as_bytes());
+        options
+            .nocache(ignores_cache)
+            .labels(&labels)
+            .buildargs(&HashMap::from([("BUILDKIT_CACHE_MOUNT_NS", namespace)]))
+            .version(BuilderVersion::BuilderBuildKit)
+            .session(&format!("runyard-{:032x}", rand::random::<u128>()))
+            .build()
+    }
+
     /// `fill` writes the context, on a thread of its own. Dropping the future cancels the build.
     pub async fn build_image(
         &self,
@@ -79,33 +113,12 @@ impl Docker {
             sent += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
             on_progress(sent, 0);
         });
-        let mut options = BuildImageOptionsBuilder::new()
-            .t(name)
-            .dockerfile(dockerfile)
-            .forcerm(true)
-            .networkmode("host");
-        if let Builder::BuildKit {
-            ignores_cache,
-            workspace,
-            owner,
-        } = builder
-        {
-            let mut labels = self.labels();
-            labels.insert(WORKSPACE_LABEL.into(), workspace.into());
-            // The folders of `RUN --mount=type=cache` would otherwise be shared by every build on the engine.
-            let namespace =
-                blob::hash(format!("{} {workspace} {owner}", self.installation).as_bytes());
-            options = options
-                .nocache(ignores_cache)
-                .labels(&labels)
-                .buildargs(&HashMap::from([("BUILDKIT_CACHE_MOUNT_NS", namespace)]))
-                .version(BuilderVersion::BuilderBuildKit)
-                .session(&format!("runyard-{:032x}", rand::random::<u128>()));
-        }
-        let client = self.patient_client("build")?;
-        let mut events =
-            client.build_image(options.build(), None, Some(bollard::body_try_stream(body)));
-        let (mut transcript, mut broken) = (Transcript::default(), None);
+
+        let options = self.build_options(name, builder, dockerfile);
+        let client = self.client_for_long_calls("build")?;
+        let mut events = client.build_image(options, None, Some(bollard::body_try_stream(body)));
+        let mut transcript = Transcript::default();
+        let mut broken = None;
         while let Some(event) = events.next().await {
             match event {
                 Ok(event) => log(&transcript.describe(event)),
@@ -116,17 +129,14 @@ impl Docker {
             }
         }
         drop(events);
+
         if let Some(answer) = broken.as_ref().and_then(engine_message) {
             return Err(Failure::User(answer.into()));
         }
         if let Err(error) = filling.await.map_err(io::Error::from)? {
             // An archive that was cut short may have built, and must not pass for a good image.
             let _ = client
-                .remove_image(
-                    name,
-                    None::<bollard::query_parameters::RemoveImageOptions>,
-                    None,
-                )
+                .remove_image(name, None::<RemoveImageOptions>, None)
                 .await;
             return Err(anyhow::Error::new(error)
                 .context("cannot send the build context")
@@ -159,14 +169,8 @@ impl Transcript {
             .filter(|step| step.started.is_some() && !step.name.starts_with("[internal]"))
         {
             if self.announced.insert(step.digest) {
-                text.extend(
-                    format!(
-                        "==> {}{}\n",
-                        step.name,
-                        if step.cached { " (cached)" } else { "" }
-                    )
-                    .bytes(),
-                );
+                let cached = if step.cached { " (cached)" } else { "" };
+                text.extend(format!("==> {}{cached}\n", step.name).bytes());
             }
         }
         text.extend(status.logs.into_iter().flat_map(|log| log.msg));

@@ -53,6 +53,33 @@ pub(crate) struct Mount {
     pub writable: bool,
 }
 
+impl Mount {
+    pub fn read_only(source: impl Into<PathBuf>, target: impl Into<PathBuf>) -> Self {
+        Self {
+            source: source.into(),
+            target: target.into(),
+            writable: false,
+        }
+    }
+
+    pub fn writable(source: impl Into<PathBuf>, target: impl Into<PathBuf>) -> Self {
+        Self {
+            writable: true,
+            ..Self::read_only(source, target)
+        }
+    }
+
+    fn into_bind(self) -> models::Mount {
+        models::Mount {
+            typ: Some(MountType::BIND),
+            source: Some(self.source.display().to_string()),
+            target: Some(self.target.display().to_string()),
+            read_only: Some(!self.writable),
+            ..Default::default()
+        }
+    }
+}
+
 pub(crate) enum ContainerEnd {
     Exited {
         code: i32,
@@ -77,75 +104,28 @@ impl Docker {
             self.remove_container(name).await?;
             created = create().await;
         }
-        created.map(drop).map_err(failed("create the container"))
+        created.map_err(failed("create the container"))?;
+        Ok(())
     }
 
-    fn container_body(&self, spec: ContainerSpec) -> ContainerCreateBody {
-        let mount = |mount: Mount| models::Mount {
-            typ: Some(MountType::BIND),
-            source: Some(mount.source.display().to_string()),
-            target: Some(mount.target.display().to_string()),
-            read_only: Some(!mount.writable),
-            ..Default::default()
-        };
-        // A count would always mean the first devices, and two runs would collide.
-        let gpus = (!spec.gpu_uuids.is_empty()).then(|| DeviceRequest {
-            driver: Some("nvidia".into()),
-            device_ids: Some(spec.gpu_uuids),
-            // Any more would take the place of the image's NVIDIA_DRIVER_CAPABILITIES, which may ask for video.
-            capabilities: Some(vec![vec!["gpu".into()]]),
-            ..Default::default()
-        });
-        let DockerOptions {
-            ipc,
-            ulimits,
-            devices,
-            capabilities,
-            ..
-        } = spec.options;
-        // With it, a job could listen in on the node's loopback traffic.
-        let keeps_raw = !spec.has_firewall
-            || capabilities
-                .iter()
-                .any(|name| name.to_uppercase().ends_with("NET_RAW"));
-        let dropped = if keeps_raw {
-            Vec::new()
-        } else {
-            vec!["NET_RAW".into()]
-        };
-        let ulimit = |Ulimit { name, soft, hard }| models::ResourcesUlimits {
-            name: Some(name),
-            soft: Some(soft),
-            hard: Some(hard),
-        };
-        let device = |Device {
-                          source,
-                          target,
-                          permissions,
-                      }| models::DeviceMapping {
-            path_on_host: Some(source),
-            path_in_container: Some(target),
-            cgroup_permissions: Some(permissions),
-        };
+    fn container_body(&self, mut spec: ContainerSpec) -> ContainerCreateBody {
         let mut labels = self.labels();
-        labels.extend(
-            spec.labels
-                .into_iter()
-                .chain([
-                    (NODE_LABEL, self.node.clone()),
-                    (OWNER_LABEL, self.owner.clone()),
-                ])
-                .map(|(key, value)| (key.into(), value)),
-        );
+        for (key, value) in spec.labels.drain(..) {
+            labels.insert(key.into(), value);
+        }
+        labels.insert(NODE_LABEL.into(), self.node.clone());
+        labels.insert(OWNER_LABEL.into(), self.owner.clone());
+
         ContainerCreateBody {
-            image: Some(spec.image),
-            entrypoint: Some(spec.command),
+            image: Some(std::mem::take(&mut spec.image)),
+            entrypoint: Some(std::mem::take(&mut spec.command)),
             cmd: Some(Vec::new()),
             user: Some("0:0".into()),
             working_dir: Some("/".into()),
             // CUDA images ask for every GPU, and get them where NVIDIA's runtime is the default.
-            env: gpus
-                .is_none()
+            env: spec
+                .gpu_uuids
+                .is_empty()
                 .then(|| vec!["NVIDIA_VISIBLE_DEVICES=void".into()]),
             labels: Some(labels),
             healthcheck: Some(models::HealthConfig {
@@ -154,42 +134,7 @@ impl Docker {
             }),
             stop_signal: Some("SIGTERM".into()),
             stop_timeout: Some(i64::from(spec.grace_seconds) + 5),
-            host_config: Some(HostConfig {
-                mounts: Some(
-                    spec.mounts
-                        .into_iter()
-                        .map(mount)
-                        .chain(spec.overlay.map(Overlay::into_volume))
-                        .collect(),
-                ),
-                network_mode: Some(
-                    if spec.has_own_network {
-                        "default"
-                    } else {
-                        "host"
-                    }
-                    .into(),
-                ),
-                // The shim keeps the log. Docker's drivers alter bytes, hold back `\r` updates, and rotate.
-                log_config: Some(HostConfigLogConfig {
-                    typ: Some("none".into()),
-                    config: None,
-                }),
-                init: Some(false),
-                nano_cpus: spec.cpus.map(|cpus| (cpus * 1e9) as i64),
-                memory: spec.memory.map(|bytes| bytes as i64),
-                // Otherwise as much again could go to swap.
-                memory_swap: spec.memory.map(|bytes| bytes as i64),
-                shm_size: spec.shm_size.map(|bytes| bytes.min(i64::MAX as u64) as i64),
-                ipc_mode: Some(ipc).filter(|mode| !mode.is_empty()),
-                ulimits: Some(ulimits.into_iter().map(ulimit).collect()),
-                devices: Some(devices.into_iter().map(device).collect()),
-                cap_add: Some(capabilities),
-                cap_drop: Some(dropped),
-                pids_limit: spec.max_processes.map(|count| count as i64),
-                device_requests: gpus.map(|request| vec![request]),
-                ..Default::default()
-            }),
+            host_config: Some(host_config(spec)),
             ..Default::default()
         }
     }
@@ -217,10 +162,8 @@ impl Docker {
                     return ContainerEnd::Missing;
                 }
                 Ok(state) if state.running != Some(true) => {
-                    let (code, out_of_memory) = (
-                        state.exit_code.unwrap_or(-1) as i32,
-                        state.oom_killed == Some(true),
-                    );
+                    let code = state.exit_code.unwrap_or(-1) as i32;
+                    let out_of_memory = state.oom_killed == Some(true);
                     return ContainerEnd::Exited {
                         code,
                         out_of_memory,
@@ -247,13 +190,12 @@ impl Docker {
             .v(true)
             .build();
         for _ in 0..100 {
-            match async {
+            let removal = async {
                 self.client()?
                     .remove_container(name, Some(options.clone()))
                     .await
-            }
-            .await
-            {
+            };
+            match removal.await {
                 // Another removal is under way.
                 Err(error) if has_status(&error, 409) => {
                     tokio::time::sleep(Duration::from_millis(100)).await
@@ -273,19 +215,19 @@ impl Docker {
         };
         let mut ranges = bridge
             .ipam
-            .and_then(|it| it.config)
+            .and_then(|ipam| ipam.config)
             .unwrap_or_default()
             .into_iter();
         Ok(ranges.find_map(|range| {
             let gateway = range
                 .gateway
-                .and_then(|it| it.parse().ok())
+                .and_then(|gateway| gateway.parse().ok())
                 .unwrap_or(Ipv4Addr::UNSPECIFIED.into());
             Some((Network::parse(&range.subnet?)?, gateway))
         }))
     }
 
-    /// Their names.
+    /// The names of the node's containers.
     pub async fn containers_of_node(&self) -> anyhow::Result<Vec<String>> {
         let filters = HashMap::from([("label", vec![format!("{OWNER_LABEL}={}", self.owner)])]);
         let options = ListContainersOptionsBuilder::new()
@@ -303,13 +245,10 @@ impl Docker {
             .collect())
     }
 
-    /// The engine checks mounts before it looks for the image, so asking for one that is not there creates nothing.
-    pub async fn is_blind_to(&self, path: &Path) -> bool {
-        let mounts = vec![Mount {
-            source: path.into(),
-            target: "/probe".into(),
-            writable: false,
-        }];
+    /// Whether Docker cannot see the path. Docker checks mounts before it looks for the image, so asking for a missing
+    /// image creates nothing.
+    pub async fn cannot_see(&self, path: &Path) -> bool {
+        let mounts = vec![Mount::read_only(path, "/probe")];
         let spec = ContainerSpec {
             image: self.own_image("none", "none"),
             mounts,
@@ -386,5 +325,76 @@ impl Docker {
             disk_read: bytes("read"),
             disk_written: bytes("write"),
         })
+    }
+}
+
+fn host_config(spec: ContainerSpec) -> HostConfig {
+    let mut mounts: Vec<_> = spec.mounts.into_iter().map(Mount::into_bind).collect();
+    if let Some(overlay) = spec.overlay {
+        mounts.push(overlay.into_volume());
+    }
+    // A count would always mean the first devices, and two runs would collide.
+    let gpus = (!spec.gpu_uuids.is_empty()).then(|| DeviceRequest {
+        driver: Some("nvidia".into()),
+        device_ids: Some(spec.gpu_uuids),
+        // Any more would take the place of the image's NVIDIA_DRIVER_CAPABILITIES, which may ask for video.
+        capabilities: Some(vec![vec!["gpu".into()]]),
+        ..Default::default()
+    });
+    let options = spec.options;
+    // With NET_RAW, a job could listen in on the node's loopback traffic.
+    let asks_for_raw = options
+        .capabilities
+        .iter()
+        .any(|name| name.to_uppercase().ends_with("NET_RAW"));
+    let dropped = if spec.has_firewall && !asks_for_raw {
+        vec!["NET_RAW".into()]
+    } else {
+        Vec::new()
+    };
+    let network_mode = if spec.has_own_network {
+        "default"
+    } else {
+        "host"
+    };
+
+    HostConfig {
+        mounts: Some(mounts),
+        network_mode: Some(network_mode.into()),
+        // The shim keeps the log. Docker's drivers alter bytes, hold back `\r` updates, and rotate.
+        log_config: Some(HostConfigLogConfig {
+            typ: Some("none".into()),
+            config: None,
+        }),
+        init: Some(false),
+        nano_cpus: spec.cpus.map(|cpus| (cpus * 1e9) as i64),
+        memory: spec.memory.map(|bytes| bytes as i64),
+        // Otherwise as much again could go to swap.
+        memory_swap: spec.memory.map(|bytes| bytes as i64),
+        shm_size: spec.shm_size.map(|bytes| bytes.min(i64::MAX as u64) as i64),
+        ipc_mode: Some(options.ipc).filter(|mode| !mode.is_empty()),
+        ulimits: Some(options.ulimits.into_iter().map(ulimit).collect()),
+        devices: Some(options.devices.into_iter().map(device).collect()),
+        cap_add: Some(options.capabilities),
+        cap_drop: Some(dropped),
+        pids_limit: spec.max_processes.map(|count| count as i64),
+        device_requests: gpus.map(|request| vec![request]),
+        ..Default::default()
+    }
+}
+
+fn ulimit(limit: Ulimit) -> models::ResourcesUlimits {
+    models::ResourcesUlimits {
+        name: Some(limit.name),
+        soft: Some(limit.soft),
+        hard: Some(limit.hard),
+    }
+}
+
+fn device(device: Device) -> models::DeviceMapping {
+    models::DeviceMapping {
+        path_on_host: Some(device.source),
+        path_in_container: Some(device.target),
+        cgroup_permissions: Some(device.permissions),
     }
 }

@@ -1,5 +1,6 @@
 //! Finding and pulling images.
 
+use bollard::errors::Error;
 use std::{collections::HashMap, time::Duration};
 
 use bollard::query_parameters::{CreateImageOptionsBuilder, RemoveImageOptions};
@@ -15,6 +16,13 @@ use crate::failure::Failure;
 
 /// bollard's own timeout ends with the response's headers, and a stream can hang for ever.
 const MAX_SILENCE: Duration = Duration::from_secs(600);
+
+/// In bytes.
+#[derive(Default)]
+struct LayerProgress {
+    done: u64,
+    total: u64,
+}
 
 impl Docker {
     /// `None` if the engine does not have it.
@@ -42,7 +50,7 @@ impl Docker {
         }
     }
 
-    /// Any is, unless Runyard has built it for another.
+    /// Whether the workspace may use the image. It may, unless Runyard has built the image for another.
     pub async fn is_image_open_to(&self, name: &str, workspace: &str) -> Result<bool, Failure> {
         let Some(id) = self.image_id(name).await? else {
             return Ok(true);
@@ -93,7 +101,7 @@ impl Docker {
         })
     }
 
-    /// Its ENTRYPOINT and CMD, and its WORKDIR.
+    /// The image's ENTRYPOINT and CMD, and its WORKDIR.
     pub async fn image_command(&self, id: &str) -> anyhow::Result<(Vec<String>, String)> {
         let image = async { self.client()?.inspect_image(id).await }
             .await
@@ -103,46 +111,40 @@ impl Docker {
             .working_dir
             .filter(|folder| !folder.is_empty())
             .unwrap_or("/".into());
-        Ok((
-            config
-                .entrypoint
-                .into_iter()
-                .chain(config.cmd)
-                .flatten()
-                .collect(),
-            folder,
-        ))
+        let mut command = config.entrypoint.unwrap_or_default();
+        command.extend(config.cmd.unwrap_or_default());
+        Ok((command, folder))
     }
 
     /// Returns whether the name is gone. The engine keeps an image that any container uses.
     pub async fn remove_image(&self, name: &str) -> anyhow::Result<bool> {
-        match async {
+        let removal = async {
             self.client()?
                 .remove_image(name, None::<RemoveImageOptions>, None)
                 .await
-        }
-        .await
-        {
+        };
+        match removal.await {
             Err(error) if has_status(&error, 409) => Ok(false),
             Err(error) if !has_status(&error, 404) => Err(failed("remove an image")(error)),
             _ => Ok(true),
         }
     }
 
-    /// Returns the image's id.
-    pub async fn pull(&self, name: &str, on_progress: OnProgress) -> Result<String, Failure> {
+    /// Returns the error that broke the stream off, if any.
+    async fn stream_pull(
+        &self,
+        name: &str,
+        on_progress: OnProgress,
+    ) -> anyhow::Result<Option<Error>> {
         let (repository, tag) = split_reference(name);
         let options = CreateImageOptionsBuilder::new()
             .from_image(repository)
             .tag(tag)
             .build();
         let login = login::for_image(name).await;
-        let mut events = std::pin::pin!(self.client().map_err(failed("pull"))?.create_image(
-            Some(options),
-            None,
-            login
-        ));
-        let (mut layers, mut broken) = (HashMap::new(), None);
+        let client = self.client().map_err(failed("pull"))?;
+        let mut events = std::pin::pin!(client.create_image(Some(options), None, login));
+        let mut layers: HashMap<_, LayerProgress> = HashMap::new();
         let stalled = |_| {
             anyhow::anyhow!(
                 "the pull of {name} made no progress for {} s",
@@ -155,29 +157,30 @@ impl Docker {
         {
             let event = match event {
                 Ok(event) => event,
-                Err(error) => {
-                    broken = Some(error);
-                    break;
-                }
+                Err(error) => return Ok(Some(error)),
             };
             let detail = event.progress_detail.unwrap_or_default();
-            let layer: &mut (u64, u64) = layers.entry(event.id).or_default();
+            let layer = layers.entry(event.id).or_default();
             match event.status.as_deref() {
                 Some("Downloading") => {
-                    *layer = (
-                        detail.current.unwrap_or(0) as u64,
-                        detail.total.unwrap_or(0).max(0) as u64,
-                    )
+                    layer.done = detail.current.unwrap_or(0) as u64;
+                    layer.total = detail.total.unwrap_or(0).max(0) as u64;
                 }
-                Some("Download complete") => layer.0 = layer.1,
+                Some("Download complete") => layer.done = layer.total,
                 _ => continue,
             }
             on_progress(
-                layers.values().map(|layer| layer.0).sum(),
-                layers.values().map(|layer| layer.1).sum(),
+                layers.values().map(|layer| layer.done).sum(),
+                layers.values().map(|layer| layer.total).sum(),
             );
         }
-        // A complete stream can end in an error of bollard's own, so the image has the last word.
+        Ok(None)
+    }
+
+    /// Returns the image's id.
+    pub async fn pull(&self, name: &str, on_progress: OnProgress) -> Result<String, Failure> {
+        let broken = self.stream_pull(name, on_progress).await?;
+        // A complete stream can end in an error of bollard's own, so what counts is whether the image is there.
         match (self.image_id(name).await?, broken) {
             (Some(id), broken) if broken.as_ref().and_then(engine_message).is_none() => Ok(id),
             (_, Some(ref error))

@@ -10,7 +10,7 @@ const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 /// A helper may be waiting for a keyring's prompt, which nobody sees.
 const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// They are read each time, since a helper's expire.
+/// Credentials are read each time, since those from a credential helper expire.
 pub(super) async fn for_image(image: &str) -> Option<DockerCredentials> {
     let server = registry_of(image).to_owned();
     let serveraddress = Some(server.clone());
@@ -24,14 +24,14 @@ pub(super) async fn for_image(image: &str) -> Option<DockerCredentials> {
             username: Some(user),
             password: Some(password),
             serveraddress,
-            ..<_>::default()
+            ..Default::default()
         }),
         Ok(DockerCredential::IdentityToken(token)) => Some(DockerCredentials {
             identitytoken: Some(token),
             serveraddress,
-            ..<_>::default()
+            ..Default::default()
         }),
-        // What it printed may hold a secret.
+        // What the credential helper printed may hold a secret.
         Err(CredentialRetrievalError::HelperFailure { helper, .. }) => {
             tracing::info!(
                 helper,

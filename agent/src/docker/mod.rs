@@ -28,6 +28,7 @@ pub(crate) use self::{
 };
 
 const DEFAULT_ADDRESS: &str = "unix:///var/run/docker.sock";
+const CONTAINERD_ROOT: &str = "/var/lib/containerd";
 const OLDEST_API: (u32, u32) = (1, 41);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -85,13 +86,11 @@ impl Docker {
 
     /// Says why the engine cannot be used.
     pub async fn check(&self) -> Result<(), String> {
-        // To tell its version, the engine starts runc and its init.
-        let checked = match self.passed_last_check.load(Relaxed) {
-            true => self
-                .ask(async { self.client()?.ping().await })
-                .await
-                .map(drop),
-            false => self.check_version().await,
+        // A ping is enough after a success. To tell its version, the engine starts runc and its init.
+        let checked = if self.passed_last_check.load(Relaxed) {
+            self.ping().await
+        } else {
+            self.check_version().await
         };
         self.passed_last_check.store(checked.is_ok(), Relaxed);
         checked
@@ -103,6 +102,11 @@ impl Docker {
         asked
             .map_err(|_| silent("it timed out".into()))?
             .map_err(|error| silent(explain(&error)))
+    }
+
+    async fn ping(&self) -> Result<(), String> {
+        self.ask(async { self.client()?.ping().await }).await?;
+        Ok(())
     }
 
     async fn check_version(&self) -> Result<(), String> {
@@ -123,22 +127,20 @@ impl Docker {
         }
     }
 
-    /// Whether removing images makes room there.
+    /// Whether removing images frees space on the disk of `folder`.
     pub async fn is_on_disk_of(&self, folder: &Path) -> bool {
-        let info = self.ask(async { self.client()?.info().await }).await;
+        let Ok(info) = self.ask(async { self.client()?.info().await }).await else {
+            return false;
+        };
+        // With containerd's image store, images are in containerd's folder, whatever `data-root` says.
+        let mut driver_status = info.driver_status.iter().flatten().flatten();
+        let uses_containerd = driver_status.any(|status| status == "io.containerd.snapshotter.v1");
+        let root = if uses_containerd && Path::new(CONTAINERD_ROOT).exists() {
+            Some(CONTAINERD_ROOT)
+        } else {
+            info.docker_root_dir.as_deref()
+        };
         let device = |path: &Path| path.metadata().ok().map(|found| found.dev());
-        let root = info.ok().and_then(|info| {
-            // Then they are in containerd's folder, whatever `data-root` says.
-            let is_containerds = info
-                .driver_status
-                .iter()
-                .flatten()
-                .flatten()
-                .any(|it| it == "io.containerd.snapshotter.v1");
-            let of_containerd = Some("/var/lib/containerd".to_owned())
-                .filter(|it| is_containerds && Path::new(it).exists());
-            of_containerd.or(info.docker_root_dir)
-        });
         root.and_then(|root| device(root.as_ref()))
             .is_some_and(|own| Some(own) == device(folder))
     }

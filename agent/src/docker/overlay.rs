@@ -16,7 +16,7 @@ pub(crate) struct Overlay {
 
 impl Overlay {
     /// Docker and the kernel each take a mount's options apart, and do not agree on escapes.
-    pub fn can_be_written_down(&self) -> bool {
+    pub fn has_plain_paths(&self) -> bool {
         let is_plain = |path: &PathBuf| {
             path.to_str()
                 .is_some_and(|path| !path.contains([',', ':', '\\', '"']))

@@ -15,7 +15,7 @@ use super::{Docker, failed, image::split_reference, login};
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 impl Docker {
-    pub(super) fn patient_client(&self, action: &str) -> anyhow::Result<bollard::Docker> {
+    pub(super) fn client_for_long_calls(&self, action: &str) -> anyhow::Result<bollard::Docker> {
         Ok(self
             .client()
             .map_err(failed(action))?
@@ -25,7 +25,7 @@ impl Docker {
 
     pub async fn save(&self, name: &str, archive: &Path) -> anyhow::Result<()> {
         let mut file = tokio::fs::File::create(archive).await?;
-        let mut chunks = std::pin::pin!(self.patient_client("save")?.export_image(name));
+        let mut chunks = std::pin::pin!(self.client_for_long_calls("save")?.export_image(name));
         while let Some(chunk) = chunks.try_next().await.map_err(failed("save the image"))? {
             file.write_all(&chunk).await?;
         }
@@ -34,7 +34,7 @@ impl Docker {
 
     pub async fn load(&self, archive: &Path) -> anyhow::Result<()> {
         let content = ReaderStream::with_capacity(tokio::fs::File::open(archive).await?, 1 << 20);
-        let events = self.patient_client("load")?.import_image_stream(
+        let events = self.client_for_long_calls("load")?.import_image_stream(
             ImportImageOptions::default(),
             content,
             None,
@@ -57,11 +57,11 @@ impl Docker {
             .map_err(failed("tag the image"))
     }
 
-    /// The engine keeps it under `name` alone.
+    /// Pushes the image as `reference`. Docker then keeps it under `name` alone.
     pub async fn push(&self, name: &str, reference: &str) -> anyhow::Result<()> {
         self.tag(name, reference).await?;
-        let ((repository, tag), client) =
-            (split_reference(reference), self.patient_client("push")?);
+        let (repository, tag) = split_reference(reference);
+        let client = self.client_for_long_calls("push")?;
         let events = client.push_image(
             repository,
             Some(PushImageOptionsBuilder::new().tag(tag).build()),

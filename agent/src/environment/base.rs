@@ -23,19 +23,20 @@ pub(super) fn key(attempt: &Attempt) -> String {
     blob::hash([SCRIPT, VARIABLES, &channel(attempt)].concat().as_bytes())[..16].into()
 }
 
-pub(super) fn name(attempt: &Attempt, engine: &Docker) -> String {
-    engine.own_image("base", &key(attempt))
+pub(super) fn name(attempt: &Attempt, docker: &Docker) -> String {
+    docker.own_image("base", &key(attempt))
 }
 
 /// Returns the image's name.
 pub(super) async fn ensure(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     micromamba: &Path,
 ) -> Result<String, Failure> {
-    let (key, name) = (key(attempt), name(attempt, engine));
+    let key = key(attempt);
+    let name = name(attempt, docker);
     let _lock = attempt.node.cache.lock(&key).await?;
-    if attempt.node.cache.use_image(engine, &name).await?.is_none() {
+    if attempt.node.cache.use_image(docker, &name).await?.is_none() {
         let step = Step {
             script: SCRIPT,
             variables: vec![("TOOLS_CHANNEL", channel(attempt))],
@@ -50,9 +51,9 @@ pub(super) async fn ensure(
         };
         let root = step.root.join("builds").join(&key).join("root");
         step.run(attempt).await?;
-        let dockerfile = engine.own_dockerfile("scratch", VARIABLES, "/", EVERY_WORKSPACE);
-        image_from_folder(attempt, engine, &name, dockerfile, vec![root]).await?;
-        attempt.node.cache.own_image(engine, &name).await?;
+        let dockerfile = docker.own_dockerfile("scratch", VARIABLES, "/", EVERY_WORKSPACE);
+        image_from_folder(attempt, docker, &name, dockerfile, vec![root]).await?;
+        attempt.node.cache.own_image(docker, &name).await?;
     }
     Ok(name)
 }

@@ -1,5 +1,7 @@
 //! A conda file becomes a folder. Containers mount that, or else it becomes an image.
 
+use crate::docker::BuildContext;
+use std::path::Path;
 use std::{fs, path::PathBuf, sync::Arc};
 
 use runyard_proto::{CondaSpec, EnvironmentSpec, Packages, blob, unix_millis};
@@ -22,7 +24,7 @@ const SOURCE_CACHE_MOUNT: &str = "/runyard/source-cache";
 const VENV_PACKAGES: [&str; 4] = ["python", "pip", "setuptools", "wheel"];
 const NEWEST_MINOR: u32 = 30;
 /// After this, the machine fetches the newest uv.
-const TOOLS_LIFE_MILLIS: i64 = 30 * 24 * 3600 * 1000;
+const TOOLS_LIFETIME_MILLIS: i64 = 30 * 24 * 3600 * 1000;
 
 #[derive(Clone, Copy)]
 pub(super) struct Install<'a> {
@@ -37,30 +39,26 @@ impl Install<'_> {
     pub async fn build_for_containers(
         self,
         attempt: &Attempt,
-        engine: &Docker,
+        docker: &Docker,
         image: Option<&String>,
     ) -> Result<(), Failure> {
-        let micromamba = micromamba::obtain(attempt, engine).await?;
+        let micromamba = micromamba::obtain(attempt, docker).await?;
         let base = match image {
             Some(image) => image.clone(),
-            None => base::ensure(attempt, engine, &micromamba).await?,
+            None => base::ensure(attempt, docker, &micromamba).await?,
         };
         let marker = self.marker(attempt);
-        // It may be there, and in use, although its base has gone, or although this node cannot mount it.
+        // The folder may be there, and in use, although its base has gone, or although this node cannot mount it.
         if !marker.exists() {
-            let container = Some((engine, base.clone()));
-            self.install(
-                attempt,
-                Step {
-                    micromamba: Some(micromamba),
-                    container,
-                    ..self.step(attempt).await?
-                },
-            )
-            .await?;
+            let step = Step {
+                micromamba: Some(micromamba),
+                container: Some((docker, base.clone())),
+                ..self.step(attempt).await?
+            };
+            self.install(attempt, step).await?;
         }
-        if !overlay::is_possible(attempt, engine, &base).await? {
-            return make_image(attempt, engine, self.key, &base).await;
+        if !overlay::is_possible(attempt, docker, &base).await? {
+            return make_image(attempt, docker, self.key, &base).await;
         }
         Ok(fs::write(marker, "")?)
     }
@@ -85,13 +83,14 @@ impl Install<'_> {
                 .dependencies
                 .iter()
                 .map(|package| split_package(package))
-                .find(|it| it.0 == "python");
+                .find(|(name, _)| *name == "python");
             let wanted = python.map_or("", |(_, constraint)| constraint);
             step.script = include_str!("scripts/venv.sh");
             step.variables.push(("PYTHON_WANTED", wanted.into()));
             step.variables
                 .push(("PYTHON_VERSIONS", python_versions(wanted).join(" ")));
         }
+
         // A job can write through the links of its copy, and must not reach the package caches so.
         step.variables.extend([
             ("MAMBA_ALWAYS_COPY", "true".into()),
@@ -106,7 +105,8 @@ impl Install<'_> {
     }
 
     async fn install(self, attempt: &Attempt, step: Step<'_>) -> Result<(), Failure> {
-        let (cache, work) = (&attempt.node.cache, attempt.folder.working_folder());
+        let cache = &attempt.node.cache;
+        let work = attempt.folder.working_folder();
         let finished = cache.environment(self.key);
         let mut prefix = if step.container.is_some() {
             step.root.join("envs").join(self.key)
@@ -118,13 +118,9 @@ impl Install<'_> {
             prefix.clone(),
             bytecode::layer(cache, self.key),
         ];
-        files::blocking(move || {
-            stale
-                .iter()
-                .try_for_each(|folder| files::remove_tree(folder))
-        })
-        .await?;
+        files::remove_trees(stale).await?;
         fs::create_dir_all(cache.path("conda/envs"))?;
+
         step.clone().run(attempt).await?;
         if step.micromamba.is_some()
             && !self.conda.pip.is_empty()
@@ -140,7 +136,7 @@ impl Install<'_> {
         )?)
     }
 
-    /// Returns where the prefix is then.
+    /// Installs the packages that have build scripts. Returns the folder that then holds the environment.
     async fn build_sources(
         self,
         attempt: &Attempt,
@@ -159,11 +155,13 @@ impl Install<'_> {
         if step.container.is_none() {
             step.variables
                 .push(("SOURCE_CACHE", source_cache.display().to_string()));
-            return step.run(attempt).await.map(|()| prefix);
+            step.run(attempt).await?;
+            return Ok(prefix);
         }
         let root = cache.path("conda/builds").join(self.key);
         let own_prefix = root.join("envs").join(self.key);
-        let (fresh, moved) = (root.clone(), own_prefix.clone());
+        let fresh = root.clone();
+        let moved = own_prefix.clone();
         files::blocking(move || {
             files::remove_tree(&fresh)?;
             fs::create_dir_all(fresh.join("envs"))?;
@@ -173,35 +171,46 @@ impl Install<'_> {
             package_cache::break_links(&moved)
         })
         .await?;
+
         step.mounts = vec![
-            Mount {
-                source: step.root.join("tools"),
-                target: format!("{CONDA_MOUNT}/tools").into(),
-                writable: false,
-            },
-            Mount {
-                source: source_cache,
-                target: SOURCE_CACHE_MOUNT.into(),
-                writable: true,
-            },
+            Mount::read_only(step.root.join("tools"), format!("{CONDA_MOUNT}/tools")),
+            Mount::writable(source_cache, SOURCE_CACHE_MOUNT),
         ];
         step.variables
             .push(("SOURCE_CACHE", SOURCE_CACHE_MOUNT.into()));
         Step { root, ..step }.run(attempt).await?;
         // The script could have put a link in its place, to a folder of the node's.
-        if own_prefix.canonicalize()?
-            != cache
-                .path("conda/builds")
-                .canonicalize()?
-                .join(self.key)
-                .join("envs")
-                .join(self.key)
-        {
+        let actual = own_prefix.canonicalize()?;
+        let builds = cache.path("conda/builds").canonicalize()?;
+        if actual != builds.join(self.key).join("envs").join(self.key) {
             return Err(Failure::User(
                 "A package's build script has replaced the environment's folder.".into(),
             ));
         }
         Ok(own_prefix)
+    }
+
+    async fn download_local_files(self, attempt: &Attempt, folder: &Path) -> Result<(), Failure> {
+        for (path, content) in &self.conda.local_files {
+            if !blob::is_contained_path(path) {
+                return Err(Failure::User(format!(
+                    "The path {path:?} leaves the build's folder."
+                )));
+            }
+            let activity = attempt.reporter.activity("downloading its local packages");
+            let to = Destination::new(folder.join(path), Access::Private);
+            attempt
+                .node
+                .cache
+                .lay_out(
+                    &attempt.node.connection,
+                    content.manifest(),
+                    to,
+                    activity.on_progress(),
+                )
+                .await?;
+        }
+        Ok(())
     }
 
     /// Writes what the script reads into the working folder.
@@ -212,27 +221,12 @@ impl Install<'_> {
             key,
             recorded,
         } = self;
-        let (node, folder) = (&attempt.node, attempt.folder.working_folder());
-        let stale = folder.clone();
-        files::blocking(move || files::remove_tree(&stale)).await?;
+        let node = &attempt.node;
+        let folder = attempt.folder.working_folder();
+        files::remove_trees([folder.clone()]).await?;
         fs::create_dir_all(folder.join("outputs"))?;
-        for (path, content) in &conda.local_files {
-            if !blob::is_contained_path(path) {
-                return Err(Failure::User(format!(
-                    "The path {path:?} leaves the build's folder."
-                )));
-            }
-            let activity = attempt.reporter.activity("downloading its local packages");
-            let to = Destination::new(folder.join(path), Access::Private);
-            node.cache
-                .lay_out(
-                    &node.connection,
-                    content.manifest(),
-                    to,
-                    activity.on_progress(),
-                )
-                .await?;
-        }
+        self.download_local_files(attempt, &folder).await?;
+
         let mut arguments: Vec<_> = conda
             .channels
             .iter()
@@ -242,10 +236,11 @@ impl Install<'_> {
             fs::write(folder.join("requirements.txt"), conda.pip.join("\n") + "\n")?;
         }
         fs::write(folder.join("constraints.txt"), "")?;
+
         let mut variables = vec![
             (
                 "TOOLS_EDITION",
-                (unix_millis() / TOOLS_LIFE_MILLIS).to_string(),
+                (unix_millis() / TOOLS_LIFETIME_MILLIS).to_string(),
             ),
             (
                 "TOOLS_CHANNEL",
@@ -261,13 +256,15 @@ impl Install<'_> {
             Some(recorded) => arguments.extend(packages::pin(&folder, conda, recorded)?),
             None => {
                 arguments.extend(conda.dependencies.iter().cloned());
-                // Conda also adds it, for files that list pip packages and forget pip.
+                // Conda also adds pip, for files that list pip packages and forget pip itself.
                 let lacks_pip = !conda.pip.is_empty()
                     && !conda
                         .dependencies
                         .iter()
                         .any(|package| split_package(package).0 == "pip");
-                arguments.extend(lacks_pip.then(|| "pip".into()));
+                if lacks_pip {
+                    arguments.push("pip".into());
+                }
                 // What the caches know of the indexes may be minutes old.
                 if spec.generation > 0 {
                     arguments.push("--repodata-ttl=0".into());
@@ -275,6 +272,7 @@ impl Install<'_> {
                 }
             }
         }
+
         let root = node
             .cache
             .use_packages(&package_cache::of_published(&attempt.work, spec))
@@ -290,38 +288,36 @@ impl Install<'_> {
     }
 }
 
-/// Of the built folder, with its bytecode.
+/// Makes an image of the built folder, with its bytecode.
 pub(super) async fn make_image(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     key: &str,
     base: &str,
 ) -> Result<(), Failure> {
     attempt.log_system("==> Building the image");
-    let (node, name, prefix) = (
-        &attempt.node,
-        engine.own_image("environment", key),
-        mounted_prefix(key),
-    );
+    let node = &attempt.node;
+    let name = docker.own_image("environment", key);
+    let prefix = mounted_prefix(key);
     let folders = vec![
         node.cache.environment(key),
-        bytecode::ensure(node, engine, key, base).await?,
+        bytecode::ensure(node, docker, key, base).await?,
     ];
     // The shim activates it for a job. The variable is for someone who runs the image by hand.
-    let dockerfile = engine.own_dockerfile(
+    let dockerfile = docker.own_dockerfile(
         base,
         &format!("PATH={prefix}/bin:${{PATH}}"),
         &prefix,
         &attempt.work.workspace,
     );
-    image_from_folder(attempt, engine, &name, dockerfile, folders).await?;
-    node.cache.own_image(engine, &name).await
+    image_from_folder(attempt, docker, &name, dockerfile, folders).await?;
+    node.cache.own_image(docker, &name).await
 }
 
 /// `dockerfile` finds the folders, one on top of the other, as `content`.
 pub(super) async fn image_from_folder(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     name: &str,
     dockerfile: String,
     folders: Vec<PathBuf>,
@@ -338,13 +334,15 @@ pub(super) async fn image_from_folder(
     let activity = attempt.reporter.activity("making the image").shown();
     let report = activity.on_progress();
     let on_progress = Arc::new(move |sent: u64, _| report(sent.min(total), total));
-    let fill = move |context: &mut _| {
+
+    let fill = move |context: &mut BuildContext| {
         super::context::append_text(context, "Dockerfile", dockerfile.as_bytes())?;
-        folders
-            .iter()
-            .try_for_each(|folder| context.append_dir_all("content", folder))
+        for folder in &folders {
+            context.append_dir_all("content", folder)?;
+        }
+        Ok(())
     };
-    let built = engine.build_image(
+    let built = docker.build_image(
         name,
         Builder::Classic,
         "Dockerfile",
@@ -370,7 +368,7 @@ fn split_package(dependency: &str) -> (&str, &str) {
     )
 }
 
-/// Those such as `3.11` that a conda constraint allows, the newest first. Patch releases are not told apart.
+/// The versions such as `3.11` that a conda constraint allows, the newest first. Patch releases are not told apart.
 fn python_versions(constraint: &str) -> Vec<String> {
     let allows = |minor: u32| {
         constraint
@@ -388,7 +386,7 @@ fn meets(version: (u32, u32), clause: &str) -> bool {
     let clause = clause.trim();
     let (operator, bound) = clause.split_at(
         clause
-            .find(|it: char| it.is_ascii_digit())
+            .find(|c: char| c.is_ascii_digit())
             .unwrap_or(clause.len()),
     );
     // A build string may follow.

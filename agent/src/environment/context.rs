@@ -1,14 +1,16 @@
 //! Building a user's Dockerfile from its uploaded context.
 
+use crate::cache::Cache;
+use runyard_proto::Manifest;
 use std::{collections::HashMap, fs, io, sync::Arc};
 
 use futures::future::OptionFuture;
 use runyard_proto::{DockerBuild, EnvironmentSpec};
 
 use super::{
-    dockerfile::{Additions, Dockerfile},
+    dockerfile::Dockerfile,
     images, mirrors,
-    secrets::Counter,
+    secrets::SecretServer,
     site_image::{additions, site_image},
     step,
 };
@@ -21,20 +23,14 @@ use crate::{
 
 const MAX_DOCKERFILE_BYTES: u64 = 1 << 20;
 
-/// With the site's mirrors in its `FROM` lines.
+/// Reads the Dockerfile, and puts the site's mirrors in its `FROM` lines.
 pub(super) async fn read_dockerfile(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     build: &DockerBuild,
 ) -> Result<Dockerfile, Failure> {
     let node = &attempt.node;
-    let manifest = node
-        .cache
-        .manifest(
-            &node.connection,
-            build.context.clone().unwrap_or_default().manifest(),
-        )
-        .await?;
+    let manifest = context_manifest(attempt, build).await?;
     let file = manifest
         .files
         .into_iter()
@@ -52,16 +48,15 @@ pub(super) async fn read_dockerfile(
             Arc::new(|_, _| ()),
         )
         .await?;
+
     let dockerfile = Dockerfile::new(&fs::read(node.cache.blob(&file))?);
     let dockerfile = dockerfile.with_images(|name| mirrors::image(name, &attempt.work));
-    let (spec, mut refreshed) = (
-        attempt.work.environment.clone().unwrap_or_default(),
-        HashMap::new(),
-    );
+    let spec = attempt.work.environment.clone().unwrap_or_default();
+    let mut refreshed = HashMap::new();
     for name in dockerfile.base_images() {
         refreshed.insert(
             name.clone(),
-            images::refreshed(attempt, engine, &spec, name).await?,
+            images::refreshed(attempt, docker, &spec, name).await?,
         );
     }
     Ok(dockerfile.with_images(|name| refreshed.get(name).map_or(name, String::as_str).into()))
@@ -69,81 +64,59 @@ pub(super) async fn read_dockerfile(
 
 pub(super) async fn build(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     build: &DockerBuild,
     key: &str,
 ) -> Result<(), Failure> {
     let node = &attempt.node;
-    let dockerfile = read_dockerfile(attempt, engine, build).await?;
-    require_usable_sources(attempt, engine, &dockerfile).await?;
-    let counter = if attempt.work.secrets.is_empty() {
+    let dockerfile = read_dockerfile(attempt, docker, build).await?;
+    require_usable_sources(attempt, docker, &dockerfile).await?;
+
+    let secret_server = if attempt.work.secrets.is_empty() {
         None
     } else {
-        Some(Counter::open(&attempt.work.secrets).await?)
+        Some(SecretServer::open(&attempt.work.secrets).await?)
     };
     let firewall = attempt.firewall().await?;
-    let ticket = counter.as_ref().map(Counter::ticket).transpose()?;
-    let additions = additions(
-        &site_image(attempt, engine, ticket, firewall.as_ref()).await?,
-        firewall.is_some(),
-    );
+    let ticket = secret_server
+        .as_ref()
+        .map(SecretServer::ticket)
+        .transpose()?;
+    let site_image = site_image(attempt, docker, ticket, firewall.as_ref()).await?;
+    let additions = additions(&site_image, firewall.is_some());
     let dockerfile = dockerfile.with_additions(&additions);
-    let Additions {
-        flags,
-        script,
-        wrapper,
-        ..
-    } = &additions;
+
+    // What the user reads should show the Dockerfile without Runyard's additions.
     let as_written = |text: &str| {
-        [flags, script, wrapper]
-            .iter()
-            .fold(text.to_owned(), |text, it| text.replace(*it, ""))
+        text.replace(&additions.flags, "")
+            .replace(&additions.script, "")
+            .replace(&additions.wrapper, "")
     };
 
     let activity = attempt.reporter.activity("downloading the build context");
-    let manifest = node
-        .cache
-        .manifest(
-            &node.connection,
-            build.context.clone().unwrap_or_default().manifest(),
-        )
-        .await?;
+    let manifest = context_manifest(attempt, build).await?;
     node.cache
         .fetch(&node.connection, &manifest.files, activity.on_progress())
         .await?;
     drop(activity);
-    let (cache, path) = (node.cache.clone(), build.dockerfile().to_owned());
+    let cache = node.cache.clone();
+    let path = build.dockerfile().to_owned();
     let fill = move |context: &mut BuildContext| {
-        append_text(context, &path, dockerfile.text().as_bytes())?;
-        for folder in &manifest.empty_folders {
-            context.append_data(
-                &mut header(tar::EntryType::Directory, 0o755, 0),
-                folder,
-                io::empty(),
-            )?;
-        }
-        for file in manifest.files.iter().filter(|file| file.path != path) {
-            let mut header = header(
-                tar::EntryType::Regular,
-                if file.executable { 0o755 } else { 0o644 },
-                file.size,
-            );
-            context.append_data(&mut header, &file.path, fs::File::open(cache.blob(file))?)?;
-        }
-        Ok(())
+        write_context(context, &cache, &manifest, &path, &dockerfile)
     };
+
     let mut mask = Mask::new(&attempt.hidden());
     let log = |bytes: &[u8]| {
-        let shown =
-            str::from_utf8(bytes).map_or(bytes.into(), |text| as_written(text).into_bytes());
-        attempt.write_to_journal(&mask.pass(&shown, false));
+        let shown = match str::from_utf8(bytes) {
+            Ok(text) => as_written(text).into_bytes(),
+            Err(_) => bytes.into(),
+        };
+        attempt.write_to_log(&mask.pass(&shown, false));
     };
-    let (name, activity) = (
-        engine.own_image("environment", key),
-        attempt
-            .reporter
-            .activity("sending the build context to Docker"),
-    );
+    let name = docker.own_image("environment", key);
+    let activity = attempt
+        .reporter
+        .activity("sending the build context to Docker");
     let builder = Builder::BuildKit {
         ignores_cache: attempt
             .work
@@ -154,20 +127,16 @@ pub(super) async fn build(
         owner: &attempt.work.owner,
     };
     let built = tokio::select! {
-        built = engine.build_image(&name, builder, build.dockerfile(), fill, activity.on_progress(), log) => built,
-        Some(never) = OptionFuture::from(counter.as_ref().map(Counter::serve)) => match never {},
+        built = docker.build_image(&name, builder, build.dockerfile(), fill, activity.on_progress(), log) => built,
+        Some(never) = OptionFuture::from(secret_server.as_ref().map(SecretServer::serve)) => match never {},
     };
-    attempt.write_to_journal(&mask.pass(&[], true));
+    attempt.write_to_log(&mask.pass(&[], true));
+
     match built {
         Err(Failure::User(answer)) => {
             let answer = as_written(&answer);
-            let failure = step::failure(
-                attempt,
-                &format!(
-                    "The Dockerfile failed ({})",
-                    runyard_proto::text::shorten(&answer, 600)
-                ),
-            );
+            let quoted = runyard_proto::text::shorten(&answer, 600);
+            let failure = step::failure(attempt, &format!("The Dockerfile failed ({quoted})"));
             attempt.log_system(format!("error: {answer}"));
             Err(failure)
         }
@@ -175,10 +144,44 @@ pub(super) async fn build(
     }
 }
 
-/// The engine reads these itself, with the node's rights.
+async fn context_manifest(attempt: &Attempt, build: &DockerBuild) -> anyhow::Result<Manifest> {
+    let context = build.context.clone().unwrap_or_default();
+    attempt
+        .node
+        .cache
+        .manifest(&attempt.node.connection, context.manifest())
+        .await
+}
+
+/// The manifest's files must be in the cache. `dockerfile` replaces the file at `dockerfile_path`.
+fn write_context(
+    context: &mut BuildContext,
+    cache: &Cache,
+    manifest: &Manifest,
+    dockerfile_path: &str,
+    dockerfile: &Dockerfile,
+) -> io::Result<()> {
+    append_text(context, dockerfile_path, dockerfile.text().as_bytes())?;
+    for folder in &manifest.empty_folders {
+        let mut header = header(tar::EntryType::Directory, 0o755, 0);
+        context.append_data(&mut header, folder, io::empty())?;
+    }
+    for file in manifest
+        .files
+        .iter()
+        .filter(|file| file.path != dockerfile_path)
+    {
+        let mode = if file.executable { 0o755 } else { 0o644 };
+        let mut header = header(tar::EntryType::Regular, mode, file.size);
+        context.append_data(&mut header, &file.path, fs::File::open(cache.blob(file))?)?;
+    }
+    Ok(())
+}
+
+/// Docker reads a Dockerfile's images and downloads itself, with the node's rights.
 async fn require_usable_sources(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     dockerfile: &Dockerfile,
 ) -> Result<(), Failure> {
     let is_name = |name: &String| {
@@ -193,7 +196,7 @@ async fn require_usable_sources(
         .into_iter()
         .filter(|name| is_name(name) && name.len() > 3)
     {
-        images::require_usable(attempt, engine, &EnvironmentSpec::default(), &name).await?;
+        images::require_usable(attempt, docker, &EnvironmentSpec::default(), &name).await?;
     }
     for url in dockerfile
         .downloads()

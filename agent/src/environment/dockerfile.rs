@@ -27,14 +27,14 @@ pub(super) struct Additions {
 
 enum Form {
     List,
-    /// It begins there, which may be within a here-document.
+    /// A shell script that begins at this offset, which may be within a here-document.
     Script(usize),
     OtherLanguage,
 }
 
 struct Stage {
     alias: String,
-    /// Of what it uses, those that are no stages: where each is named, and its name.
+    /// The entries of `uses` that are images and not stages, each with its position in the text.
     images: Vec<(Range<usize>, String)>,
     is_native: bool,
     /// What it starts from, copies from or mounts.
@@ -53,21 +53,17 @@ impl Dockerfile {
     /// The images of the stages that the last one needs, where they are for this machine's platform.
     pub fn base_images(&self) -> Vec<String> {
         let stages = self.stages();
-        let (mut needed, mut images) = (Vec::new(), Vec::new());
+        let mut needed = Vec::new();
+        let mut images = Vec::new();
         for (index, stage) in stages.iter().enumerate().rev() {
             if index + 1 == stages.len()
                 || needed.contains(&&stage.alias)
                 || needed.contains(&&index.to_string())
             {
                 needed.extend(&stage.uses);
-                images.extend(
-                    stage
-                        .images
-                        .iter()
-                        .rev()
-                        .filter(|_| stage.is_native)
-                        .map(|(_, name)| name.clone()),
-                );
+                if stage.is_native {
+                    images.extend(stage.images.iter().rev().map(|(_, name)| name.clone()));
+                }
             }
         }
         images.reverse();
@@ -116,7 +112,8 @@ impl Dockerfile {
             wrapper,
             otherwise,
         } = additions;
-        let (mut insertions, mut has_shell) = (Vec::new(), true);
+        let mut insertions = Vec::new();
+        let mut has_shell = true;
         for words in self.instructions() {
             match self.word(&words, 0).to_uppercase().as_str() {
                 "FROM" => has_shell = true,
@@ -144,10 +141,9 @@ impl Dockerfile {
                 _ => {}
             }
         }
-        insertions
-            .into_iter()
-            .rev()
-            .for_each(|(place, text)| self.0.insert_str(place, text));
+        for (place, text) in insertions.into_iter().rev() {
+            self.0.insert_str(place, text);
+        }
         self
     }
 
@@ -159,10 +155,10 @@ impl Dockerfile {
         if rest.strip_prefix('[').is_some_and(is_list) {
             return Form::List;
         }
-        let Some((_, document)) = rest
-            .split_once('\n')
-            .filter(|_| is_one_word && rest.starts_with("<<"))
-        else {
+        if !is_one_word || !rest.starts_with("<<") {
+            return Form::Script(start);
+        }
+        let Some((_, document)) = rest.split_once('\n') else {
             return Form::Script(start);
         };
         let document = document.trim_start_matches('\t');
@@ -178,7 +174,8 @@ impl Dockerfile {
 
     /// With the defaults of the leading `ARG`s filled in.
     fn stages(&self) -> Vec<Stage> {
-        let (mut arguments, mut stages) = (HashMap::new(), Vec::<Stage>::new());
+        let mut arguments = HashMap::new();
+        let mut stages = Vec::<Stage>::new();
         for words in self.instructions() {
             let texts = || words[1..].iter().map(|word| &self.0[word.clone()]);
             let flags = || texts().take_while(|word| word.starts_with("--"));
@@ -206,12 +203,13 @@ impl Dockerfile {
                     let is_native = flags()
                         .all(|flag| flag.ends_with(NATIVE_PLATFORM) || flag.contains("PLATFORM"));
                     let alias = self.word(&words, index + 2).to_lowercase();
+                    let mut images = Vec::new();
+                    if is_image(&name) {
+                        images.push((place.clone(), name));
+                    }
                     stages.push(Stage {
                         alias,
-                        images: is_image(&name)
-                            .then(|| (place.clone(), name))
-                            .into_iter()
-                            .collect(),
+                        images,
                         is_native,
                         uses,
                     });
@@ -224,10 +222,9 @@ impl Dockerfile {
                         // A bare word may be a stage's number, or a stage that comes later.
                         let is_named_in_full =
                             source.contains(['/', ':']) && !source.contains(['"', '\'']);
-                        let place = self.place_of(source);
-                        stage.images.extend(
-                            (is_named_in_full && is_image(source)).then(|| (place, source.into())),
-                        );
+                        if is_named_in_full && is_image(source) {
+                            stage.images.push((self.place_of(source), source.into()));
+                        }
                     }
                 }
                 _ => {}
@@ -247,7 +244,9 @@ impl Dockerfile {
     }
 
     fn instructions(&self) -> Vec<Instruction> {
-        let (mut all, mut words, mut here_documents) = (Vec::new(), Instruction::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut words = Instruction::new();
+        let mut here_documents = Vec::new();
         for line in self.0.lines() {
             if words.is_empty() && !here_documents.is_empty() {
                 if here_documents[0] == line.trim() {
@@ -264,9 +263,11 @@ impl Dockerfile {
                 let delimiter = word
                     .strip_prefix("<<")
                     .map(|rest| rest.trim_matches(['-', '"', '\'']));
-                here_documents.extend(
-                    delimiter.filter(|delimiter| delimiter.starts_with(char::is_alphabetic)),
-                );
+                if let Some(delimiter) = delimiter
+                    && delimiter.starts_with(char::is_alphabetic)
+                {
+                    here_documents.push(delimiter);
+                }
             }
             if continued.is_none() && !words.is_empty() {
                 all.push(std::mem::take(&mut words));
@@ -277,53 +278,46 @@ impl Dockerfile {
 }
 
 fn expand(text: &str, arguments: &HashMap<&str, String>) -> String {
-    let mut pieces = text.split('$');
-    let first = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(first, |expanded, piece| {
-        let bare = || {
-            piece.split_at(
-                piece
-                    .find(|c: char| !c.is_alphanumeric() && c != '_')
-                    .unwrap_or(piece.len()),
-            )
+    replace_variables(text, |reference| {
+        let Some((name, default)) = reference.split_once(":-") else {
+            return arguments.get(reference).map(String::as_str);
         };
-        let (name, rest) = piece
-            .strip_prefix('{')
-            .and_then(|braced| braced.split_once('}'))
-            .unwrap_or_else(bare);
-        let (name, default) = name
-            .split_once(":-")
-            .map_or((name, None), |(name, default)| (name, Some(default)));
-        let value = arguments
-            .get(name)
-            .map(String::as_str)
-            .filter(|value| !value.is_empty() || default.is_none());
-        // The builder itself sets those that tell the platform.
-        let default = default.filter(|_| !name.starts_with("TARGET") && !name.starts_with("BUILD"));
-        expanded
-            + &value
-                .or(default)
-                .map_or(format!("${piece}"), |value| format!("{value}{rest}"))
+        match arguments.get(name) {
+            Some(value) if !value.is_empty() => Some(value),
+            // The builder itself sets the variables that tell the platform.
+            _ if name.starts_with("TARGET") || name.starts_with("BUILD") => None,
+            _ => Some(default),
+        }
     })
 }
 
 /// As the builder expands variables that are not set.
 fn without_variables(text: &str) -> String {
-    let mut pieces = text.split('$');
-    let first = pieces.next().unwrap_or_default();
-    let after_names = pieces.map(|piece| {
-        match piece
-            .strip_prefix('{')
-            .and_then(|braced| braced.split_once('}'))
-        {
-            Some((_, rest)) => rest,
-            None => piece.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_'),
-        }
-    });
-    [first].into_iter().chain(after_names).collect()
+    replace_variables(text, |_| Some(""))
 }
 
-/// Of a list in JSON. A script such as micromamba's `_dockerfile_shell.sh` passes the command on to one.
+/// Replaces each `$NAME` and `${…}`. `value_of` gets the name or what is in the braces, and `None` leaves that as it is.
+fn replace_variables<'a>(text: &'a str, value_of: impl Fn(&'a str) -> Option<&'a str>) -> String {
+    let mut pieces = text.split('$');
+    let mut replaced = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let braced = piece
+            .strip_prefix('{')
+            .and_then(|braced| braced.split_once('}'));
+        let (reference, rest) = braced.unwrap_or_else(|| {
+            let end = piece.find(|c: char| !c.is_alphanumeric() && c != '_');
+            piece.split_at(end.unwrap_or(piece.len()))
+        });
+        match value_of(reference) {
+            Some(value) => replaced.extend([value, rest]),
+            None => replaced.extend(["$", piece]),
+        }
+    }
+    replaced
+}
+
+/// Whether a `SHELL` list names a POSIX shell. A script such as micromamba's `_dockerfile_shell.sh` passes the command
+/// on to a shell.
 fn names_posix_shell(list: &str) -> bool {
     let mut programs = list.split('"').filter_map(|word| word.rsplit('/').next());
     programs.any(|name| {

@@ -33,13 +33,12 @@ pub(super) fn explain(attempt: &Attempt, recipe: &[String]) -> String {
         .flatten();
     let mut earlier: Vec<_> = earlier
         .filter_map(|entry| {
-            Some((
-                entry.metadata().ok()?.modified().ok()?,
-                fs::read_to_string(entry.path()).ok()?,
-            ))
+            let modified = entry.metadata().ok()?.modified().ok()?;
+            Some((modified, fs::read_to_string(entry.path()).ok()?))
         })
         .collect();
     earlier.sort_by(|a, b| b.cmp(a));
+
     let recipe = shown(recipe);
     let nearest = earlier
         .iter()
@@ -59,20 +58,18 @@ pub(super) fn explain(attempt: &Attempt, recipe: &[String]) -> String {
     }
 }
 
-/// `None` if one is a Dockerfile and the other a conda file.
+/// `None` if one recipe is a Dockerfile's and the other a conda file's.
 fn changes(earlier: &str, recipe: &[String]) -> Option<Vec<String>> {
-    let (old, new): (BTreeSet<_>, BTreeSet<_>) = (
-        earlier.lines().collect(),
-        recipe.iter().map(String::as_str).collect(),
-    );
+    let old: BTreeSet<_> = earlier.lines().collect();
+    let new: BTreeSet<_> = recipe.iter().map(String::as_str).collect();
     let is_dockerfile =
         |lines: &BTreeSet<&str>| lines.iter().any(|line| line.starts_with("dockerfile "));
+    if is_dockerfile(&old) != is_dockerfile(&new) {
+        return None;
+    }
     let removed = old.difference(&new).map(|line| format!("    - {line}"));
-    (is_dockerfile(&old) == is_dockerfile(&new)).then(|| {
-        removed
-            .chain(new.difference(&old).map(|line| format!("    + {line}")))
-            .collect()
-    })
+    let added = new.difference(&old).map(|line| format!("    + {line}"));
+    Some(removed.chain(added).collect())
 }
 
 /// Without the passwords that an index's or a channel's URL may hold.

@@ -7,22 +7,22 @@ use runyard_proto::{EnvironmentSpec, blob};
 use super::mirrors;
 use crate::{attempt::Attempt, docker::Docker, failure::Failure, files};
 
-/// Returns its id. An image that the engine has is used with no call to a registry.
+/// Pulls the image unless Docker has it, and returns its id.
 pub(super) async fn ensure(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     name: &str,
 ) -> Result<String, Failure> {
-    match attempt.node.cache.use_image(engine, name).await? {
+    match attempt.node.cache.use_image(docker, name).await? {
         Some(id) => Ok(id),
-        None => pull(attempt, engine, name).await,
+        None => pull(attempt, docker, name).await,
     }
 }
 
-async fn pull(attempt: &Attempt, engine: &Docker, name: &str) -> Result<String, Failure> {
+async fn pull(attempt: &Attempt, docker: &Docker, name: &str) -> Result<String, Failure> {
     let activity = attempt.reporter.activity(format!("pulling {name}")).shown();
-    let id = engine.pull(name, activity.on_progress()).await?;
-    attempt.node.cache.own_image(engine, name).await?;
+    let id = docker.pull(name, activity.on_progress()).await?;
+    attempt.node.cache.own_image(docker, name).await?;
     attempt.log_system(format!("Pulled {name} ({id:.19})."));
     Ok(id)
 }
@@ -30,14 +30,14 @@ async fn pull(attempt: &Attempt, engine: &Docker, name: &str) -> Result<String, 
 /// The engine has every workspace's built images, and gives one to whoever has its name or its id.
 pub(super) async fn require_usable(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     spec: &EnvironmentSpec,
     name: &str,
 ) -> Result<(), Failure> {
     // The scheduler pins only what a run of this workspace has used.
     let is_pinned = spec.pinned_image.is_some() && spec.build.is_none();
     if is_pinned
-        || engine
+        || docker
             .is_image_open_to(name, &attempt.work.workspace)
             .await?
     {
@@ -58,20 +58,20 @@ fn refresh_mark(attempt: &Attempt, spec: &EnvironmentSpec, name: &str) -> PathBu
 /// other jobs run in what that names.
 pub(super) async fn refresh(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     spec: &EnvironmentSpec,
     name: &str,
 ) -> Result<(), Failure> {
     let mark = refresh_mark(attempt, spec, name);
-    let is_fixed = engine.is_own_image(name) || name.contains('@') || spec.pinned_image.is_some();
+    let is_fixed = docker.is_own_image(name) || name.contains('@') || spec.pinned_image.is_some();
     if spec.generation == 0 || is_fixed || mark.exists() {
         return Ok(());
     }
     let mut noted = String::new();
-    if let Some(old) = engine.image_id(name).await? {
+    if let Some(old) = docker.image_id(name).await? {
         let newest = async {
-            let digest = engine.newest_digest(name).await?;
-            Ok::<_, Failure>((ensure(attempt, engine, &digest).await?, digest))
+            let digest = docker.newest_digest(name).await?;
+            Ok::<_, Failure>((ensure(attempt, docker, &digest).await?, digest))
         };
         match newest.await {
             Ok((new, _)) if new == old => {
@@ -81,7 +81,7 @@ pub(super) async fn refresh(
                 attempt.log_system(format!("The newest {name} is another, {new:.19}."));
                 noted = format!("{old} {digest}");
             }
-            // It may never have come from a registry.
+            // The image may never have come from a registry.
             Err(failure) => attempt.log_system(format!(
                 "The {name} that was here is used, since no newer one could be asked for. {failure}"
             )),
@@ -94,13 +94,13 @@ pub(super) async fn refresh(
 /// What [`refresh`] has found, unless the node's admin has given the name to another image since.
 pub(super) async fn refreshed(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     spec: &EnvironmentSpec,
     name: String,
 ) -> Result<String, Failure> {
     let noted = fs::read_to_string(refresh_mark(attempt, spec, &name)).unwrap_or_default();
     match noted.split_once(' ') {
-        Some((old, digest)) if engine.image_id(&name).await?.is_none_or(|id| id == old) => {
+        Some((old, digest)) if docker.image_id(&name).await?.is_none_or(|id| id == old) => {
             Ok(digest.into())
         }
         _ => Ok(name),
@@ -110,17 +110,17 @@ pub(super) async fn refreshed(
 /// What `spec.image` stands for on this node. For a rerun, that is the first run's image wherever it can still be had.
 pub(super) async fn choose(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     spec: &EnvironmentSpec,
 ) -> Result<String, Failure> {
     let name = mirrors::image(&spec.image, &attempt.work);
     let Some(pinned) = &spec.pinned_image else {
-        return refreshed(attempt, engine, spec, name).await;
+        return refreshed(attempt, docker, spec, name).await;
     };
-    if engine.image_id(&name).await?.as_ref() == Some(&pinned.id) {
+    if docker.image_id(&name).await?.as_ref() == Some(&pinned.id) {
         return Ok(name);
     }
-    if engine.image_id(&pinned.id).await?.is_some() {
+    if docker.image_id(&pinned.id).await?.is_some() {
         return Ok(pinned.id.clone());
     }
     if pinned.digest.is_empty() {

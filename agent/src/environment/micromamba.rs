@@ -32,7 +32,7 @@ pub(super) fn find(cache: &Cache) -> Option<PathBuf> {
         .ok()
 }
 
-pub(super) async fn obtain(attempt: &Attempt, engine: &Docker) -> Result<PathBuf, Failure> {
+pub(super) async fn obtain(attempt: &Attempt, docker: &Docker) -> Result<PathBuf, Failure> {
     if let Some(program) = find(&attempt.node.cache) {
         return Ok(program);
     }
@@ -40,7 +40,7 @@ pub(super) async fn obtain(attempt: &Attempt, engine: &Docker) -> Result<PathBuf
     attempt.log_system(format!(
         "==> micromamba is not on the node's PATH, so it is taken from the image {name}"
     ));
-    let image = images::ensure(attempt, engine, &name)
+    let image = images::ensure(attempt, docker, &name)
         .await
         .map_err(|failure| match failure {
             Failure::User(why) => Failure::User(format!(
@@ -48,25 +48,24 @@ pub(super) async fn obtain(attempt: &Attempt, engine: &Docker) -> Result<PathBuf
             )),
             other => other,
         })?;
+
     let container = &attempt.folder.name;
     attempt.folder.note_image(&image)?;
-    engine
-        .create_container(
-            container,
-            ContainerSpec {
-                image,
-                command: vec![PATH_IN_IMAGE.into()],
-                ..ContainerSpec::default()
-            },
-        )
-        .await?;
-    let archive = engine.copy_from_container(container, PATH_IN_IMAGE).await?;
-    let (mut archive, mut program) = (tar::Archive::new(archive.as_slice()), Vec::new());
+    let spec = ContainerSpec {
+        image,
+        command: vec![PATH_IN_IMAGE.into()],
+        ..ContainerSpec::default()
+    };
+    docker.create_container(container, spec).await?;
+    let archive = docker.copy_from_container(container, PATH_IN_IMAGE).await?;
+    let mut archive = tar::Archive::new(archive.as_slice());
+    let mut program = Vec::new();
     archive
         .entries()?
         .next()
         .context("the image has no micromamba")??
         .read_to_end(&mut program)?;
+
     let path = attempt.node.cache.path(PATH_IN_CACHE);
     files::write_durably(&path, &program, 0o755)?;
     Ok(path)

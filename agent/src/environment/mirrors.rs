@@ -24,7 +24,9 @@ pub(super) fn apply(spec: &EnvironmentSpec, work: &Work) -> EnvironmentSpec {
         // Files such as `channels: [pytorch]` count on conda adding a channel that has Python.
         let wants_default = written.len() == 1 || !written.iter().any(|name| name == NO_DEFAULTS);
         written.retain(|name| name != NO_DEFAULTS);
-        written.extend(wants_default.then(|| DEFAULT_CHANNEL.into()));
+        if wants_default {
+            written.push(DEFAULT_CHANNEL.into());
+        }
         for mapped in written.iter().map(|name| channel(name, work)) {
             if !conda.channels.contains(&mapped) {
                 conda.channels.push(mapped);
@@ -56,15 +58,11 @@ mod tests {
             channel_mirrors: [("*".into(), "site".into())].into(),
             ..Work::default()
         };
-        let conda = apply(
-            &EnvironmentSpec {
-                conda: Some(conda),
-                ..EnvironmentSpec::default()
-            },
-            &work,
-        )
-        .conda
-        .unwrap();
+        let spec = EnvironmentSpec {
+            conda: Some(conda),
+            ..EnvironmentSpec::default()
+        };
+        let conda = apply(&spec, &work).conda.unwrap();
         assert_eq!(
             (conda.channels, conda.dependencies),
             (vec!["site".into()], vec!["site::x=1".into()])
@@ -78,17 +76,12 @@ mod tests {
                 channels: written.iter().map(ToString::to_string).collect(),
                 ..CondaSpec::default()
             };
-            apply(
-                &EnvironmentSpec {
-                    conda: Some(conda),
-                    ..<_>::default()
-                },
-                &Work::default(),
-            )
-            .conda
-            .unwrap()
-            .channels
-            .join(" ")
+            let spec = EnvironmentSpec {
+                conda: Some(conda),
+                ..EnvironmentSpec::default()
+            };
+            let applied = apply(&spec, &Work::default());
+            applied.conda.unwrap().channels.join(" ")
         };
         assert_eq!(
             [

@@ -18,6 +18,7 @@ mod sharing;
 mod site_image;
 mod step;
 
+use runyard_proto::SharedImage;
 use std::{fs, io, path::PathBuf};
 
 use runyard_proto::{
@@ -52,7 +53,7 @@ pub(crate) struct Ready {
     pub overlay: Option<Overlay>,
     /// What the names of its images stand for on this node. See [`foundation`].
     pub foundation: String,
-    /// Of a built environment: its key, and the image that its packages were put on.
+    /// A built environment's key, and the image that its packages were put on.
     key: String,
     base: String,
 }
@@ -65,7 +66,8 @@ struct Plan {
     /// The images that the build starts from. While the engine lacks one, the key is not yet known.
     bases: Vec<String>,
     lacks_base: bool,
-    /// Without Docker: where it is built. Its scripts hold that path, so a cache that has moved builds it again.
+    /// Without Docker: where the environment is built. Its scripts hold that path, so a cache that has moved builds it
+    /// again.
     folder: Option<PathBuf>,
     workspace: String,
 }
@@ -80,75 +82,83 @@ impl Plan {
             workspace: attempt.work.workspace.clone(),
             spec: mirrors::apply(spec, &attempt.work),
         };
-        match (&attempt.node.docker, &plan.spec.build) {
-            (Some(engine), build) => {
-                let bases = match build {
-                    Some(build) => context::read_dockerfile(attempt, engine, build)
-                        .await?
-                        .base_images(),
-                    None if plan.spec.image.is_empty() => Vec::new(),
-                    None => vec![images::choose(attempt, engine, spec).await?],
-                };
-                plan.recipe.extend(
-                    (build.is_none() && bases.is_empty())
-                        .then(|| format!("base {:.16}", base::key(attempt))),
-                );
-                for base in &bases {
-                    match attempt.node.cache.use_image(engine, base).await? {
-                        Some(id) => plan.recipe.push(format!("base {id}")),
-                        None => plan.lacks_base = true,
-                    }
-                }
-                plan.bases = bases;
-            }
-            (None, None) if plan.spec.conda.is_some() => {
-                if !plan.spec.image.is_empty()
-                    && !is_waived(&spec.image, &attempt.work.image_mirrors)
-                {
-                    return Err(Failure::User(format!(
-                        "The image {} needs Docker, and node {} has none. Start Docker and then a new node or agent. \
-                         To put the packages on the node's own system, remove `image`, or map it to \"\" under \
-                         `[images]` in config.toml.",
-                        spec.image, attempt.node.identity.token.node
-                    )));
-                }
-                plan.spec.image.clear();
-                plan.folder = Some(attempt.node.cache.path("conda"));
-                let installer = if micromamba::find(&attempt.node.cache).is_some() {
-                    "micromamba"
-                } else {
-                    "venv"
-                };
-                plan.recipe.push(format!("installer {installer}"));
-            }
-            (None, build) => {
-                let what = if build.is_some() {
-                    "A Dockerfile".into()
-                } else {
-                    format!("The image {}", plan.spec.image)
-                };
-                return Err(Failure::User(format!(
-                    "{what} needs Docker, and node {} has none. Start Docker and then a new node or agent, or use `conda_file` or `environment: host`.",
-                    attempt.node.identity.token.node
-                )));
-            }
+        match &attempt.node.docker {
+            Some(docker) => plan.add_bases(attempt, docker, spec).await?,
+            None => plan.adapt_to_host(attempt, &spec.image)?,
         }
         plan.recipe.extend(plan.spec.recipe());
         Ok(plan)
     }
 
-    /// Pulls the images that it starts from, so that its key is known.
+    /// `written` is the spec before the mirrors were applied.
+    async fn add_bases(
+        &mut self,
+        attempt: &Attempt,
+        docker: &Docker,
+        written: &EnvironmentSpec,
+    ) -> Result<(), Failure> {
+        if let Some(build) = &self.spec.build {
+            let dockerfile = context::read_dockerfile(attempt, docker, build).await?;
+            self.bases = dockerfile.base_images();
+        } else if self.spec.image.is_empty() {
+            self.recipe.push(format!("base {:.16}", base::key(attempt)));
+        } else {
+            self.bases = vec![images::choose(attempt, docker, written).await?];
+        }
+        for base in &self.bases {
+            match attempt.node.cache.use_image(docker, base).await? {
+                Some(id) => self.recipe.push(format!("base {id}")),
+                None => self.lacks_base = true,
+            }
+        }
+        Ok(())
+    }
+
+    /// Without Docker, only a conda file can be built, on the node's own system.
+    fn adapt_to_host(&mut self, attempt: &Attempt, written_image: &str) -> Result<(), Failure> {
+        let node_name = &attempt.node.identity.token.node;
+        if self.spec.build.is_some() || self.spec.conda.is_none() {
+            let what = if self.spec.build.is_some() {
+                "A Dockerfile".into()
+            } else {
+                format!("The image {}", self.spec.image)
+            };
+            return Err(Failure::User(format!(
+                "{what} needs Docker, and node {node_name} has none. Start Docker and then a new node or agent, or use `conda_file` or `environment: host`."
+            )));
+        }
+
+        if !self.spec.image.is_empty() && !is_waived(written_image, &attempt.work.image_mirrors) {
+            return Err(Failure::User(format!(
+                "The image {written_image} needs Docker, and node {node_name} has none. Start Docker and then a new node or agent. \
+                To put the packages on the node's own system, remove `image`, or map it to \"\" under \
+                `[images]` in config.toml."
+            )));
+        }
+
+        self.spec.image.clear();
+        self.folder = Some(attempt.node.cache.path("conda"));
+        let installer = if micromamba::find(&attempt.node.cache).is_some() {
+            "micromamba"
+        } else {
+            "venv"
+        };
+        self.recipe.push(format!("installer {installer}"));
+        Ok(())
+    }
+
+    /// Pulls the images that the plan starts from, so that its key is known.
     async fn with_bases(attempt: &Attempt, spec: &EnvironmentSpec) -> Result<Self, Failure> {
         let plan = Self::new(attempt, spec).await?;
-        let Some(engine) = &attempt.node.docker else {
+        let Some(docker) = &attempt.node.docker else {
             return Ok(plan);
         };
         for base in &plan.bases {
-            images::refresh(attempt, engine, spec, base).await?;
+            images::refresh(attempt, docker, spec, base).await?;
         }
         for base in &Self::new(attempt, spec).await?.bases {
-            images::ensure(attempt, engine, base).await?;
-            images::require_usable(attempt, engine, spec, base).await?;
+            images::ensure(attempt, docker, base).await?;
+            images::require_usable(attempt, docker, spec, base).await?;
         }
         Self::new(attempt, spec).await
     }
@@ -182,7 +192,8 @@ impl Plan {
     }
 
     async fn find(&self, attempt: &Attempt) -> Result<Option<Ready>, Failure> {
-        Ok(self.find_built(attempt).await?.map(|ready| Ready {
+        let ready = self.find_built(attempt).await?;
+        Ok(ready.map(|ready| Ready {
             foundation: self.foundation(),
             ..ready
         }))
@@ -190,29 +201,33 @@ impl Plan {
 
     async fn find_built(&self, attempt: &Attempt) -> Result<Option<Ready>, Failure> {
         let key = self.key();
-        let Some(engine) = &attempt.node.docker else {
+        let Some(docker) = &attempt.node.docker else {
             let prefix = attempt.node.cache.environment(&key);
-            return Ok(attempt
+            if !attempt
                 .node
                 .cache
                 .use_file(prefix.join(READY_MARKER))
                 .await?
-                .then(|| Ready {
-                    prefix: prefix.display().to_string(),
-                    key,
-                    ..Ready::default()
-                }));
+            {
+                return Ok(None);
+            }
+            return Ok(Some(Ready {
+                prefix: prefix.display().to_string(),
+                key,
+                ..Ready::default()
+            }));
         };
+
         if self.lacks_base {
             return Ok(None);
         }
-        let (cache, image) = (&attempt.node.cache, engine.own_image("environment", &key));
-        let prefix = self
-            .spec
-            .conda
-            .as_ref()
-            .map(|_| mounted_prefix(&key))
-            .unwrap_or_default();
+        let cache = &attempt.node.cache;
+        let image = docker.own_image("environment", &key);
+        let prefix = if self.spec.conda.is_some() {
+            mounted_prefix(&key)
+        } else {
+            String::new()
+        };
         let mut ready = Ready {
             prefix,
             base: self.bases.last().cloned().unwrap_or_default(),
@@ -223,9 +238,9 @@ impl Plan {
             .use_file(cache.environment(&ready.key).join(READY_MARKER))
             .await?
             && let Some(base) = cache
-                .use_image(engine, &self.base_of_packages(attempt, engine))
+                .use_image(docker, &self.base_of_packages(attempt, docker))
                 .await?
-            && overlay::is_possible(attempt, engine, &base).await?
+            && overlay::is_possible(attempt, docker, &base).await?
         {
             ready.overlay = Some(overlay::of_environment(
                 &attempt.node,
@@ -238,70 +253,78 @@ impl Plan {
             }));
         }
         Ok(cache
-            .use_image(engine, &image)
+            .use_image(docker, &image)
             .await?
             .map(|_| Ready { image, ..ready }))
     }
 
-    fn base_of_packages(&self, attempt: &Attempt, engine: &Docker) -> String {
+    fn base_of_packages(&self, attempt: &Attempt, docker: &Docker) -> String {
         self.bases
             .last()
             .cloned()
-            .unwrap_or_else(|| base::name(attempt, engine))
+            .unwrap_or_else(|| base::name(attempt, docker))
     }
 }
 
 /// `None` if it has to be built first. A bare image is pulled here.
 pub(crate) async fn find(attempt: &Attempt) -> Result<Option<Ready>, Failure> {
-    match (&attempt.work.environment, &attempt.node.docker) {
-        _ if let Some(image) = &attempt.work.pod_image => Ok(Some(Ready {
+    if let Some(image) = &attempt.work.pod_image {
+        return Ok(Some(Ready {
             prefix: image.prefix.clone(),
             ..Ready::default()
-        })),
-        (None, _) => Ok(Some(Ready::default())),
-        (Some(spec), Some(engine)) if !spec.needs_build() => {
-            images::refresh(
-                attempt,
-                engine,
-                spec,
-                &mirrors::image(&spec.image, &attempt.work),
-            )
-            .await?;
-            let name = images::choose(attempt, engine, spec).await?;
-            let image = images::ensure(attempt, engine, &name).await?;
-            images::require_usable(attempt, engine, spec, &name).await?;
-            Ok(Some(Ready {
-                foundation: image.clone(),
-                image,
-                ..Ready::default()
-            }))
+        }));
+    }
+    let Some(spec) = &attempt.work.environment else {
+        return Ok(Some(Ready::default()));
+    };
+    if let Some(docker) = &attempt.node.docker {
+        if !spec.needs_build() {
+            return Ok(Some(pull_image(attempt, docker, spec).await?));
         }
-        (
-            Some(
-                spec @ EnvironmentSpec {
-                    build: Some(_),
-                    pinned_image: Some(first),
-                    ..
-                },
-            ),
-            Some(engine),
-        ) => {
-            let plan = Plan::new(attempt, spec).await?;
-            let found = plan.find(attempt).await?;
-            if engine.image_id(&first.id).await?.is_some() {
-                let ready = Ready {
-                    foundation: plan.foundation(),
-                    ..found.unwrap_or_default()
-                };
-                return Ok(Some(Ready {
-                    image: first.id.clone(),
-                    ..ready
-                }));
-            }
-            // A build may yet bring it back, from another machine or from Docker's own cache.
-            found.map_or(Ok(None), |_| Err(not_the_first_image(first)))
+        if let (Some(_), Some(first)) = (&spec.build, &spec.pinned_image) {
+            return find_for_rerun(attempt, docker, spec, first).await;
         }
-        (Some(spec), _) => Plan::new(attempt, spec).await?.find(attempt).await,
+    }
+    Plan::new(attempt, spec).await?.find(attempt).await
+}
+
+async fn pull_image(
+    attempt: &Attempt,
+    docker: &Docker,
+    spec: &EnvironmentSpec,
+) -> Result<Ready, Failure> {
+    let mirrored = mirrors::image(&spec.image, &attempt.work);
+    images::refresh(attempt, docker, spec, &mirrored).await?;
+    let name = images::choose(attempt, docker, spec).await?;
+    let image = images::ensure(attempt, docker, &name).await?;
+    images::require_usable(attempt, docker, spec, &name).await?;
+    Ok(Ready {
+        foundation: image.clone(),
+        image,
+        ..Ready::default()
+    })
+}
+
+/// A rerun must get the image that its Dockerfile gave the first run.
+async fn find_for_rerun(
+    attempt: &Attempt,
+    docker: &Docker,
+    spec: &EnvironmentSpec,
+    first: &Image,
+) -> Result<Option<Ready>, Failure> {
+    let plan = Plan::new(attempt, spec).await?;
+    let found = plan.find(attempt).await?;
+    if docker.image_id(&first.id).await?.is_some() {
+        return Ok(Some(Ready {
+            image: first.id.clone(),
+            foundation: plan.foundation(),
+            ..found.unwrap_or_default()
+        }));
+    }
+    match found {
+        Some(_) => Err(not_the_first_image(first)),
+        // A build may yet bring the image back, from another machine or from Docker's own cache.
+        None => Ok(None),
     }
 }
 
@@ -342,6 +365,7 @@ pub(crate) async fn note_use(attempt: &Attempt, ready: &Ready) -> io::Result<()>
     let Some(spec) = &attempt.work.environment else {
         return Ok(());
     };
+
     let mut used = UsedEnvironment {
         packages: packages::kept(&attempt.node.cache, &ready.key),
         ..UsedEnvironment::default()
@@ -350,20 +374,20 @@ pub(crate) async fn note_use(attempt: &Attempt, ready: &Ready) -> io::Result<()>
         image, packages, ..
     }) = attempt.work.pod_image.clone()
     {
-        (used.image, used.packages) = (image, packages);
-    } else if let Some(engine) = &attempt.node.docker {
-        let named =
-            Some(mirrors::image(&spec.image, &attempt.work)).filter(|_| !spec.image.is_empty());
-        let name = named
-            .as_ref()
-            .filter(|_| !spec.needs_build())
-            .unwrap_or(&ready.image);
+        used.image = image;
+        used.packages = packages;
+    } else if let Some(docker) = &attempt.node.docker {
+        let named = (!spec.image.is_empty()).then(|| mirrors::image(&spec.image, &attempt.work));
+        let name = match &named {
+            Some(named) if !spec.needs_build() => named,
+            _ => &ready.image,
+        };
         match ready.overlay {
             Some(_) => bytecode::start(&attempt.node, &ready.key, &ready.image),
-            None => used.image = engine.describe_image(name, &ready.image).await,
+            None => used.image = docker.describe_image(name, &ready.image).await,
         }
         if !ready.base.is_empty() {
-            used.base = engine
+            used.base = docker
                 .describe_image(named.as_ref().unwrap_or(&ready.base), &ready.base)
                 .await;
         }
@@ -378,85 +402,66 @@ pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
         .environment
         .as_ref()
         .ok_or_else(|| anyhow::anyhow!("the build has no environment"))?;
-    let (node, plan) = (&attempt.node, Plan::with_bases(attempt, spec).await?);
-    let (key, packages_key) = (plan.key(), plan.packages_key(attempt));
+    let node = &attempt.node;
+    let plan = Plan::with_bases(attempt, spec).await?;
+    let key = plan.key();
+    let packages_key = plan.packages_key(attempt);
     let _lock = node.cache.lock(&key).await?;
     if plan.find(attempt).await?.is_some() {
-        // An earlier agent may have died just short of recording them.
-        sharing::record(
-            attempt,
-            &packages_key,
-            BuiltEnvironment {
-                packages: packages::kept(&node.cache, &key),
-                image: None,
-            },
-        )
-        .await?;
+        // An earlier agent may have died just short of recording the packages.
+        let built = BuiltEnvironment {
+            packages: packages::kept(&node.cache, &key),
+            image: None,
+        };
+        sharing::record(attempt, &packages_key, built).await?;
         return Ok("The environment was already built.");
     }
-    let claim = sharing::claim(
-        attempt,
-        &packages_key,
-        if node.docker.is_some() { &key } else { "" },
-    )
-    .await?;
+
+    let image_key = if node.docker.is_some() { &key } else { "" };
+    let claim = sharing::claim(attempt, &packages_key, image_key).await?;
     let BuiltEnvironment {
         mut packages,
         image,
     } = claim.built.unwrap_or_default();
-    if let (Some(engine), Some(image)) = (&node.docker, image)
-        && let Err(error) = sharing::take(attempt, engine, &image).await
+    if let (Some(docker), Some(image)) = (&node.docker, image)
+        && let Err(error) = sharing::take(attempt, docker, &image).await
     {
         attempt.log_system(format!("That failed, so it is built here: {error:#}"));
     }
-    // Finding it enters it in the cache's accounts.
+
+    // Finding the environment records its use in the cache.
     let was_taken = plan.find(attempt).await?.is_some();
     if !was_taken {
         packages = make(attempt, &plan, packages.as_ref()).await?;
         plan.find(attempt).await?;
     }
-    packages
-        .iter()
-        .try_for_each(|packages| packages::keep(&node.cache, &key, packages))?;
-    node.cache.look_at_budget();
+    if let Some(packages) = &packages {
+        packages::keep(&node.cache, &key, packages)?;
+    }
+    node.cache.request_eviction();
     history::record(attempt, &key, &plan.recipe)?;
+
     if !was_taken {
         let mut built = BuiltEnvironment {
             packages,
             image: None,
         };
         sharing::record(attempt, &packages_key, built.clone()).await?;
-        if let Some(engine) = node
-            .docker
-            .as_ref()
-            .filter(|_| claim.share && !attempt.work.publishes)
+        if claim.share
+            && !attempt.work.publishes
+            && let Some(docker) = &node.docker
         {
-            attempt.reporter.stand(Standing::Serving);
-            let hand_on = async {
-                if engine
-                    .image_id(&engine.own_image("environment", &key))
-                    .await?
-                    .is_none()
-                {
-                    conda::make_image(
-                        attempt,
-                        engine,
-                        &key,
-                        &plan.base_of_packages(attempt, engine),
-                    )
-                    .await?;
-                }
-                Ok::<_, Failure>(sharing::hand_on(attempt, engine, &key).await?)
-            };
-            let handed = hand_on.await;
-            built.image = handed
-                .inspect_err(|error| {
+            attempt.reporter.set_standing(Standing::Serving);
+            match share_image(attempt, docker, &plan).await {
+                Ok(image) => built.image = Some(image),
+                Err(error) => {
                     attempt.log_system(format!("That failed, so each builds its own: {error}"))
-                })
-                .ok();
+                }
+            }
             sharing::record(attempt, &packages_key, built).await?;
         }
     }
+
     attempt.log_system("==> The environment is ready");
     Ok(if was_taken {
         "The environment was taken from an earlier build."
@@ -465,19 +470,34 @@ pub(crate) async fn build(attempt: &Attempt) -> Result<&'static str, Failure> {
     })
 }
 
-/// Returns what it has installed, where that is known.
+/// Makes the environment an image if it is none yet, and stores the image for other machines.
+async fn share_image(
+    attempt: &Attempt,
+    docker: &Docker,
+    plan: &Plan,
+) -> Result<SharedImage, Failure> {
+    let key = plan.key();
+    let name = docker.own_image("environment", &key);
+    if docker.image_id(&name).await?.is_none() {
+        let base = plan.base_of_packages(attempt, docker);
+        conda::make_image(attempt, docker, &key, &base).await?;
+    }
+    Ok(sharing::hand_on(attempt, docker, &key).await?)
+}
+
+/// Builds the environment on this node. Returns what it has installed, where that is known.
 async fn make(
     attempt: &Attempt,
     plan: &Plan,
     recorded: Option<&Packages>,
 ) -> Result<Option<Packages>, Failure> {
-    let (node, key) = (&attempt.node, plan.key());
+    let node = &attempt.node;
+    let key = plan.key();
     attempt.log_system(history::explain(attempt, &plan.recipe));
     let conda = match (&node.docker, &plan.spec.build, &plan.spec.conda) {
-        (Some(engine), Some(build), _) => {
-            return context::build(attempt, engine, build, &key)
-                .await
-                .map(|()| None);
+        (Some(docker), Some(build), _) => {
+            context::build(attempt, docker, build, &key).await?;
+            return Ok(None);
         }
         (_, None, Some(conda)) => conda::Install {
             spec: &plan.spec,
@@ -491,9 +511,9 @@ async fn make(
         attempt.log_system("==> Using the versions that its first build recorded. `--rebuild` would resolve them afresh");
     }
     match &node.docker {
-        Some(engine) => {
+        Some(docker) => {
             conda
-                .build_for_containers(attempt, engine, plan.bases.last())
+                .build_for_containers(attempt, docker, plan.bases.last())
                 .await?
         }
         None => conda.build_folder(attempt).await?,

@@ -17,18 +17,20 @@ use crate::{
 };
 
 pub(super) fn of_environment(node: &Node, folder: &Folder, key: &str) -> std::io::Result<Overlay> {
-    let compiled = Some(bytecode::layer(&node.cache, key)).filter(|layer| layer.exists());
-    let lower = compiled
-        .into_iter()
-        .chain([node.cache.environment(key)])
-        .collect();
+    let mut lower = Vec::new();
+    let compiled = bytecode::layer(&node.cache, key);
+    if compiled.exists() {
+        lower.push(compiled);
+    }
+    lower.push(node.cache.environment(key));
     over(lower, &folder.overlay(), mounted_prefix(key).into())
 }
 
 fn over(lower: Vec<PathBuf>, own: &Path, target: PathBuf) -> std::io::Result<Overlay> {
-    let (upper, work) = (own.join("upper"), own.join("work"));
+    let upper = own.join("upper");
+    let work = own.join("work");
     fs::create_dir_all(&upper).and(fs::create_dir_all(&work))?;
-    // It gives the mount its mode, whatever the agent's umask.
+    // The upper folder gives the mount its mode, whatever the agent's umask.
     fs::set_permissions(&upper, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
     Ok(Overlay {
         lower,
@@ -38,20 +40,22 @@ fn over(lower: Vec<PathBuf>, own: &Path, target: PathBuf) -> std::io::Result<Ove
     })
 }
 
-/// It depends on the engine's rights and on the file systems, so the node tries it once, with any image.
+/// Whether overlays can be mounted depends on Docker's rights and on the file systems, so the node tries once, with
+/// any image.
 pub(super) async fn is_possible(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     image: &str,
 ) -> Result<bool, Failure> {
-    let (node, folder) = (&attempt.node, &attempt.folder);
+    let node = &attempt.node;
+    let folder = &attempt.folder;
     let try_out = async || {
         let overlay = over(
             vec![node.cache.path("bin")],
             &folder.overlay().join("trial"),
             "/trial".into(),
         )?;
-        if !overlay.can_be_written_down() {
+        if !overlay.has_plain_paths() {
             return Ok(false);
         }
         let spec = ContainerSpec {
@@ -59,28 +63,22 @@ pub(super) async fn is_possible(
             command: [SHIM_MOUNT, "create", "/trial/folder"]
                 .map(Into::into)
                 .into(),
-            mounts: vec![Mount {
-                source: node.cache.shim()?,
-                target: SHIM_MOUNT.into(),
-                writable: false,
-            }],
+            mounts: vec![Mount::read_only(node.cache.shim()?, SHIM_MOUNT)],
             overlay: Some(overlay),
             ..ContainerSpec::default()
         };
         folder.note_image(image)?;
         let run = async {
-            engine.create_container(&folder.name, spec).await?;
-            engine.start_container(&folder.name).await?;
-            anyhow::Ok(matches!(
-                engine.wait_for_container(&folder.name).await,
-                ContainerEnd::Exited { code: 0, .. }
-            ))
+            docker.create_container(&folder.name, spec).await?;
+            docker.start_container(&folder.name).await?;
+            let end = docker.wait_for_container(&folder.name).await;
+            anyhow::Ok(matches!(end, ContainerEnd::Exited { code: 0, .. }))
         };
         let ran = run
             .await
             .inspect_err(|error| tracing::info!(%error, "environments will be images here"));
         // If this fails too, the engine is away, and has said nothing about overlays.
-        engine.remove_container(&folder.name).await?;
+        docker.remove_container(&folder.name).await?;
         Ok::<_, Failure>(ran.unwrap_or(false))
     };
     node.can_mount_overlays

@@ -11,7 +11,8 @@ use walkdir::WalkDir;
 /// For the base image, whose packages are Runyard's choice.
 pub(super) const OF_BASE: &str = "base";
 
-/// Equal for the builds of a workspace that have the same image, channels and indexes.
+/// The name of the cache for published packages. It is equal for the builds of a workspace that have the same image,
+/// channels and indexes.
 pub(super) fn of_published(work: &Work, spec: &EnvironmentSpec) -> String {
     let conda = spec.conda.clone().unwrap_or_default();
     let options = conda
@@ -34,7 +35,7 @@ pub(super) fn of_published(work: &Work, spec: &EnvironmentSpec) -> String {
     name(&[&work.workspace, &spec.image, &sources.join("\n")])
 }
 
-/// For build scripts. It holds no file that an environment links to.
+/// The name of the cache for build scripts. It holds no file that an environment links to.
 pub(super) fn of_sources(work: &Work) -> String {
     name(&[&work.workspace, &work.owner])
 }
@@ -86,13 +87,11 @@ mod tests {
             conda: Some(conda),
             ..EnvironmentSpec::default()
         };
-        of_published(
-            &Work {
-                workspace: workspace.into(),
-                ..Work::default()
-            },
-            &spec,
-        )
+        let work = Work {
+            workspace: workspace.into(),
+            ..Work::default()
+        };
+        of_published(&work, &spec)
     }
 
     #[test]

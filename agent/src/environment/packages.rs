@@ -18,10 +18,8 @@ pub(super) fn read_installed(folder: &Path) -> Packages {
             .map(text::without_secrets)
             .collect()
     };
-    let (mut pip, from_git): (Vec<String>, Vec<String>) = (
-        lines("pip-packages.txt", "=="),
-        lines("git-packages.txt", " @ git+"),
-    );
+    let mut pip: Vec<String> = lines("pip-packages.txt", "==");
+    let from_git: Vec<String> = lines("git-packages.txt", " @ git+");
     let name = |line: &str| {
         line.split([' ', '='])
             .next()
@@ -55,7 +53,7 @@ pub(super) fn pin(
     conda: &CondaSpec,
     packages: &Packages,
 ) -> io::Result<Vec<String>> {
-    // As constraints, they leave local packages to be installed as the file says.
+    // As constraints, the versions leave local packages to be installed as the file says.
     let (from_git, versions): (Vec<_>, Vec<_>) = packages
         .pip
         .iter()
@@ -63,14 +61,12 @@ pub(super) fn pin(
         .partition(|line| line.contains(" @ git+"));
     fs::write(folder.join("constraints.txt"), versions.join("\n"))?;
     if !from_git.is_empty() {
-        fs::write(
-            folder.join("requirements.txt"),
-            conda
-                .pip
-                .iter()
-                .map(|line| at_commit(line, &from_git) + "\n")
-                .collect::<String>(),
-        )?;
+        let requirements: String = conda
+            .pip
+            .iter()
+            .map(|line| at_commit(line, &from_git) + "\n")
+            .collect();
+        fs::write(folder.join("requirements.txt"), requirements)?;
     }
     if conda
         .channels
@@ -95,14 +91,15 @@ pub(super) fn pin(
 fn repository(line: &str) -> Option<(&str, &str)> {
     let url = line.split_once("git+")?.1.split(['#', ' ', ';']).next()?;
     let path = url.split_once("://")?.1.split_once('/')?.1;
-    Some(url.split_at(url.len() - path.find('@').map_or(0, |at| path.len() - at)))
+    let revision_length = path.find('@').map_or(0, |at| path.len() - at);
+    Some(url.split_at(url.len() - revision_length))
 }
 
 fn at_commit(line: &str, recorded: &[&str]) -> String {
     let pinned = repository(line).and_then(|(url, revision)| {
         let (_, commit) = recorded
             .iter()
-            .filter_map(|it| repository(it))
+            .filter_map(|other| repository(other))
             .find(|(other, _)| *other == text::without_secrets(url))?;
         Some(line.replacen(&[url, revision].concat(), &[url, commit].concat(), 1))
     });

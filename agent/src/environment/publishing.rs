@@ -7,12 +7,13 @@ use crate::{attempt::Attempt, failure::Failure, retry::retry_forever};
 
 /// Returns a sentence on how it went.
 pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> {
-    let (node, work) = (&attempt.node, &attempt.work);
+    let node = &attempt.node;
+    let work = &attempt.work;
     let spec = work
         .environment
         .as_ref()
         .ok_or_else(|| anyhow::anyhow!("the build has no environment"))?;
-    let Some(engine) = &node.docker else {
+    let Some(docker) = &node.docker else {
         return Err(Failure::User(format!(
             "An image for Kubernetes needs Docker, and node {} has none. Give the Kubernetes compute a `build_compute` that has.",
             node.identity.token.node
@@ -24,33 +25,30 @@ pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> 
     let ready = super::find(attempt)
         .await?
         .ok_or_else(|| anyhow::anyhow!("the environment has been removed"))?;
+
     let (own, name) = if spec.needs_build() {
-        let (own, _lock) = (
-            engine.own_image("environment", &ready.key),
-            node.cache.lock(&ready.key).await?,
-        );
-        if engine.image_id(&own).await?.is_none() {
+        let own = docker.own_image("environment", &ready.key);
+        let _lock = node.cache.lock(&ready.key).await?;
+        if docker.image_id(&own).await?.is_none() {
             let base = Plan::new(attempt, spec)
                 .await?
-                .base_of_packages(attempt, engine);
-            conda::make_image(attempt, engine, &ready.key, &base).await?;
+                .base_of_packages(attempt, docker);
+            conda::make_image(attempt, docker, &ready.key, &base).await?;
         }
         let refused = |error| {
             Failure::User(format!(
                 "{error:#}. Check `registry` in config.toml, and `docker login` on the node."
             ))
         };
-        (
-            own,
-            sharing::hand_on(attempt, engine, &ready.key)
-                .await
-                .map_err(refused)?
-                .reference,
-        )
+        let shared = sharing::hand_on(attempt, docker, &ready.key)
+            .await
+            .map_err(refused)?;
+        (own, shared.reference)
     } else {
         (ready.image, mirrors::image(&spec.image, work))
     };
-    let (command, folder) = engine.image_command(&own).await?;
+
+    let (command, folder) = docker.image_command(&own).await?;
     let published = Some(PodImage {
         image: Some(Image {
             name,

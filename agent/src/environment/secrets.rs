@@ -12,14 +12,14 @@ use tokio::{
     time::timeout,
 };
 
-pub(super) struct Counter {
+pub(super) struct SecretServer {
     listener: TcpListener,
     password: String,
-    /// For a shell.
+    /// The secrets as a shell's `export` lines.
     exports: String,
 }
 
-impl Counter {
+impl SecretServer {
     pub async fn open(secrets: &BTreeMap<String, String>) -> io::Result<Self> {
         Ok(Self {
             listener: TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?,
@@ -31,7 +31,7 @@ impl Counter {
         })
     }
 
-    /// As `shim redeem` reads it.
+    /// The address and the password, in the form that `shim redeem` reads.
     pub fn ticket(&self) -> io::Result<String> {
         Ok(format!("{} {}", self.listener.local_addr()?, self.password))
     }
@@ -42,10 +42,10 @@ impl Counter {
                 tokio::time::sleep(Duration::from_millis(200)).await;
                 continue;
             };
-            let mut shown = vec![0; self.password.len()];
-            let _ = timeout(Duration::from_secs(5), stream.read_exact(&mut shown)).await;
+            let mut presented = vec![0; self.password.len()];
+            let _ = timeout(Duration::from_secs(5), stream.read_exact(&mut presented)).await;
             // Comparing these hashes takes constant time.
-            if blake3::hash(&shown) == blake3::hash(self.password.as_bytes()) {
+            if blake3::hash(&presented) == blake3::hash(self.password.as_bytes()) {
                 let _ = stream.write_all(self.exports.as_bytes()).await;
             }
         }

@@ -9,7 +9,7 @@ use runyard_proto::{
 
 use crate::{attempt::Attempt, docker::Docker, files, retry::retry_forever};
 
-/// Waits while another machine builds it. An empty `image_key` asks for no image.
+/// Waits while another machine builds the environment. An empty `image_key` asks for no image.
 pub(super) async fn claim(
     attempt: &Attempt,
     key: &str,
@@ -35,16 +35,14 @@ pub(super) async fn claim(
         if claim.builder.is_empty() {
             return Ok(claim);
         }
-        waiting.get_or_insert_with(|| {
+        if waiting.is_none() {
+            let builder = claim.builder;
             attempt.log_system(format!(
-                "==> Waiting for {}, which builds the same environment",
-                claim.builder
+                "==> Waiting for {builder}, which builds the same environment"
             ));
-            attempt
-                .reporter
-                .activity(format!("waiting for {}", claim.builder))
-                .shown()
-        });
+            let activity = attempt.reporter.activity(format!("waiting for {builder}"));
+            waiting = Some(activity.shown());
+        }
     }
 }
 
@@ -67,22 +65,20 @@ pub(super) async fn record(
             .record_build(request.clone())
             .await
     })
-    .await
-    .map(drop)
+    .await?;
+    Ok(())
 }
 
 pub(super) async fn hand_on(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     key: &str,
 ) -> anyhow::Result<SharedImage> {
-    let (name, shared) = (
-        engine.own_image("environment", key),
-        SharedImage {
-            key: key.into(),
-            ..SharedImage::default()
-        },
-    );
+    let name = docker.own_image("environment", key);
+    let shared = SharedImage {
+        key: key.into(),
+        ..SharedImage::default()
+    };
     let activity = attempt
         .reporter
         .activity("handing the image on to other machines")
@@ -90,23 +86,23 @@ pub(super) async fn hand_on(
     if !attempt.work.registry.is_empty() {
         let reference = format!("{}:{key}", attempt.work.registry);
         attempt.log_system(format!("==> Pushing {reference}, for other machines"));
-        return engine.push(&name, &reference).await.map(|()| SharedImage {
+        docker.push(&name, &reference).await?;
+        return Ok(SharedImage {
             reference,
             ..shared
         });
     }
+
     attempt.log_system("==> Storing the image with the scheduler, for other machines");
     let archive = tempfile::NamedTempFile::new_in(&attempt.folder.root)?.into_temp_path();
-    engine.save(&name, &archive).await?;
+    docker.save(&name, &archive).await?;
     let opened = fs::File::open(&archive)?;
     let (hash, size) = files::blocking(move || runyard_client::hash_file(opened)).await?;
-    let blobs = BTreeMap::from([(
-        hash.clone(),
-        BlobSource::File {
-            path: archive.to_path_buf(),
-            size,
-        },
-    )]);
+    let source = BlobSource::File {
+        path: archive.to_path_buf(),
+        size,
+    };
+    let blobs = BTreeMap::from([(hash.clone(), source)]);
     upload_blobs(&attempt.node.connection, &blobs, activity.on_progress()).await?;
     Ok(SharedImage {
         archive: Some(File {
@@ -120,28 +116,27 @@ pub(super) async fn hand_on(
 
 pub(super) async fn take(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     image: &SharedImage,
 ) -> anyhow::Result<()> {
     attempt.log_system("==> Taking the image that was built earlier");
-    let (node, activity) = (
-        &attempt.node,
-        attempt
-            .reporter
-            .activity("fetching the built image")
-            .shown(),
-    );
+    let node = &attempt.node;
+    let activity = attempt
+        .reporter
+        .activity("fetching the built image")
+        .shown();
     let Some(archive) = &image.archive else {
-        engine
+        docker
             .pull(&image.reference, activity.on_progress())
             .await?;
-        engine
+        docker
             .tag(
                 &image.reference,
-                &engine.own_image("environment", &image.key),
+                &docker.own_image("environment", &image.key),
             )
             .await?;
-        return engine.remove_image(&image.reference).await.map(drop);
+        docker.remove_image(&image.reference).await?;
+        return Ok(());
     };
     node.cache
         .fetch(
@@ -150,7 +145,7 @@ pub(super) async fn take(
             activity.on_progress(),
         )
         .await?;
-    let loaded = engine.load(&node.cache.blob(archive)).await;
+    let loaded = docker.load(&node.cache.blob(archive)).await;
     let _ = fs::remove_file(node.cache.blob(archive));
     loaded
 }

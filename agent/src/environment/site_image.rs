@@ -35,57 +35,47 @@ pub(super) fn additions(image: &str, has_firewall: bool) -> Additions {
     additions
 }
 
-/// Returns its name.
+/// Builds the image unless Docker has it, and returns its name.
 pub(super) async fn site_image(
     attempt: &Attempt,
-    engine: &Docker,
+    docker: &Docker,
     ticket: Option<String>,
     firewall: Option<&Firewall>,
 ) -> Result<String, Failure> {
     let bundle = attempt
         .node
-        .site
+        .host_network
         .ca_bundle
         .as_ref()
         .map(fs::read)
         .transpose()?;
     let needs_shim = ticket.is_some() || firewall.is_some();
+    let shim = if needs_shim {
+        SHIM.to_vec()
+    } else {
+        Vec::new()
+    };
+    let settings = settings(attempt, ticket.is_some(), firewall.is_some());
+    let firewall = firewall.map(Firewall::encode).unwrap_or_default();
     let files = [
-        (
-            "settings",
-            settings(attempt, ticket.is_some(), firewall.is_some()).into_bytes(),
-        ),
+        ("settings", settings.into_bytes()),
         ("ca-bundle.crt", bundle.unwrap_or_default()),
         ("ticket", ticket.unwrap_or_default().into_bytes()),
-        (
-            "firewall",
-            firewall
-                .map(Firewall::encode)
-                .unwrap_or_default()
-                .into_bytes(),
-        ),
+        ("firewall", firewall.into_bytes()),
         // So that no step of another workspace's is taken from the builder's cache.
         ("workspace", attempt.work.workspace.clone().into_bytes()),
-        (
-            "shim",
-            if needs_shim {
-                SHIM.to_vec()
-            } else {
-                Vec::new()
-            },
-        ),
+        ("shim", shim),
     ];
-    let key = blob::hash(
-        files
-            .iter()
-            .map(|(_, content)| blob::hash(content))
-            .collect::<String>()
-            .as_bytes(),
-    );
-    let name = engine.own_image("site", &key);
+
+    let hashes: String = files
+        .iter()
+        .map(|(_, content)| blob::hash(content))
+        .collect();
+    let key = blob::hash(hashes.as_bytes());
+    let name = docker.own_image("site", &key);
     let _lock = attempt.node.cache.lock(&key[..16]).await?;
-    if attempt.node.cache.use_image(engine, &name).await?.is_none() {
-        let dockerfile = engine.own_dockerfile("scratch", "", "/", NO_WORKSPACE);
+    if attempt.node.cache.use_image(docker, &name).await?.is_none() {
+        let dockerfile = docker.own_dockerfile("scratch", "", "/", NO_WORKSPACE);
         let fill = move |context: &mut BuildContext| {
             append_text(context, "Dockerfile", dockerfile.as_bytes())?;
             for (name, content) in files {
@@ -94,7 +84,7 @@ pub(super) async fn site_image(
             }
             Ok(())
         };
-        engine
+        docker
             .build_image(
                 &name,
                 Builder::Classic,
@@ -104,25 +94,25 @@ pub(super) async fn site_image(
                 |_| (),
             )
             .await?;
-        attempt.node.cache.own_image(engine, &name).await?;
+        attempt.node.cache.own_image(docker, &name).await?;
     }
     Ok(name)
 }
 
 /// The script that each step's shell reads first.
 fn settings(attempt: &Attempt, has_secrets: bool, has_firewall: bool) -> String {
-    let site = &attempt.node.site;
+    let host_network = &attempt.node.host_network;
     let mut lines = Vec::new();
     if has_firewall {
         lines
             .push(format!(r#"[ -n "${{{BEHIND_FIREWALL}:-}}" ] || {{ {MOUNT}/shim behind {MOUNT}/firewall; exit; }}"#));
         lines.push(format!("unset {BEHIND_FIREWALL}"));
     }
-    let bundle = site
+    let bundle = host_network
         .ca_bundle
         .as_ref()
         .map(|_| Path::new(MOUNT).join("ca-bundle.crt"));
-    for (name, value) in site.variables_for_builds(bundle.as_deref()) {
+    for (name, value) in host_network.variables_for_builds(bundle.as_deref()) {
         // What the Dockerfile itself sets comes first.
         lines.push(format!(
             r#"[ -n "${{{name}:-}}" ] || export {name}={}"#,

@@ -35,57 +35,63 @@ pub(super) struct Step<'a> {
 }
 
 impl Step<'_> {
+    /// The script's variables. `mounts` gets the paths that they name.
+    fn variables(
+        &self,
+        attempt: &Attempt,
+        sandbox: &Sandbox<'_>,
+        mounts: &mut Vec<Mount>,
+    ) -> Vec<(String, String)> {
+        let host_network = &attempt.node.host_network;
+        let ca_bundle = if sandbox.is_container() {
+            host_network.any_ca_bundle()
+        } else {
+            host_network.ca_bundle.clone()
+        };
+        let seen_bundle = ca_bundle
+            .as_ref()
+            .map(|bundle| sandbox.seen(bundle, CA_MOUNT));
+        let mut variables = host_network.variables_for_builds(seen_bundle.as_deref());
+        variables.extend(attempt.work.secrets.clone());
+        for (name, value) in &self.variables {
+            variables.push((name.to_string(), value.clone()));
+        }
+        let prefix = sandbox.seen(
+            &attempt.node.cache.environment(&self.key),
+            &mounted_prefix(&self.key),
+        );
+        variables.push(("BUILD_PREFIX".into(), prefix.display().to_string()));
+        variables.push(("BUILD_KEY".into(), self.key.clone()));
+
+        let mut share = |name: &str, mount: Mount| {
+            let path = if sandbox.is_container() {
+                &mount.target
+            } else {
+                &mount.source
+            };
+            variables.push((name.into(), path.display().to_string()));
+            mounts.push(mount);
+        };
+        share("BUILD_ROOT", Mount::writable(&self.root, CONDA_MOUNT));
+        if let Some(micromamba) = &self.micromamba {
+            share("MICROMAMBA", Mount::read_only(micromamba, MICROMAMBA_MOUNT));
+        }
+        if let Some(ca_bundle) = ca_bundle {
+            share("CA_BUNDLE", Mount::read_only(ca_bundle, CA_MOUNT));
+        }
+        variables
+    }
+
     /// The script starts in the attempt's working folder.
     pub async fn run(self, attempt: &Attempt) -> Result<(), Failure> {
         let node = &attempt.node;
         let sandbox = Sandbox::new(
             node,
             &attempt.folder,
-            self.container.as_ref().map(|(engine, _)| *engine),
+            self.container.as_ref().map(|(docker, _)| *docker),
         );
-        let ca_bundle = if sandbox.is_container() {
-            node.site.any_ca_bundle()
-        } else {
-            node.site.ca_bundle.clone()
-        };
-        let mut variables = node.site.variables_for_builds(
-            ca_bundle
-                .as_ref()
-                .map(|bundle| sandbox.seen(bundle, CA_MOUNT))
-                .as_deref(),
-        );
-        variables.extend(attempt.work.secrets.clone());
-        variables.extend(
-            self.variables
-                .into_iter()
-                .map(|(name, value)| (name.into(), value)),
-        );
-        let prefix = sandbox.seen(
-            &node.cache.environment(&self.key),
-            &mounted_prefix(&self.key),
-        );
-        variables.extend([
-            ("BUILD_PREFIX".into(), prefix.display().to_string()),
-            ("BUILD_KEY".into(), self.key),
-        ]);
-        let shared = [
-            ("BUILD_ROOT", Some(self.root), CONDA_MOUNT, true),
-            ("MICROMAMBA", self.micromamba, MICROMAMBA_MOUNT, false),
-            ("CA_BUNDLE", ca_bundle, CA_MOUNT, false),
-        ];
-        let mut mounts = self.mounts;
-        for (name, source, target, writable) in shared {
-            let Some(source) = source else { continue };
-            variables.push((
-                name.into(),
-                sandbox.seen(&source, target).display().to_string(),
-            ));
-            mounts.push(Mount {
-                source,
-                target: target.into(),
-                writable,
-            });
-        }
+        let mut mounts = self.mounts.clone();
+        let variables = self.variables(attempt, &sandbox, &mut mounts);
         let firewall = if sandbox.is_container() {
             attempt.firewall().await?
         } else {
@@ -105,18 +111,15 @@ impl Step<'_> {
             ..Launch::default()
         };
         let image = self.container.map(|(_, image)| image).unwrap_or_default();
-        sandbox
-            .create(
-                launch,
-                SandboxSpec {
-                    image,
-                    mounts,
-                    run_name: attempt.work.run_name.clone(),
-                    ..SandboxSpec::default()
-                },
-            )
-            .await?;
+        let spec = SandboxSpec {
+            image,
+            mounts,
+            run_name: attempt.work.run_name.clone(),
+            ..SandboxSpec::default()
+        };
+        sandbox.create(launch, spec).await?;
         sandbox.start().await?;
+
         match sandbox.wait().await {
             Ending::Exited(exit) if !exit.start_error.is_empty() => Err(Failure::User(format!(
                 "The build could not be started: {}.",

@@ -18,10 +18,8 @@ impl Limits {
     /// `root` is `/`, or a test's stand-in for it.
     pub fn read(root: &Path) -> Self {
         let text = |path: PathBuf| fs::read_to_string(path).unwrap_or_default();
-        let (memberships, mounts) = (
-            text(root.join("proc/self/cgroup")),
-            text(root.join("proc/self/mountinfo")),
-        );
+        let memberships = text(root.join("proc/self/cgroup"));
+        let mounts = text(root.join("proc/self/mountinfo"));
         let groups: Vec<_> = mounts
             .lines()
             .flat_map(|mount| groups_under(root, mount, &memberships).unwrap_or_default())

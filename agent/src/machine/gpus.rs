@@ -26,18 +26,18 @@ const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(15);
 pub(crate) struct Gpus {
     nvml: Option<Arc<Nvml>>,
     /// By UUID.
-    lines: BTreeMap<String, Arc<Line>>,
-    /// Those that are offered.
+    queues: BTreeMap<String, Arc<CallQueue>>,
+    /// The GPUs that are offered.
     pub found: Vec<Gpu>,
     pub warnings: Vec<String>,
 }
 
 /// The calls to one GPU. They can hang for ever, so they go one at a time, and nobody waits for long.
 #[derive(Default)]
-struct Line {
+struct CallQueue {
     uuid: String,
-    turn: Arc<tokio::sync::Mutex<()>>,
-    /// Of the call that is under way.
+    call_lock: Arc<tokio::sync::Mutex<()>>,
+    /// When the call that is under way began.
     asked_at: Mutex<Option<Instant>>,
     usage: Mutex<Option<GpuUsage>>,
 }
@@ -51,34 +51,22 @@ impl Gpus {
             .map(|name| name.trim())
             .filter(|name| *name != "none")
             .collect();
-        let init = || Ok(Nvml::init().and_then(|nvml| Ok((nvml.device_count()?, Arc::new(nvml))))?);
-        match unless_it_hangs(INIT_TIMEOUT, init) {
+        let init = || {
+            let nvml = Nvml::init()?;
+            Ok((nvml.device_count()?, Arc::new(nvml)))
+        };
+        match call_with_timeout(INIT_TIMEOUT, init) {
             // No library means an ordinary machine with no GPU.
             Err(error) if matches!(error.downcast_ref(), Some(NvmlError::LibloadingError(_))) => {}
             Err(error) => gpus.warnings.push(format!(
                 "NVML is installed but failed ({error}), so no GPU is offered; check `nvidia-smi`"
             )),
             Ok((count, nvml)) => {
-                for index in (0..count).filter(|index| is_allotted(count, *index)) {
-                    let library = nvml.clone();
-                    let gpu = unless_it_hangs(DESCRIBE_TIMEOUT, move || describe(&library, index));
-                    let is_it = |name: &mut &str| {
-                        name.parse() == Ok(index) || gpu.as_ref().is_ok_and(|it| it.uuid == *name)
-                    };
-                    match (
-                        unknown.extract_if(.., is_it).count() > 0 || only.is_empty(),
-                        gpu,
-                    ) {
-                        (false, _) => {}
-                        (true, Ok(gpu)) => gpus.found.push(gpu),
-                        (true, Err(error)) => gpus.warnings.push(format!(
-                            "GPU {index} cannot be used ({error}), so it is not offered"
-                        )),
-                    }
-                }
+                gpus.offer(&nvml, count, only.is_empty(), &mut unknown);
                 gpus.nvml = Some(nvml);
             }
         }
+
         let is_name = |name: &&str| name.parse::<u32>().is_ok() || name.starts_with("GPU-");
         ensure!(
             unknown.iter().all(is_name),
@@ -91,20 +79,39 @@ impl Gpus {
                 text::some_of(unknown)
             ));
         }
-        let line = |gpu: &Gpu| {
-            (
-                gpu.uuid.clone(),
-                Arc::new(Line {
-                    uuid: gpu.uuid.clone(),
-                    ..Line::default()
-                }),
-            )
-        };
-        gpus.lines = gpus.found.iter().map(line).collect();
-        gpus.warnings
-            .iter()
-            .for_each(|warning| tracing::warn!("{warning}"));
+
+        for gpu in &gpus.found {
+            let queue = CallQueue {
+                uuid: gpu.uuid.clone(),
+                ..CallQueue::default()
+            };
+            gpus.queues.insert(gpu.uuid.clone(), Arc::new(queue));
+        }
+        for warning in &gpus.warnings {
+            tracing::warn!("{warning}");
+        }
         Ok(gpus)
+    }
+
+    /// Adds every GPU, or those that `names` has. Each name that is found is taken out of `names`.
+    fn offer(&mut self, nvml: &Arc<Nvml>, count: u32, offers_all: bool, names: &mut Vec<&str>) {
+        for index in (0..count).filter(|index| is_allotted(count, *index)) {
+            let nvml = nvml.clone();
+            let gpu = call_with_timeout(DESCRIBE_TIMEOUT, move || describe(&nvml, index));
+            let names_gpu = |name: &mut &str| {
+                name.parse() == Ok(index) || gpu.as_ref().is_ok_and(|gpu| gpu.uuid == *name)
+            };
+            let is_named = names.extract_if(.., names_gpu).count() > 0;
+            if !is_named && !offers_all {
+                continue;
+            }
+            match gpu {
+                Ok(gpu) => self.found.push(gpu),
+                Err(error) => self.warnings.push(format!(
+                    "GPU {index} cannot be used ({error}), so it is not offered"
+                )),
+            }
+        }
     }
 
     /// Whether a plain process could find any, offered or not.
@@ -114,24 +121,24 @@ impl Gpus {
 
     /// As last read, so that nothing waits for the driver.
     pub fn last_usage(&self, uuid: &str) -> Option<GpuUsage> {
-        lock(&self.lines.get(uuid)?.usage).clone()
+        lock(&self.queues.get(uuid)?.usage).clone()
     }
 
     pub async fn usage(&self, uuid: &str) -> Option<GpuUsage> {
-        let line = self.lines.get(uuid)?;
-        let usage = line
+        let queue = self.queues.get(uuid)?;
+        let usage = queue
             .ask(self.nvml.clone()?, read_usage)
             .await
             .ok()
             .flatten();
-        lock(&line.usage).clone_from(&usage);
+        lock(&queue.usage).clone_from(&usage);
         usage
     }
 
     /// Why the GPU is unfit for a new run.
     pub async fn trouble(&self, uuid: &str) -> Option<WithheldGpu> {
         let silence = match self
-            .lines
+            .queues
             .get(uuid)?
             .ask(self.nvml.clone()?, find_trouble)
             .await
@@ -141,7 +148,7 @@ impl Gpus {
         };
         // If no GPU answers, it is the driver that hangs, and their runs may well be computing.
         let is_its_own_fault =
-            self.lines.len() == 1 || self.lines.values().any(|line| line.silence() < TIMEOUT);
+            self.queues.len() == 1 || self.queues.values().any(|queue| queue.silence() < TIMEOUT);
         let is_broken = silence >= MAX_SILENCE && is_its_own_fault;
         Some(WithheldGpu {
             reason: "does not answer the driver's calls".into(),
@@ -150,7 +157,7 @@ impl Gpus {
     }
 }
 
-impl Line {
+impl CallQueue {
     /// Fails with how long the GPU has been silent.
     async fn ask<T: Send + 'static>(
         self: &Arc<Self>,
@@ -158,13 +165,13 @@ impl Line {
         call: fn(&Nvml, &str) -> T,
     ) -> Result<T, Duration> {
         let answer = async {
-            let turn = self.turn.clone().lock_owned().await;
-            let line = self.clone();
-            *lock(&line.asked_at) = Some(Instant::now());
+            let lock_guard = self.call_lock.clone().lock_owned().await;
+            let queue = self.clone();
+            *lock(&queue.asked_at) = Some(Instant::now());
             let call = move || {
-                let answer = call(&nvml, &line.uuid);
-                *lock(&line.asked_at) = None;
-                drop(turn);
+                let answer = call(&nvml, &queue.uuid);
+                *lock(&queue.asked_at) = None;
+                drop(lock_guard);
                 answer
             };
             tokio::task::spawn_blocking(call).await.ok()
@@ -213,22 +220,27 @@ fn find_trouble(nvml: &Nvml, uuid: &str) -> Option<WithheldGpu> {
             "has had {}",
             text::counted(count, "uncorrectable memory error")
         )),
-        Ok((_, device)) => Some(WithheldGpu {
-            reason: format!("is used by process {}", foreign_process(&device)?),
-            is_broken: false,
-        }),
+        Ok((_, device)) => {
+            let pid = foreign_process(&device)?;
+            Some(WithheldGpu {
+                reason: format!("is used by process {pid}"),
+                is_broken: false,
+            })
+        }
     }
 }
 
-/// For the calls of an agent that is starting. One that hangs is left behind on its thread.
-fn unless_it_hangs<T: Send + 'static>(
-    retry_budget: Duration,
+/// For the calls of an agent that is starting. A call that hangs is left behind on its thread.
+fn call_with_timeout<T: Send + 'static>(
+    timeout: Duration,
     call: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
     let (sender, receiver) = mpsc::channel();
-    let thread = std::thread::spawn(move || drop(sender.send(call())));
+    let thread = std::thread::spawn(move || {
+        let _ = sender.send(call());
+    });
     let answer = receiver
-        .recv_timeout(retry_budget)
+        .recv_timeout(timeout)
         .map_err(|_| anyhow!("it does not answer"))?;
     let _ = thread.join();
     answer
@@ -239,7 +251,7 @@ fn foreign_process(device: &Device) -> Option<u32> {
     let drawing = device.running_graphics_processes().unwrap_or_default();
     let is_server = |pid| {
         std::fs::read_to_string(format!("/proc/{pid}/comm"))
-            .is_ok_and(|it| it.starts_with("nvidia-cuda-mps"))
+            .is_ok_and(|name| name.starts_with("nvidia-cuda-mps"))
     };
     let computing = device
         .running_compute_processes()

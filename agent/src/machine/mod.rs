@@ -127,16 +127,16 @@ impl Monitor {
         }
     }
 
-    /// Those of the GPUs that are unfit for a new run. Their use is read too.
+    /// The GPUs among `uuids` that are unfit for a new run. Their usage is read too.
     pub async fn gpu_troubles(&self, uuids: Vec<String>) -> BTreeMap<String, WithheldGpu> {
-        let look = async |uuid: String| {
+        let check = async |uuid: String| {
             self.gpus.usage(&uuid).await;
             self.gpus
                 .trouble(&uuid)
                 .await
                 .map(|trouble| (uuid, trouble))
         };
-        join_all(uuids.into_iter().map(look))
+        join_all(uuids.into_iter().map(check))
             .await
             .into_iter()
             .flatten()

@@ -14,23 +14,24 @@ pub(crate) struct Mounts {
 }
 
 impl Mounts {
-    pub async fn keep_looking(&self) -> Infallible {
-        let (mut wanted, mut stuck) = (
-            self.wanted.subscribe(),
-            BTreeMap::<String, tokio::task::JoinHandle<bool>>::new(),
-        );
+    pub async fn keep_checking(&self) -> Infallible {
+        let mut wanted = self.wanted.subscribe();
+        let mut stuck = BTreeMap::<String, tokio::task::JoinHandle<bool>>::new();
         loop {
-            let (folders, mut found) = (wanted.borrow_and_update().clone(), BTreeMap::new());
-            // A look at a dead NFS server never returns, so no second one is started.
-            stuck.retain(|_, look| !look.is_finished());
+            let folders = wanted.borrow_and_update().clone();
+            let mut found = BTreeMap::new();
+            // A check of a dead NFS server never returns, so no second check is started.
+            stuck.retain(|_, check| !check.is_finished());
             for folder in folders {
                 let mut is_there = false;
                 if !stuck.contains_key(&folder) {
                     let path = folder.clone();
-                    let mut look = tokio::task::spawn_blocking(move || is_mounted(path.as_ref()));
-                    match tokio::time::timeout(MAX_POLL_INTERVAL, &mut look).await {
+                    let mut check = tokio::task::spawn_blocking(move || is_mounted(path.as_ref()));
+                    match tokio::time::timeout(MAX_POLL_INTERVAL, &mut check).await {
                         Ok(answer) => is_there = answer.unwrap_or(false),
-                        Err(_) => drop(stuck.insert(folder.clone(), look)),
+                        Err(_) => {
+                            stuck.insert(folder.clone(), check);
+                        }
                     }
                 }
                 found.insert(folder, is_there);

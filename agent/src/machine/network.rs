@@ -23,11 +23,11 @@ const PRIVATE: [&str; 6] = [
 pub(crate) static NEARBY: LazyLock<Vec<Network>> = LazyLock::new(|| {
     let mut networks: Vec<_> = PRIVATE.into_iter().filter_map(Network::parse).collect();
     for interface in interfaces() {
-        if !networks
+        let is_known = networks
             .iter()
-            .any(|network| network.contains(interface.network.addr))
-        {
-            networks.extend(Network::parse(&interface.subnet()));
+            .any(|network| network.contains(interface.network.addr));
+        if !is_known && let Some(subnet) = Network::parse(&interface.subnet()) {
+            networks.push(subnet);
         }
     }
     networks
@@ -38,20 +38,20 @@ pub(crate) struct Interface {
     pub network: IpNetwork,
 }
 
-/// Those with IPv4 first.
+/// The machine's interfaces, those with IPv4 first.
 pub(crate) fn interfaces() -> Vec<Interface> {
     let mut all = Vec::new();
     for (name, data) in Networks::new_with_refreshed_list().iter().flatten() {
         let networks = data
             .ip_networks()
             .iter()
-            .filter(|it| !matches!(it.addr, IpAddr::V6(it) if it.is_unicast_link_local()));
+            .filter(|network| !matches!(network.addr, IpAddr::V6(address) if address.is_unicast_link_local()));
         all.extend(networks.map(|network| Interface {
             name: name.to_string_lossy().into(),
             network: *network,
         }));
     }
-    all.sort_by_key(|it| (it.network.addr.is_ipv6(), it.name.clone()));
+    all.sort_by_key(|interface| (interface.network.addr.is_ipv6(), interface.name.clone()));
     all
 }
 
@@ -60,11 +60,11 @@ impl Interface {
     pub fn subnet(&self) -> String {
         let IpNetwork { addr, prefix } = self.network;
         let first = match addr {
-            IpAddr::V4(it) => {
-                IpAddr::V4((it.to_bits() & !u32::MAX.unbounded_shr(prefix.into())).into())
+            IpAddr::V4(address) => {
+                IpAddr::V4((address.to_bits() & !u32::MAX.unbounded_shr(prefix.into())).into())
             }
-            IpAddr::V6(it) => {
-                IpAddr::V6((it.to_bits() & !u128::MAX.unbounded_shr(prefix.into())).into())
+            IpAddr::V6(address) => {
+                IpAddr::V6((address.to_bits() & !u128::MAX.unbounded_shr(prefix.into())).into())
             }
         };
         format!("{first}/{prefix}")
@@ -86,10 +86,8 @@ pub(crate) fn route_to(urls: &[String]) -> io::Result<(IpAddr, IpAddr)> {
             Ipv6Addr::UNSPECIFIED.into()
         };
         let socket = UdpSocket::bind((any, 0)).ok()?;
-        socket
-            .connect(remote)
-            .ok()
-            .and(Some((socket.local_addr().ok()?.ip(), remote.ip())))
+        socket.connect(remote).ok()?;
+        Some((socket.local_addr().ok()?.ip(), remote.ip()))
     };
     remotes
         .into_iter()
@@ -105,22 +103,21 @@ pub(crate) fn claim_port(port: u16) -> io::Result<UdpSocket> {
 
 pub(crate) fn claim_free_ports(count: usize) -> io::Result<Vec<UdpSocket>> {
     let start = rand::random_range(PORTS);
-    let claims = (start..PORTS.end)
-        .chain(PORTS.start..start)
-        .filter_map(|port| {
-            claim_port(port)
-                .ok()
-                .filter(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).is_ok())
-        });
-    Some(claims.take(count).collect::<Vec<_>>())
-        .filter(|claims| claims.len() == count)
-        .ok_or_else(|| {
-            io::Error::other(format!(
-                "too few ports are free from {} to {}",
-                PORTS.start,
-                PORTS.end - 1
-            ))
-        })
+    let claim_if_free = |port| {
+        let claim = claim_port(port).ok()?;
+        TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).ok()?;
+        Some(claim)
+    };
+    let ports = (start..PORTS.end).chain(PORTS.start..start);
+    let claims: Vec<_> = ports.filter_map(claim_if_free).take(count).collect();
+    if claims.len() < count {
+        return Err(io::Error::other(format!(
+            "too few ports are free from {} to {}",
+            PORTS.start,
+            PORTS.end - 1
+        )));
+    }
+    Ok(claims)
 }
 
 #[cfg(test)]

@@ -58,17 +58,15 @@ impl Bucket {
             return Ok(None);
         }
         let unusable = |error: anyhow::Error| {
-            explain(
-                Refused(runyard_proto::text::without_secrets(&error.to_string())).into(),
-                "use",
-                port,
-            )
+            let why = runyard_proto::text::without_secrets(&error.to_string());
+            explain(Refused(why).into(), "use", port)
         };
         Self::open(url, port).map(Some).map_err(unusable)
     }
 
     fn open(url: &Url, port: &Port) -> anyhow::Result<Self> {
-        let (mut settings, host) = (port.settings.clone(), url.host_str().unwrap_or_default());
+        let mut settings = port.settings.clone();
+        let host = url.host_str().unwrap_or_default();
         // A bucket's URL has its path as it is, with no escapes. Only Azure's can have a query.
         let written = port
             .external
@@ -81,68 +79,47 @@ impl Bucket {
             written.split('?').next().unwrap_or_default()
         }
         .to_owned();
-        // It counts from a request's start, and a download is resumed only within it. The number of tries is the limit.
-        let retry = RetryConfig {
-            retry_timeout: Duration::from_secs(24 * 3600),
-            ..RetryConfig::default()
-        };
-        macro_rules! build {
-            ($builder:ty, $may_use_nodes:expr) => {{
-                let has_own = settings.keys().any(|key| {
-                    ["access_key_id", "account_key", "sas_token", "client_secret"]
-                        .contains(&key.as_str())
-                });
-                let is_public = !has_own && !(port.may_use_node_credentials && $may_use_nodes);
-                let is_plain = has_own || (is_public && url.scheme() != "s3");
-                let mut builder = if is_plain {
-                    <$builder>::new()
-                } else {
-                    <$builder>::from_env()
-                }
-                .with_retry(retry);
-                // A whole large file takes longer than any limit on a request.
-                let fixed = [
-                    ("allow_http", "true".into()),
-                    ("timeout", "24h".into()),
-                    ("read_timeout", "2m".into()),
-                    ("skip_signature", is_public.to_string()),
-                ];
-                for (key, value) in settings
-                    .iter()
-                    .map(|(key, value)| (key.as_str(), value.clone()))
-                    .chain(fixed)
-                {
-                    builder = builder.with_config(key.parse()?, value);
-                }
-                Arc::new(builder.build()?) as Arc<dyn ObjectStore>
-            }};
-        }
+
         let store = if url.scheme() == "s3" {
             settings.insert("bucket".into(), host.into());
             // The node's own `AWS_ENDPOINT_URL_S3` would win over the plain key.
-            settings.extend(
-                settings
-                    .get("endpoint")
-                    .cloned()
-                    .map(|endpoint| ("aws_endpoint_url_s3".into(), endpoint)),
-            );
-            build!(AmazonS3Builder, AWS_SIGNS.iter().any(is_set))
+            if let Some(endpoint) = settings.get("endpoint").cloned() {
+                settings.insert("aws_endpoint_url_s3".into(), endpoint);
+            }
+            let credentials = Credentials::choose(&settings, port, || AWS_SIGNS.iter().any(is_set));
+            let mut builder = if credentials == Credentials::Given {
+                AmazonS3Builder::new()
+            } else {
+                AmazonS3Builder::from_env()
+            };
+            for (key, value) in client_settings(&settings, credentials) {
+                builder = builder.with_config(key.parse()?, value);
+            }
+            Arc::new(builder.with_retry(retry_config()).build()?) as Arc<dyn ObjectStore>
         } else {
             let mut container = url.username().to_owned();
             if container.is_empty() {
                 let decoded = percent_decode_str(&path).decode_utf8()?.into_owned();
-                (container, path) = decoded
-                    .split_once('/')
-                    .map_or((decoded.clone(), String::new()), |(top, rest)| {
-                        (top.into(), rest.into())
-                    });
+                let (top, rest) = decoded.split_once('/').unwrap_or((&decoded, ""));
+                container = top.into();
+                path = rest.into();
             }
             settings.extend(azure_settings(url, container));
             settings
                 .entry("endpoint".into())
                 .or_insert(format!("https://{}", host.replacen(".dfs.", ".blob.", 1)));
-            build!(MicrosoftAzureBuilder, node_has_key_for(&settings))
+            let credentials = Credentials::choose(&settings, port, || node_has_key_for(&settings));
+            let mut builder = if credentials == Credentials::Node {
+                MicrosoftAzureBuilder::from_env()
+            } else {
+                MicrosoftAzureBuilder::new()
+            };
+            for (key, value) in client_settings(&settings, credentials) {
+                builder = builder.with_config(key.parse()?, value);
+            }
+            Arc::new(builder.with_retry(retry_config()).build()?)
         };
+
         let identity = format!(
             "{host} {:?}",
             ["endpoint", "container_name"].map(|key| settings.get(key))
@@ -176,6 +153,7 @@ impl Bucket {
                 .chain([path])
                 .any(|path| links.contains(path))
         });
+
         let modes: HashMap<_, _> = regular
             .iter()
             .map(|file| (file.path.as_str(), file.permissions()))
@@ -193,40 +171,41 @@ impl Bucket {
             file
         };
         let files: Vec<_> = objects.iter().map(file).collect();
+        self.fetch_missing(transfer, &objects, &files).await?;
+        Ok([files, others].concat())
+    }
+
+    /// Each of `files` stands for the object at the same index.
+    async fn fetch_missing(
+        &self,
+        transfer: &Transfer<'_>,
+        objects: &[ObjectMeta],
+        files: &[File],
+    ) -> anyhow::Result<()> {
         let missing: Vec<_> = (0..files.len())
             .filter(|index| !transfer.cache.has(&files[*index]))
             .collect();
-        transfer
-            .expect(
-                &missing
-                    .iter()
-                    .map(|index| &files[*index])
-                    .collect::<Vec<_>>(),
-            )
-            .await?;
-        let (objects, wanted) = (&objects, &files);
+        let missing_files: Vec<_> = missing.iter().map(|index| &files[*index]).collect();
+        transfer.expect(&missing_files).await?;
+
         let fetch = |index: usize| async move {
             // What is kept under a version must be that version.
             let options = GetOptions {
                 if_match: objects[index].e_tag.clone(),
                 ..GetOptions::default()
             };
-            transfer
-                .keep(
-                    &wanted[index],
-                    self.store
-                        .get_opts(&objects[index].location, options)
-                        .await?
-                        .into_stream(),
-                )
-                .await
+            let content = self
+                .store
+                .get_opts(&objects[index].location, options)
+                .await?;
+            transfer.keep(&files[index], content.into_stream()).await?;
+            anyhow::Ok(())
         };
         stream::iter(missing)
             .map(fetch)
             .buffer_unordered(FILES_AT_ONCE)
-            .try_for_each(|_| async { Ok(()) })
-            .await?;
-        Ok([files, others].concat())
+            .try_collect()
+            .await
     }
 
     fn path_of<'a>(&self, object: &'a ObjectMeta) -> &'a str {
@@ -242,7 +221,7 @@ impl Bucket {
         )
     }
 
-    /// It changes with any of the files.
+    /// A text that changes whenever any of the files does.
     pub async fn version(&self, is_file: bool) -> anyhow::Result<String> {
         let mut versions: Vec<_> = self
             .list(is_file)
@@ -337,6 +316,60 @@ impl Bucket {
     }
 }
 
+/// Whose credentials a bucket is reached with.
+#[derive(Clone, Copy, PartialEq)]
+enum Credentials {
+    /// The datastore's, or a token in the URL.
+    Given,
+    Node,
+    /// The bucket is taken to be public.
+    Anonymous,
+}
+
+impl Credentials {
+    fn choose(
+        settings: &BTreeMap<String, String>,
+        port: &Port,
+        node_has_any: impl FnOnce() -> bool,
+    ) -> Self {
+        let secrets = ["access_key_id", "account_key", "sas_token", "client_secret"];
+        if secrets.iter().any(|key| settings.contains_key(*key)) {
+            Self::Given
+        } else if port.may_use_node_credentials && node_has_any() {
+            Self::Node
+        } else {
+            Self::Anonymous
+        }
+    }
+}
+
+/// The datastore's settings, and then Runyard's own, which win.
+fn client_settings(
+    settings: &BTreeMap<String, String>,
+    credentials: Credentials,
+) -> impl Iterator<Item = (&str, String)> {
+    let is_public = credentials == Credentials::Anonymous;
+    // A whole large file takes longer than any limit on a request.
+    let fixed = [
+        ("allow_http", "true".into()),
+        ("timeout", "24h".into()),
+        ("read_timeout", "2m".into()),
+        ("skip_signature", is_public.to_string()),
+    ];
+    settings
+        .iter()
+        .map(|(key, value)| (key.as_str(), value.clone()))
+        .chain(fixed)
+}
+
+/// The timeout counts from a request's start, and a download is resumed only within it. The number of tries is the limit.
+fn retry_config() -> RetryConfig {
+    RetryConfig {
+        retry_timeout: Duration::from_secs(24 * 3600),
+        ..RetryConfig::default()
+    }
+}
+
 fn is_set(name: &&str) -> bool {
     env::var_os(name).is_some()
 }
@@ -359,15 +392,17 @@ fn node_has_key_for(settings: &BTreeMap<String, String>) -> bool {
         && ["AZURE_CLIENT_SECRET", "AZURE_FEDERATED_TOKEN_FILE"]
             .iter()
             .any(is_set);
-    settings
+    let endpoint = settings
         .get("endpoint")
-        .and_then(|endpoint| endpoint.parse().ok())
-        .is_some_and(is_azure)
-        && if has_key {
-            is_own_account
-        } else {
-            has_principal
-        }
+        .and_then(|endpoint| endpoint.parse().ok());
+    if !endpoint.is_some_and(is_azure) {
+        return false;
+    }
+    if has_key {
+        is_own_account
+    } else {
+        has_principal
+    }
 }
 
 fn azure_settings(url: &Url, container: String) -> BTreeMap<String, String> {
@@ -375,14 +410,14 @@ fn azure_settings(url: &Url, container: String) -> BTreeMap<String, String> {
         .host_str()
         .and_then(|host| host.split('.').next())
         .unwrap_or_default();
-    let token = url.query().map(|query| ("sas_token".into(), query.into()));
-    [
+    let mut settings = BTreeMap::from([
         ("account_name".into(), account.into()),
         ("container_name".into(), container),
-    ]
-    .into_iter()
-    .chain(token)
-    .collect()
+    ]);
+    if let Some(token) = url.query() {
+        settings.insert("sas_token".into(), token.into());
+    }
+    settings
 }
 
 /// A refused listing is told only in words.

@@ -29,7 +29,8 @@ pub(crate) async fn download(
     on_progress: OnProgress,
 ) -> Result<Manifest, Failure> {
     let url = url_of(port)?;
-    let (cache, workspace) = (&attempt.node.cache, attempt.work.workspace.as_str());
+    let cache = &attempt.node.cache;
+    let workspace = attempt.work.workspace.as_str();
     let transfer = Transfer {
         cache,
         workspace,
@@ -44,7 +45,7 @@ pub(crate) async fn download(
             .await
             .map(|file| vec![file]),
     };
-    cache.look_at_budget();
+    cache.request_eviction();
     let manifest = Manifest::from_entries(fetched.map_err(|error| explain(error, "read", port))?);
     manifest.check().map_err(|why| {
         Failure::User(format!(
@@ -125,14 +126,11 @@ impl Transfer<'_> {
     async fn expect(&self, files: &[&File]) -> anyhow::Result<()> {
         self.total
             .store(files.iter().map(|file| file.size).sum(), Ordering::Relaxed);
-        self.cache
-            .make_room(
-                &files
-                    .iter()
-                    .map(|file| (file.hash.clone(), file.size))
-                    .collect::<Vec<_>>(),
-            )
-            .await
+        let blobs: Vec<_> = files
+            .iter()
+            .map(|file| (file.hash.clone(), file.size))
+            .collect();
+        self.cache.make_room(&blobs).await
     }
 
     /// Returns its size.
@@ -142,21 +140,18 @@ impl Transfer<'_> {
         chunks: impl Stream<Item = Result<Bytes, E>>,
     ) -> anyhow::Result<u64> {
         let staged = tempfile::NamedTempFile::new_in(self.cache.path("blobs"))?;
-        let (mut file, mut chunks, mut size) = (
-            tokio::fs::File::from_std(staged.reopen()?),
-            std::pin::pin!(chunks),
-            0,
-        );
+        let mut file = tokio::fs::File::from_std(staged.reopen()?);
+        let mut chunks = std::pin::pin!(chunks);
+        let mut size = 0;
         while let Some(chunk) = chunks.next().await.transpose().map_err(Into::into)? {
             file.write_all(&chunk).await?;
             let length = chunk.len() as u64;
             size += length;
-            (self.on_progress)(
-                self.done.fetch_add(length, Ordering::Relaxed) + length,
-                self.total.load(Ordering::Relaxed),
-            );
+            let done = self.done.fetch_add(length, Ordering::Relaxed) + length;
+            (self.on_progress)(done, self.total.load(Ordering::Relaxed));
         }
         file.flush().await?;
-        Ok(self.cache.admit(wanted, staged).map(|()| size)?)
+        self.cache.admit(wanted, staged)?;
+        Ok(size)
     }
 }

@@ -65,9 +65,10 @@ impl<'a> Upload<'a> {
 
     async fn list(&self) -> anyhow::Result<Vec<ObjectMeta>> {
         let Bucket { store, key, .. } = &self.bucket;
-        let found = match self.port.is_file {
-            true => store.head(key).await.map(|object| vec![object]),
-            false => store.list(Some(key)).try_collect().await,
+        let found = if self.port.is_file {
+            store.head(key).await.map(|object| vec![object])
+        } else {
+            store.list(Some(key)).try_collect().await
         };
         match found {
             Err(object_store::Error::NotFound { .. }) => Ok(Vec::new()),
@@ -85,8 +86,9 @@ impl<'a> Upload<'a> {
         let refuse = |why: String| explain(Refused(why).into(), "write", self.port);
         let key = |path: &str| {
             Key::parse(blob::join(self.bucket.key.as_ref(), path))
-                .map_err(|it| refuse(it.to_string()))
+                .map_err(|error| refuse(error.to_string()))
         };
+
         let mut files = tree::select(&entries, "", Links::Follow).map_err(refuse)?;
         files.retain(File::is_regular);
         if *is_file {
@@ -100,6 +102,7 @@ impl<'a> Upload<'a> {
                 ))),
             };
         }
+
         let objects = files
             .into_iter()
             .map(|file| Ok((key(&file.path)?, file)))
@@ -222,7 +225,10 @@ impl<'a> Upload<'a> {
             .map(changed_at)
             .min();
         let newest = written.into_iter().map(changed_at).max();
-        Ok(newest.map(|newest| first_other.map_or(newest, |other| newest.min(other - 1))))
+        match (newest, first_other) {
+            (Some(newest), Some(other)) => Ok(Some(newest.min(other - 1))),
+            _ => Ok(newest),
+        }
     }
 }
 

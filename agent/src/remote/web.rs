@@ -49,7 +49,7 @@ pub(super) async fn download(
     firewall: Option<Firewall>,
 ) -> anyhow::Result<File> {
     let client = client(firewall)?;
-    // A URL that is signed for GET refuses this, and then the answer to that says the same.
+    // A URL that is signed for GET refuses HEAD. The GET's headers then say the same.
     let head = client
         .head(url.clone())
         .send()
@@ -62,18 +62,15 @@ pub(super) async fn download(
     {
         return Ok(file);
     }
-    let mut pauses = (1..TRIES).map(|number| Duration::from_secs(number.into()));
-    loop {
+    for number in 1..TRIES {
         match get(transfer, &client, url).await {
-            Err(error)
-                if error.is::<reqwest::Error>()
-                    && let Some(pause) = pauses.next() =>
-            {
-                tokio::time::sleep(pause).await
+            Err(error) if error.is::<reqwest::Error>() => {
+                tokio::time::sleep(Duration::from_secs(number.into())).await
             }
-            got => return got,
+            result => return result,
         }
     }
+    get(transfer, &client, url).await
 }
 
 async fn get(transfer: &Transfer<'_>, client: &Client, url: &Url) -> anyhow::Result<File> {
@@ -133,11 +130,6 @@ fn describe(transfer: &Transfer<'_>, url: &Url, response: &Response) -> File {
     } else {
         "download".into()
     };
-    transfer.file(
-        name,
-        value(header::CONTENT_LENGTH)
-            .and_then(|length| length.parse().ok())
-            .unwrap_or(0),
-        &version,
-    )
+    let size = value(header::CONTENT_LENGTH).and_then(|length| length.parse().ok());
+    transfer.file(name, size.unwrap_or(0), &version)
 }

@@ -1,5 +1,8 @@
 //! Saving a command's files while it runs, and putting them back for the next attempt.
 
+use crate::protocol::OpenFile;
+use runyard_proto::Manifest;
+use std::path::Path;
 use std::{
     collections::{HashMap, HashSet},
     convert::Infallible,
@@ -27,7 +30,7 @@ use crate::{
 
 /// How long a save waits for a moment at which no file is being written.
 const MAX_WAIT: Duration = Duration::from_secs(60);
-/// Between two looks that must agree. Longer than a file's time stamp takes to move on.
+/// The pause between two listings that must agree. It is longer than a file's time stamp takes to move on.
 const QUIET: Duration = Duration::from_millis(200);
 const LOGS_INTERVAL: Duration = Duration::from_secs(5);
 /// A file that keeps growing is copied and hashed whole each time, so it waits in proportion to its size.
@@ -37,17 +40,14 @@ const RESTORED_AGE: Duration = Duration::from_secs(4);
 
 /// `./outputs`, `./logs` and the named outputs.
 pub(super) fn all_trees(attempt: &Attempt) -> Vec<Tree> {
-    let named = attempt
-        .work
-        .command
-        .iter()
-        .flat_map(|command| &command.outputs);
     let mut trees = vec![Tree::of_artifacts("outputs"), Tree::of_artifacts("logs")];
-    trees.extend(named.map(|output| Tree::of_output(&output.name)));
+    for output in attempt.outputs() {
+        trees.push(Tree::of_output(&output.name));
+    }
     trees
 }
 
-/// Their times are made up, but in the order in which they were written, since scripts look for the newest.
+/// Puts the last attempt's outputs in place, if the run resumes.
 pub(crate) async fn restore_outputs(attempt: &Attempt) -> anyhow::Result<()> {
     let Attempt {
         node, work, folder, ..
@@ -78,48 +78,58 @@ pub(crate) async fn restore_outputs(attempt: &Attempt) -> anyhow::Result<()> {
             activity.on_progress(),
         )
         .await?;
+
     let count = text::counted(manifest.files.len(), "file");
     let size = text::bytes(manifest.files.iter().map(|file| file.size).sum());
     let order = work.resumed_order.clone();
     let mut upload_index = UploadIndex::load(folder);
     files::blocking(move || {
-        let mut time = SystemTime::now() - RESTORED_AGE;
-        for file in order
-            .iter()
-            .rev()
-            .filter_map(|place| manifest.files.get(*place as usize))
-        {
-            fs::File::open(job.join(local_path(&file.path)))?.set_modified(time)?;
-            time -= Duration::from_secs(1);
-        }
-        for file in Arc::unwrap_or_clone(manifest).into_entries() {
-            let stamp = Stamp::of(&fs::symlink_metadata(job.join(local_path(&file.path)))?);
-            let named = file
-                .path
-                .strip_prefix("outputs/")
-                .and_then(|rest| rest.split_once('/'));
-            let (output, path) =
-                named.unwrap_or(("", blob::below("work", &file.path).unwrap_or_default()));
-            let file = File {
-                path: path.into(),
-                ..file.clone()
-            };
-            upload_index.note(
-                output,
-                Saved {
-                    file,
-                    stamp,
-                    was_open: false,
-                    is_unfinished: false,
-                },
-            );
-        }
+        set_times_in_order(&job, &manifest, &order)?;
+        note_restored(&job, Arc::unwrap_or_clone(manifest), &mut upload_index)?;
         upload_index.store()
     })
     .await?;
     attempt.log_system(format!(
         "It starts with the last attempt's outputs: {count}, {size}."
     ));
+    Ok(())
+}
+
+/// The times are made up, but in the order in which the files were written, since scripts look for the newest.
+fn set_times_in_order(job: &Path, manifest: &Manifest, order: &[u32]) -> io::Result<()> {
+    let mut time = SystemTime::now() - RESTORED_AGE;
+    for file in order
+        .iter()
+        .rev()
+        .filter_map(|index| manifest.files.get(*index as usize))
+    {
+        fs::File::open(job.join(local_path(&file.path)))?.set_modified(time)?;
+        time -= Duration::from_secs(1);
+    }
+    Ok(())
+}
+
+/// The scheduler has these files, so they are not sent again unless they change.
+fn note_restored(job: &Path, manifest: Manifest, upload_index: &mut UploadIndex) -> io::Result<()> {
+    for file in manifest.into_entries() {
+        let stamp = Stamp::of(&fs::symlink_metadata(job.join(local_path(&file.path)))?);
+        let named = file
+            .path
+            .strip_prefix("outputs/")
+            .and_then(|rest| rest.split_once('/'));
+        let (output, path) =
+            named.unwrap_or(("", blob::below("work", &file.path).unwrap_or_default()));
+        let saved = Saved {
+            file: File {
+                path: path.into(),
+                ..file.clone()
+            },
+            stamp,
+            was_open: false,
+            is_unfinished: false,
+        };
+        upload_index.note(output, saved);
+    }
     Ok(())
 }
 
@@ -141,8 +151,9 @@ pub(crate) async fn keep_saved(attempt: &Attempt) -> Infallible {
     if attempt.work.save_seconds == 0 {
         return save_regularly(attempt, None).await;
     }
+    let interval = Duration::from_secs(attempt.work.save_seconds.into());
     tokio::select! {
-        never = save_regularly(attempt, Some(Duration::from_secs(attempt.work.save_seconds.into()))) => never,
+        never = save_regularly(attempt, Some(interval)) => never,
         never = attempt.closings.keep_reading() => never,
     }
 }
@@ -157,18 +168,17 @@ async fn save_regularly(attempt: &Attempt, interval: Option<Duration>) -> Infall
         let Ok(saver) = Saver::new(attempt) else {
             continue;
         };
-        match interval.filter(|interval| last_save.elapsed() >= *interval) {
-            Some(interval) => {
-                if let Err(error) = saver.save_outputs(interval.min(MAX_WAIT)).await {
-                    attempt.log_system(format!(
-                        "Its outputs could not be saved this time: {error}."
-                    ));
-                }
-                last_save = Instant::now();
-                drop(saver.save_logs(&mut logs_copied_at).await);
+        if let Some(interval) = interval
+            && last_save.elapsed() >= interval
+        {
+            if let Err(error) = saver.save_outputs(interval.min(MAX_WAIT)).await {
+                attempt.log_system(format!(
+                    "Its outputs could not be saved this time: {error}."
+                ));
             }
-            None => drop(saver.save_logs(&mut logs_copied_at).await),
+            last_save = Instant::now();
         }
+        let _ = saver.save_logs(&mut logs_copied_at).await;
     }
 }
 
@@ -185,9 +195,10 @@ impl<'a> Saver<'a> {
         })
     }
 
-    /// The oldest first.
+    /// Lists the trees' files, the oldest first.
     async fn list(&self, trees: Vec<Tree>) -> io::Result<Listing> {
-        let (walker, folder) = (self.collector.walker.clone(), self.attempt.folder.clone());
+        let walker = self.collector.walker.clone();
+        let folder = self.attempt.folder.clone();
         files::blocking(move || {
             let mut listing = walker.list(&trees);
             if !listing.entries.is_empty() {
@@ -210,7 +221,7 @@ impl<'a> Saver<'a> {
             return Ok(());
         }
         let folder = self.attempt.folder.clone();
-        let mut upload_index = files::blocking(move || Ok(UploadIndex::load(&folder))).await?;
+        let upload_index = files::blocking(move || Ok(UploadIndex::load(&folder))).await?;
         entries.retain(|entry| {
             let rest = Duration::from_secs(entry.file.size / LOGS_BYTES_A_SECOND);
             let is_due = copied_at
@@ -224,6 +235,7 @@ impl<'a> Saver<'a> {
         if entries.is_empty() && !was_denied {
             return Ok(());
         }
+
         copied_at.extend(
             entries
                 .iter()
@@ -234,44 +246,22 @@ impl<'a> Saver<'a> {
         let held = Held::load(&self.attempt.folder);
         let collector = self.collector.clone();
         files::blocking(move || {
-            let Some(_turn) = collector.take_turn() else {
+            let Some(_pass) = collector.begin_pass() else {
                 return Ok(());
             };
-            for entry in &entries {
-                let open = open_files::find(&open, &collector.walker, entry);
-                let is_usable = |open| {
-                    held.is_usable(
-                        entry,
-                        open,
-                        &collector.walker,
-                        &upload_index,
-                        SystemTime::now(),
-                    )
-                };
-                let is_unfinished = resumes && open.is_some_and(|open| !is_usable(open));
-                // Some frameworks keep their checkpoints here.
-                if !is_unfinished
-                    || upload_index
-                        .saved(entry)
-                        .is_none_or(|saved| saved.is_unfinished)
-                {
-                    let _ = collector.keep(
-                        entry,
-                        Condition {
-                            is_open: open.is_some(),
-                            is_unfinished,
-                        },
-                        &mut upload_index,
-                    );
-                }
-            }
-            upload_index.store()
+            let mut save = Save {
+                collector: &collector,
+                upload_index,
+                open,
+                held,
+            };
+            save.keep_logs(&entries, resumes)
         })
         .await
     }
 
     /// A checkpoint is often several files, so it waits for a quiet moment, though not for files that stay open.
-    async fn save_outputs(&self, retry_budget: Duration) -> io::Result<()> {
+    async fn save_outputs(&self, max_wait: Duration) -> io::Result<()> {
         let trees = all_trees(self.attempt);
         let held = Held::load(&self.attempt.folder);
         let began = Instant::now();
@@ -292,17 +282,19 @@ impl<'a> Saver<'a> {
                 .filter(counts)
                 .eq(after.entries.iter().filter(counts))
                 && !after.entries.iter().filter(counts).any(is_open);
-            if is_quiet || began.elapsed() > retry_budget {
+            if is_quiet || began.elapsed() > max_wait {
                 let is_same_tree = before.entries.len() == after.entries.len();
                 break (before, open, is_same_tree);
             }
             tokio::time::sleep(QUIET).await;
         };
+
         held.renew(&self.attempt.folder, &open)?;
         let problems = text::some_of(&listing.problems);
-        let (collector, folder) = (self.collector.clone(), self.attempt.folder.clone());
+        let collector = self.collector.clone();
+        let folder = self.attempt.folder.clone();
         files::blocking(move || {
-            let Some(_turn) = collector.take_turn() else {
+            let Some(_pass) = collector.begin_pass() else {
                 return Ok(());
             };
             let mut save = Save {
@@ -331,6 +323,39 @@ struct Save<'a> {
 }
 
 impl Save<'_> {
+    fn keep_logs(&mut self, entries: &[Entry], resumes: bool) -> io::Result<()> {
+        for entry in entries {
+            let open = open_files::find(&self.open, &self.collector.walker, entry);
+            let is_unfinished = resumes && open.is_some_and(|open| !self.is_usable(entry, open));
+            // Some frameworks keep their checkpoints here, and half a checkpoint must not replace a whole one.
+            let has_whole_copy = || {
+                self.upload_index
+                    .saved(entry)
+                    .is_some_and(|saved| !saved.is_unfinished)
+            };
+            if is_unfinished && has_whole_copy() {
+                continue;
+            }
+            let condition = Condition {
+                is_open: open.is_some(),
+                is_unfinished,
+            };
+            let _ = self
+                .collector
+                .keep(entry, condition, &mut self.upload_index);
+        }
+        self.upload_index.store()
+    }
+
+    fn is_usable(&self, entry: &Entry, open: OpenFile) -> bool {
+        self.held.is_usable(
+            entry,
+            open,
+            &self.collector.walker,
+            &self.upload_index,
+            SystemTime::now(),
+        )
+    }
     fn run(&mut self, trees: &[Tree], entries: &[Entry], mut is_whole: bool) -> io::Result<()> {
         let walker = &self.collector.walker;
         let mut copies = Vec::new();
@@ -340,14 +365,10 @@ impl Save<'_> {
             .filter(|entry| !self.upload_index.is_current(entry))
         {
             let open = open_files::find(&self.open, walker, entry);
-            if open.is_some_and(|open| {
-                !self
-                    .held
-                    .is_usable(entry, open, walker, &self.upload_index, SystemTime::now())
-            }) {
-                // It may be the checkpoint that is to take the place of one which has just been removed.
+            if open.is_some_and(|open| !self.is_usable(entry, open)) {
+                // The open file may be the checkpoint that is to replace a checkpoint which has just been removed.
                 let is_log = Tree::of_artifacts("logs").holds(&entry.output, &entry.file.path);
-                is_whole &= is_log || self.held.is_open_for_good(entry, SystemTime::now());
+                is_whole &= is_log || self.held.is_long_open(entry, SystemTime::now());
                 continue;
             }
             match self.collector.stage(
@@ -357,12 +378,15 @@ impl Save<'_> {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
                 // Whoever has written it since it was listed has changed its stamp.
                 Ok(copy) if copy.stamp == entry.stamp => copies.push((entry, copy, open.is_some())),
-                _ => drop(disturbed.insert((&entry.output, open_files::group(&entry.file.path)))),
+                _ => {
+                    disturbed.insert((&entry.output, open_files::group(&entry.file.path)));
+                }
             }
         }
         is_whole &= disturbed
             .iter()
             .all(|(output, path)| Tree::of_artifacts("logs").holds(output, path));
+
         let mut records = Vec::new();
         for (entry, copy, is_open) in copies {
             if !disturbed.contains(&(&entry.output, open_files::group(&entry.file.path))) {
@@ -371,13 +395,16 @@ impl Save<'_> {
                     is_open,
                     is_unfinished: false,
                 };
-                records.extend(self.collector.admit(
+                let record = self.collector.admit(
                     &entry.output,
                     copy,
                     condition,
                     &mut self.upload_index,
                     known.as_ref(),
-                )?);
+                )?;
+                if let Some(record) = record {
+                    records.push(record);
+                }
             }
         }
         // An old checkpoint goes only once the new one is saved.

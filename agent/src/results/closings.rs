@@ -19,7 +19,7 @@ const READ_INTERVAL: Duration = Duration::from_millis(50);
 /// Longer than a command takes to end after one of its processes has died.
 const REMEMBERED_FOR: Duration = Duration::from_secs(300);
 
-/// It knows nothing of the time before it was started, nor where inotify is not to be had.
+/// Nothing is known of the time before [`Closings::start`], nor on a machine without inotify.
 #[derive(Default)]
 pub(crate) struct Closings(Mutex<Option<Watch>>);
 
@@ -37,7 +37,7 @@ struct Event {
 
 /// What is known of a file's last moments.
 pub(super) enum Closing {
-    /// It, or a folder that holds it, got its name after it was closed.
+    /// The file, or a folder that holds it, got its name after the file was closed.
     Renamed,
     At(SystemTime),
     Unknown,
@@ -51,7 +51,9 @@ impl Closings {
             folders: HashMap::new(),
             last: HashMap::new(),
         };
-        folders.into_iter().for_each(|folder| watch.add(&folder));
+        for folder in folders {
+            watch.add(&folder);
+        }
         *lock(&self.0) = Some(watch);
     }
 
@@ -100,14 +102,14 @@ impl Watch {
 
     fn read(&mut self) {
         let mut buffer = [0; 16 << 10];
-        let mut has_news = false;
+        let mut has_events = false;
         while let Ok(events) = self.inotify.read_events(&mut buffer) {
-            has_news = true;
+            has_events = true;
             for event in events {
                 if event.mask.contains(EventMask::Q_OVERFLOW) {
                     self.last.clear();
                 }
-                let Some((folder, name)) = self.folders.get(&event.wd).zip(event.name) else {
+                let (Some(folder), Some(name)) = (self.folders.get(&event.wd), event.name) else {
                     continue;
                 };
                 let path = folder.join(name);
@@ -129,7 +131,7 @@ impl Watch {
                 }
             }
         }
-        if has_news {
+        if has_events {
             let oldest = SystemTime::now() - REMEMBERED_FOR;
             self.last.retain(|_, event| event.at > oldest);
         }

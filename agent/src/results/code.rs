@@ -26,7 +26,7 @@ const EARLIER: Duration = Duration::from_secs(2);
 pub(super) struct Code {
     files: HashMap<PathBuf, File>,
     empty_folders: HashSet<PathBuf>,
-    /// Of its record, which has the files' modification time, and was written after them.
+    /// The stamp of the code's record, which has the files' mtime, and was written after them.
     stamp: Option<Stamp>,
 }
 
@@ -35,7 +35,7 @@ pub(crate) fn code_time() -> SystemTime {
     SystemTime::now() - Duration::from_secs(2)
 }
 
-/// Once the code is laid out, with the time `modified`.
+/// Records the code, once it is laid out with the time `modified`.
 pub(crate) fn note_code(
     folder: &Folder,
     manifest: &Manifest,

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::attempt::{Attempt, Reporter};
 
-/// Less is sent again whole.
+/// A smaller file that has grown is sent again whole.
 const MIN_BASE_BYTES: u64 = 64 << 10;
 
 pub(super) struct Collector {
@@ -32,11 +32,11 @@ pub(super) struct Collector {
     pub give_up: CancellationToken,
 }
 
-/// A copy of an entry that has not been told of yet.
+/// A copy of an entry that the scheduler has not been told of yet.
 pub(super) struct Staged {
     pub file: File,
     pub content: Option<TempPath>,
-    /// The entry's, once it had been copied.
+    /// The entry's stamp, as it was after the copying.
     pub stamp: Stamp,
     grown_from: Option<File>,
 }
@@ -60,7 +60,7 @@ impl Collector {
     }
 
     /// `None` if it is too late: a pass that began while the command ran must not put an older copy after the final one.
-    pub fn take_turn(&self) -> Option<MutexGuard<'_, bool>> {
+    pub fn begin_pass(&self) -> Option<MutexGuard<'_, bool>> {
         let mut is_collected = lock(&self.spool.is_collected);
         if *is_collected && !self.is_final {
             return None;
@@ -78,11 +78,13 @@ impl Collector {
                         && self.is_final
                         && !self.give_up.is_cancelled() =>
                 {
-                    waiting.get_or_insert_with(|| {
-                        self.reporter
-                            .activity("waiting for room on the node's disk")
-                            .shown()
-                    });
+                    if waiting.is_none() {
+                        waiting = Some(
+                            self.reporter
+                                .activity("waiting for room on the node's disk")
+                                .shown(),
+                        );
+                    }
                     std::thread::sleep(Duration::from_secs(1));
                 }
                 written => return written,
@@ -108,12 +110,13 @@ impl Collector {
                 text::bytes(blob::MAX_FILE_BYTES)
             )));
         }
+
         let content = self.copy(&source)?;
         staged.stamp = Stamp::of(&source.metadata()?);
         let mut hasher = blake3::Hasher::new();
         let mut reader = fs::File::open(&content)?;
         if let Some(earlier) =
-            earlier.filter(|it| (MIN_BASE_BYTES..entry.file.size).contains(&it.size))
+            earlier.filter(|earlier| (MIN_BASE_BYTES..entry.file.size).contains(&earlier.size))
         {
             hasher.update_reader(reader.by_ref().take(earlier.size))?;
             if hasher.finalize().to_hex().as_str() == earlier.hash {
@@ -147,7 +150,8 @@ impl Collector {
         Ok(copy)
     }
 
-    /// Enters it in the ledger. Returns the record that tells the scheduler, unless that knows it.
+    /// Enters a staged file in the upload index. Returns the record that tells the scheduler, unless the scheduler has
+    /// the file already.
     pub fn admit(
         &self,
         output: &str,
@@ -166,9 +170,9 @@ impl Collector {
             is_open,
             is_unfinished,
         } = condition;
-        let is_news =
+        let is_new =
             known.is_none_or(|known| known.file != file || known.is_unfinished != is_unfinished);
-        if is_news && let Some(content) = content {
+        if is_new && let Some(content) = content {
             self.spool.keep_staged(&file.hash, content)?;
         }
         upload_index.note(
@@ -186,7 +190,7 @@ impl Collector {
             is_unfinished,
             grown_from,
         };
-        Ok(is_news.then_some(Record::File(record)))
+        Ok(is_new.then_some(Record::File(record)))
     }
 
     /// Stages the entry, and tells the scheduler if it has changed.
@@ -199,7 +203,7 @@ impl Collector {
         let known = upload_index.saved(entry).cloned();
         self.retry(|| {
             let mut staged = self.stage(entry, known.as_ref().map(|known| &known.file))?;
-            // It may have changed while it was being copied, and must then not pass for current.
+            // The file may have changed while it was being copied, and must then not pass for current.
             staged.stamp = entry.stamp;
             let record = self.admit(
                 &entry.output,

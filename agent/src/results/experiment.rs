@@ -6,7 +6,8 @@ use std::{fs, path::PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// It is kept in a file, since the agent may be replaced between the two calls.
+/// The experiment that the script last looked up. It is kept in a file, since the agent may be replaced between the
+/// lookup and the check.
 #[derive(Default, Deserialize, Serialize)]
 pub(super) struct AskedExperiment {
     #[serde(skip)]
@@ -30,15 +31,14 @@ impl AskedExperiment {
     }
 
     fn save(&self) {
-        let _ = serde_json::to_vec(self)
-            .map(|state| crate::files::write_atomically(&self.file, &state, 0o600));
+        if let Ok(state) = serde_json::to_vec(self) {
+            let _ = crate::files::write_atomically(&self.file, &state, 0o600);
+        }
     }
 
     pub fn note_lookup(&mut self, experiment: &Value) {
-        (self.id, self.name) = (
-            experiment["experiment_id"].clone(),
-            experiment["name"].clone(),
-        );
+        self.id = experiment["experiment_id"].clone();
+        self.name = experiment["name"].clone();
         self.unchecked = self.unchecked.saturating_add(1);
         self.save();
     }
@@ -62,11 +62,11 @@ impl AskedExperiment {
 
     /// Returns the name of the experiment that was asked for, if the run is first started after that.
     pub fn note_start(&mut self) -> Option<Value> {
-        let is_news = !self.id.is_null() && !self.has_started;
+        let is_first_start = !self.id.is_null() && !self.has_started;
         self.has_started = true;
         if !self.id.is_null() {
             self.save();
         }
-        is_news.then(|| self.name.clone())
+        is_first_start.then(|| self.name.clone())
     }
 }

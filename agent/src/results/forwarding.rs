@@ -32,16 +32,14 @@ pub(super) async fn forward(
     // A script reads back what it has logged, and registers the files that it has just put.
     spool.drained().await;
     call.idempotency_key = format!("{:032x}", rand::random::<u128>());
-    let source = call.file.as_ref().zip(upload).map(|(file, path)| {
-        (
-            file.hash.clone(),
-            BlobSource::File {
-                path: path.into(),
-                size: file.size,
-            },
-        )
-    });
-    let blobs: BTreeMap<_, _> = source.into_iter().collect();
+    let mut blobs = BTreeMap::new();
+    if let (Some(file), Some(path)) = (&call.file, upload) {
+        let source = BlobSource::File {
+            path: path.into(),
+            size: file.size,
+        };
+        blobs.insert(file.hash.clone(), source);
+    }
     let has_tried = AtomicBool::new(false);
     let send = || async {
         let call = MlflowCall {
@@ -49,13 +47,8 @@ pub(super) async fn forward(
             ..call.clone()
         };
         upload_blobs(&node.connection, &blobs, Arc::new(|_, _| ())).await?;
-        anyhow::Ok(
-            node.connection
-                .agents()
-                .call_mlflow(call)
-                .await?
-                .into_inner(),
-        )
+        let reply = node.connection.agents().call_mlflow(call).await?;
+        anyhow::Ok(reply.into_inner())
     };
     retry_forever(send).await.map_err(failed)
 }

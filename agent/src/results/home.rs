@@ -76,7 +76,7 @@ struct Listing {
 
 pub(crate) struct Home<'a> {
     attempt: &'a Attempt,
-    /// `None` unless there is one to save.
+    /// `None` unless there is a home to save.
     settings: Option<&'a runyard_proto::Home>,
     saved: Mutex<Saved>,
 }
@@ -90,7 +90,7 @@ impl<'a> Home<'a> {
                 .home
                 .as_ref()
                 .filter(|home| home.folder.is_empty()),
-            saved: <_>::default(),
+            saved: Default::default(),
         }
     }
 
@@ -102,16 +102,13 @@ impl<'a> Home<'a> {
         else {
             return Ok(());
         };
-        let (
-            Attempt {
-                node,
-                folder,
-                reporter,
-                ..
-            },
-            name,
-        ) = (self.attempt, "downloading its home folder");
-        let (by_hash, activity) = (folder.root.join("saved-home"), reporter.activity(name));
+        let node = &self.attempt.node;
+        let folder = &self.attempt.folder;
+        let by_hash = folder.root.join("saved-home");
+        let activity = self
+            .attempt
+            .reporter
+            .activity("downloading its home folder");
         node.cache
             .lay_out(
                 &node.connection,
@@ -122,7 +119,9 @@ impl<'a> Home<'a> {
             .await?;
         let home = folder.shared.canonicalize()?.join("job/home");
         let unpacked = files::blocking(move || {
-            unpack(&by_hash, &home).and_then(|it| files::remove_tree(&by_hash).and(Ok(it)))
+            let saved = unpack(&by_hash, &home)?;
+            files::remove_tree(&by_hash)?;
+            Ok(saved)
         });
         *lock(&self.saved) = Saved {
             manifest: saved.clone(),
@@ -146,96 +145,70 @@ impl<'a> Home<'a> {
         }
     }
 
-    /// Once the command has ended. A home that cannot be saved is left on the node.
-    pub async fn put_away(&self) -> Result<(), Failure> {
-        let Err(error) = (if self.settings.is_some() {
-            self.save(true).await
-        } else {
-            Ok(())
-        }) else {
+    /// Saves the home once the command has ended. A home that cannot be saved is left on the node.
+    pub async fn save_finally(&self) -> Result<(), Failure> {
+        if self.settings.is_none() {
+            return Ok(());
+        }
+        let Err(error) = self.save(true).await else {
             return Ok(());
         };
-        let refuge = self
+        let left_at = self
             .attempt
             .node
             .cache
             .path(format!("unsaved-home-{}", self.attempt.folder.name));
-        let moved = fs::rename(self.attempt.folder.job().join("home"), &refuge);
+        let moved = fs::rename(self.attempt.folder.job().join("home"), &left_at);
         let place = moved.map_or(String::new(), |()| {
             format!(
                 " It is in {} on its machine, unless that is released.",
-                refuge.display()
+                left_at.display()
             )
         });
         Err(Failure::User(format!("{HOME_UNSAVED}: {error:#}.{place}")))
     }
 
     async fn save(&self, is_final: bool) -> anyhow::Result<()> {
-        let Attempt {
-            node,
-            folder,
-            reporter,
-            ..
-        } = self.attempt;
-        let (collector, before) = (
-            Collector::new(self.attempt, is_final)?,
-            lock(&self.saved).clone(),
-        );
-        let last = before.manifest.clone();
-        let _activity = is_final.then(|| reporter.activity("saving its home folder").shown());
-        let Listing {
-            index,
-            known,
-            staged,
-        } = files::blocking(move || list(&collector, &before, is_final)).await?;
-        let by_hash: BTreeMap<_, _> = known
-            .values()
-            .map(|(_, file)| (&file.hash, file.size))
-            .collect();
-        let file = |path: &str, hash: &str, size| File {
-            path: path.into(),
-            hash: hash.into(),
-            size,
-            ..File::default()
-        };
-        let mut files: Vec<_> = by_hash
-            .into_iter()
-            .map(|(hash, size)| file(hash, hash, size))
-            .collect();
-        let encoded = index.encode_to_vec();
-        files.push(file(INDEX, &blob::hash(&encoded), encoded.len() as u64));
-        let manifest = Manifest {
-            files,
-            ..Manifest::default()
-        }
-        .encode_to_vec();
+        let collector = Collector::new(self.attempt, is_final)?;
+        let before = lock(&self.saved).clone();
+        let last_hash = before.manifest.clone();
+        let _activity = is_final.then(|| {
+            self.attempt
+                .reporter
+                .activity("saving its home folder")
+                .shown()
+        });
+        let listing = files::blocking(move || list(&collector, &before, is_final)).await?;
+
+        let index = listing.index.encode_to_vec();
+        let manifest = listing.manifest(&index).encode_to_vec();
         let hash = blob::hash(&manifest);
-        if hash != last {
-            let on_disk = staged.iter().map(|(hash, (path, size))| {
-                (
+        if hash != last_hash {
+            let mut blobs = BTreeMap::new();
+            for (hash, (path, size)) in &listing.staged {
+                blobs.insert(
                     hash.clone(),
                     BlobSource::File {
                         path: path.into(),
                         size: *size,
                     },
-                )
-            });
-            let in_memory = [encoded, manifest]
-                .map(|bytes| (blob::hash(&bytes), BlobSource::Memory(bytes.into())));
-            let (blobs, request) = (
-                on_disk.chain(in_memory).collect(),
-                SaveHomeRequest {
-                    id: Some(folder.id),
-                    manifest: hash.clone(),
-                },
-            );
-            retry_forever(|| upload_blobs(&node.connection, &blobs, Arc::new(|_, _| ()))).await?;
-            retry_forever(|| async { node.connection.agents().save_home(request.clone()).await })
+                );
+            }
+            for bytes in [index, manifest] {
+                blobs.insert(blob::hash(&bytes), BlobSource::Memory(bytes.into()));
+            }
+            let request = SaveHomeRequest {
+                id: Some(self.attempt.folder.id),
+                manifest: hash.clone(),
+            };
+            let connection = &self.attempt.node.connection;
+            retry_forever(|| upload_blobs(connection, &blobs, Arc::new(|_, _| ()))).await?;
+            retry_forever(|| async { connection.agents().save_home(request.clone()).await })
                 .await?;
         }
         *lock(&self.saved) = Saved {
-            index,
-            known,
+            index: listing.index,
+            known: listing.known,
             manifest: hash,
         };
         Ok(())
@@ -243,7 +216,8 @@ impl<'a> Home<'a> {
 }
 
 fn list(collector: &Collector, before: &Saved, is_final: bool) -> io::Result<Listing> {
-    let (home, mut listing) = (collector.walker.root.join("job/home"), Listing::default());
+    let home = collector.walker.root.join("job/home");
+    let mut listing = Listing::default();
     // An empty listing would replace what is saved.
     if !fs::symlink_metadata(&home)?.is_dir() {
         return Err(io::Error::other("it is no longer a folder"));
@@ -253,16 +227,16 @@ fn list(collector: &Collector, before: &Saved, is_final: bool) -> io::Result<Lis
         .follow_root_links(false)
         .sort_by_file_name()
     {
-        let path = found
-            .as_ref()
-            .map_or_else(|error| error.path(), |found| Some(found.path()))
-            .map(Path::to_owned);
+        let path = match &found {
+            Ok(found) => Some(found.path().to_owned()),
+            Err(error) => error.path().map(Path::to_owned),
+        };
         let added = found
             .map_err(io::Error::from)
-            .and_then(|it| listing.add(collector, &before.known, &home, &it));
+            .and_then(|found| listing.add(collector, &before.known, &home, &found));
         match added {
             Err(error) if error.kind() == io::ErrorKind::NotFound && !is_final => {}
-            // A container's root owns it, until the command has ended.
+            // A container's root owns the file, until the command has ended.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !is_final => {
                 listing.keep_as_saved(before, &home, &path.ok_or(error)?);
             }
@@ -273,18 +247,38 @@ fn list(collector: &Collector, before: &Saved, is_final: bool) -> io::Result<Lis
 }
 
 impl Listing {
+    /// Each distinct file under its hash, and the encoded index.
+    fn manifest(&self, index: &[u8]) -> Manifest {
+        let file = |path: &str, hash: &str, size| File {
+            path: path.into(),
+            hash: hash.into(),
+            size,
+            ..File::default()
+        };
+        let sizes: BTreeMap<_, _> = self
+            .known
+            .values()
+            .map(|(_, file)| (&file.hash, file.size))
+            .collect();
+        let mut files: Vec<_> = sizes
+            .into_iter()
+            .map(|(hash, size)| file(hash, hash, size))
+            .collect();
+        files.push(file(INDEX, &blob::hash(index), index.len() as u64));
+        Manifest {
+            files,
+            ..Manifest::default()
+        }
+    }
     /// A folder that cannot be read has been listed itself, and only its content is missing.
     fn keep_as_saved(&mut self, before: &Saved, home: &Path, unread: &Path) {
         let is_folder = unread.is_dir();
         for entry in &before.index.entries {
             let path = home.join(OsStr::from_bytes(&entry.path));
             if path.starts_with(unread) && (path != unread) == is_folder {
-                self.known.extend(
-                    before
-                        .known
-                        .get(&path)
-                        .map(|file| (path.clone(), file.clone())),
-                );
+                if let Some(file) = before.known.get(&path) {
+                    self.known.insert(path, file.clone());
+                }
                 self.index.entries.push(entry.clone());
             }
         }
@@ -297,7 +291,8 @@ impl Listing {
         home: &Path,
         found: &walkdir::DirEntry,
     ) -> io::Result<()> {
-        let (path, metadata) = (found.path(), found.metadata()?);
+        let path = found.path();
+        let metadata = found.metadata()?;
         let since_epoch = metadata
             .modified()?
             .duration_since(SystemTime::UNIX_EPOCH)
@@ -327,10 +322,10 @@ impl Listing {
                         stamp,
                     };
                     let copy = collector.stage(&listed, None)?;
-                    self.staged.extend(
-                        copy.content
-                            .map(|content| (copy.file.hash.clone(), (content, copy.file.size))),
-                    );
+                    if let Some(content) = copy.content {
+                        self.staged
+                            .insert(copy.file.hash.clone(), (content, copy.file.size));
+                    }
                     copy.file
                 }
             };
@@ -346,59 +341,56 @@ impl Listing {
 
 /// Links come last, so that nothing is written through one.
 fn unpack(by_hash: &Path, home: &Path) -> io::Result<Saved> {
-    let (Index { entries }, mut known) = (
-        Index::decode(fs::read(by_hash.join(INDEX))?.as_slice())?,
-        Known::new(),
-    );
+    let Index { entries } = Index::decode(fs::read(by_hash.join(INDEX))?.as_slice())?;
+    let mut known = Known::new();
     let path_of = |entry: &Entry| {
         let path = Path::new(OsStr::from_bytes(&entry.path));
         let is_within = path
             .components()
             .all(|part| matches!(part, Component::Normal(_)));
         let is_valid = is_within && (entry.hash.is_empty() || blob::is_hash(&entry.hash));
-        is_valid
-            .then(|| home.join(path))
-            .ok_or_else(|| io::Error::other("the saved home folder is damaged"))
+        if is_valid {
+            Ok(home.join(path))
+        } else {
+            Err(io::Error::other("the saved home folder is damaged"))
+        }
     };
     let (links, others): (Vec<_>, Vec<_>) =
         entries.iter().partition(|entry| !entry.link.is_empty());
+
     fs::create_dir_all(home)?;
     for entry in &others {
-        match entry.hash.as_str() {
-            "" => fs::create_dir(path_of(entry)?)?,
-            hash => drop(fs::copy(by_hash.join(hash), path_of(entry)?)?),
+        let path = path_of(entry)?;
+        if entry.hash.is_empty() {
+            fs::create_dir(path)?;
+        } else {
+            fs::copy(by_hash.join(&entry.hash), path)?;
         }
     }
     for entry in links {
         let path = path_of(entry)?;
-        if path
-            .parent()
-            .map(Path::canonicalize)
-            .transpose()?
-            .is_some_and(|parent| parent.starts_with(home))
+        if let Some(parent) = path.parent()
+            && parent.canonicalize()?.starts_with(home)
         {
             symlink(OsStr::from_bytes(&entry.link), path)?;
         }
     }
+
     for entry in others.into_iter().rev() {
-        let (path, opened) = (path_of(entry)?, fs::File::open(path_of(entry)?)?);
+        let path = path_of(entry)?;
+        let opened = fs::File::open(&path)?;
         opened.set_modified(
             SystemTime::UNIX_EPOCH + Duration::from_nanos(entry.modified_nanoseconds),
         )?;
         opened.set_permissions(fs::Permissions::from_mode(entry.mode & 0o777))?;
         if !entry.hash.is_empty() {
             let metadata = opened.metadata()?;
-            known.insert(
-                path,
-                (
-                    Stamp::of(&metadata),
-                    File {
-                        hash: entry.hash.clone(),
-                        size: metadata.len(),
-                        ..<_>::default()
-                    },
-                ),
-            );
+            let file = File {
+                hash: entry.hash.clone(),
+                size: metadata.len(),
+                ..File::default()
+            };
+            known.insert(path, (Stamp::of(&metadata), file));
         }
     }
     Ok(Saved {

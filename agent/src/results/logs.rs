@@ -1,5 +1,6 @@
 //! Shipping a log file from whatever offset the scheduler names.
 
+use std::path::Path;
 use std::{
     fs::File,
     os::unix::fs::FileExt,
@@ -32,11 +33,9 @@ pub(crate) async fn ship_log(
     log: &Log,
     ended: &CancellationToken,
 ) -> anyhow::Result<()> {
-    let (file, stream, rank) = (
-        Arc::new(files::open_without_following(&log.path)?),
-        log.stream,
-        log.rank,
-    );
+    let file = Arc::new(files::open_without_following(&log.path)?);
+    let stream = log.stream;
+    let rank = log.rank;
     let mut changes = attempt
         .node
         .watcher
@@ -60,52 +59,41 @@ pub(crate) async fn ship_log(
         };
         retry_forever(call).await.map(tonic::Response::into_inner)
     };
+
     // An adopted log may have been shipped, and freed, in part.
-    let mut at = if file.metadata()?.len() > 0 {
+    let mut offsets = if file.metadata()?.len() > 0 {
         append(0, Bytes::new(), false).await?
     } else {
         AppendLogResponse::default()
     };
-    let (mut unstored_since, mut freed, mut reported_gap) = (None, 0, 0);
+    let mut unstored_since = None;
+    let mut freed = 0;
+    let mut reported_gap = 0;
     loop {
-        let is_tight =
-            at.stored > 2 * KEPT_ON_A_FULL_DISK && machine::disk_is_low(&attempt.folder.root);
-        let kept = if is_tight {
-            KEPT_ON_A_FULL_DISK
-        } else {
-            KEPT_BYTES
-        };
-        if at.stored >= freed + 2 * kept {
-            freed = at.stored - kept;
-            let _ = rustix::fs::fallocate(
-                &*file,
-                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                0,
-                freed,
-            );
-        }
+        free_stored_part(&file, &attempt.folder.root, offsets.stored, &mut freed);
         let is_last_pass = ended.is_cancelled();
         let length = file.metadata()?.len();
-        let kept_from = rustix::fs::seek(&*file, SeekFrom::Data(at.received)).unwrap_or(0);
-        if kept_from > at.received.max(reported_gap) {
+        let kept_from = rustix::fs::seek(&*file, SeekFrom::Data(offsets.received)).unwrap_or(0);
+        if kept_from > offsets.received.max(reported_gap) {
             reported_gap = kept_from;
-            let gap = format!("Bytes {} to {kept_from} of the log", at.received);
+            let gap = format!("Bytes {} to {kept_from} of the log", offsets.received);
             attempt.log_system(format!(
                 "{gap} read as zeros: the scheduler had stored them, and was then restored from a backup."
             ));
         }
-        let data = read(&file, at.received, length).await?;
-        let reaches_end = at.received + data.len() as u64 >= length;
+
+        let data = read(&file, offsets.received, length).await?;
+        let reaches_end = offsets.received + data.len() as u64 >= length;
         let flush = (is_last_pass && reaches_end)
             || unstored_since.is_some_and(|since: Instant| since.elapsed() >= FLUSH_AFTER);
-        if !data.is_empty() || (flush && at.stored < at.received) {
-            let stored_before = at.stored;
-            at = append(at.received, data, flush).await?;
-            if at.stored > stored_before {
+        if !data.is_empty() || (flush && offsets.stored < offsets.received) {
+            let stored_before = offsets.stored;
+            offsets = append(offsets.received, data, flush).await?;
+            if offsets.stored > stored_before {
                 attempt.reporter.note_headway();
             }
-            unstored_since =
-                (at.stored < at.received).then(|| unstored_since.unwrap_or_else(Instant::now));
+            unstored_since = (offsets.stored < offsets.received)
+                .then(|| unstored_since.unwrap_or_else(Instant::now));
             if reaches_end {
                 ended.run_until_cancelled(tokio::time::sleep(MIN_GAP)).await;
             }
@@ -117,11 +105,24 @@ pub(crate) async fn ship_log(
     }
 }
 
+/// Gives back the disk space of what the scheduler has stored, but for its end. `freed` is how far that has got.
+fn free_stored_part(file: &File, folder: &Path, stored: u64, freed: &mut u64) {
+    let is_tight = stored > 2 * KEPT_ON_A_FULL_DISK && machine::disk_is_low(folder);
+    let kept = if is_tight {
+        KEPT_ON_A_FULL_DISK
+    } else {
+        KEPT_BYTES
+    };
+    if stored >= *freed + 2 * kept {
+        *freed = stored - kept;
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = rustix::fs::fallocate(file, flags, 0, *freed);
+    }
+}
+
 async fn read(file: &Arc<File>, offset: u64, length: u64) -> std::io::Result<Bytes> {
-    let (file, wanted) = (
-        file.clone(),
-        length.saturating_sub(offset).min(CHUNK_BYTES as u64) as usize,
-    );
+    let file = file.clone();
+    let wanted = length.saturating_sub(offset).min(CHUNK_BYTES as u64) as usize;
     if wanted == 0 {
         return Ok(Bytes::new());
     }

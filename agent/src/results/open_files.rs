@@ -19,26 +19,22 @@ use crate::{
     protocol::{ANSWER_FILE, OpenFile, OpenFiles, QUESTION_FILE},
 };
 
-const ANSWER_PAUSE: Duration = Duration::from_millis(50);
+const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A file that has not been written for this long is still.
 const STILL: Duration = Duration::from_secs(2);
 /// No checkpoint takes this long to write, with a pause at its end.
-const OPEN_FOR_GOOD: Duration = Duration::from_secs(600);
+const LONG_OPEN: Duration = Duration::from_secs(600);
 const HELD_FILE: &str = "held.json";
 
-/// The shim also makes the outputs readable for the agent.
+/// Asks the shim which files are open. The shim also makes the outputs readable for the agent.
 pub(super) async fn ask_shim(attempt: &Attempt) -> io::Result<OpenFiles> {
     let question = attempt.folder.control().join(QUESTION_FILE);
     files::write_atomically(&question, b"", 0o644)?;
     while question.exists() {
-        tokio::time::sleep(ANSWER_PAUSE).await;
+        tokio::time::sleep(ANSWER_POLL_INTERVAL).await;
     }
-    Ok(OpenFiles::decode(
-        &attempt
-            .folder
-            .read_from_shim(ANSWER_FILE)
-            .unwrap_or_default(),
-    ))
+    let answer = attempt.folder.read_from_shim(ANSWER_FILE);
+    Ok(OpenFiles::decode(&answer.unwrap_or_default()))
 }
 
 /// A file that has been renamed or replaced since is another.
@@ -108,15 +104,15 @@ impl Held {
             .saved(entry)
             .is_some_and(|saved| !saved.was_open)
         {
-            return self.is_open_for_good(entry, time);
+            return self.is_long_open(entry, time);
         }
         open.is_read_write || self.has(entry) || is_lines_of_text(&content, entry.file.size)
     }
 
-    pub fn is_open_for_good(&self, entry: &Entry, time: SystemTime) -> bool {
+    pub fn is_long_open(&self, entry: &Entry, time: SystemTime) -> bool {
         self.0
             .get(&entry.stamp.inode)
-            .is_some_and(|since| *since + OPEN_FOR_GOOD < time)
+            .is_some_and(|since| *since + LONG_OPEN < time)
     }
 }
 

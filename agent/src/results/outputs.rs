@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{attempt::Attempt, failure::Failure, files};
 
-/// However the command ended. An error says what is not as the command wrote it.
+/// Collects the command's files, however it ended. An error names what could not be kept as the command wrote it.
 pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> Result<(), Failure> {
     // Its folders may hold only a part of what it was to start with.
     if !attempt.folder.has_started() && !attempt.folder.is_build() {
@@ -30,8 +30,9 @@ pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> Res
         all_trees(attempt).into_iter().partition(is_sent_from_here);
     let unfinished =
         (!has_succeeded && attempt.may_be_resumed(outcome)).then(|| Unfinished::after(attempt));
+
     let mut kept = keep(attempt, own, unfinished, attempt.work.keep_workdir).await;
-    if kept.is_ok() && has_succeeded && attempt.outputs().next().is_some() {
+    if kept.is_ok() && has_succeeded && !attempt.outputs().is_empty() {
         warn_of_empty_outputs(attempt);
         attempt.spool.append(vec![Record::OutputsCollected(true)])?;
         kept = publishing::publish(attempt).await;
@@ -57,7 +58,8 @@ async fn keep(
     let folder = attempt.folder.clone();
     let refuge = attempt.refuge();
     let collect = move || {
-        drop(collector.take_turn());
+        // Waits for a pass that is under way, and keeps any later pass from running.
+        drop(collector.begin_pass());
         let mut pass = FinalPass {
             code: Code::of(&folder),
             upload_index: UploadIndex::load(&folder),
@@ -71,6 +73,7 @@ async fn keep(
         }
         Ok(pass.findings)
     };
+
     let give_up_when_stopped = async {
         attempt.stop_requested().await;
         drop(give_up);
@@ -80,15 +83,15 @@ async fn keep(
         findings = files::blocking(collect) => findings?,
         never = give_up_when_stopped => never,
     };
-    findings.tell(attempt)
+    findings.report(attempt)
 }
 
 #[derive(Default)]
 struct Findings {
-    /// Of the outputs: what is not kept as it was written.
+    /// The outputs' files that are not kept as they were written.
     problems: Vec<String>,
     set_aside: Vec<String>,
-    /// Of the working folder: links and the like, and sentences on the files that are not kept.
+    /// Links and the like in the working folder, which are not kept.
     passed_over: Vec<String>,
     workdir_warnings: Vec<String>,
     has_left_files: bool,
@@ -97,7 +100,7 @@ struct Findings {
 }
 
 impl Findings {
-    fn tell(self, attempt: &Attempt) -> Result<(), Failure> {
+    fn report(self, attempt: &Attempt) -> Result<(), Failure> {
         if !self.set_aside.is_empty() {
             let names = text::some_of(self.set_aside);
             attempt.log_system(format!(
@@ -115,7 +118,7 @@ impl Findings {
         }
         let mut place = String::new();
         if self.has_left_files || self.is_cut {
-            attempt.node.cache.look_at_budget();
+            attempt.node.cache.request_eviction();
             place = format!(" {}", attempt.describe_refuge());
         }
         if !self.workdir_warnings.is_empty() {
@@ -156,26 +159,31 @@ impl FinalPass {
         } = listing;
         self.findings.is_cut |= is_cut;
         entries.sort_by_key(|entry| entry.stamp.modified);
+
         let present = entries.clone();
         let mut torn = Vec::new();
         if let Some(unfinished) = &unfinished {
             torn = unfinished.set_aside(&collector.walker, &self.upload_index, &mut entries);
-            // Its node may be about to go. Otherwise all is read again, since a write to mapped memory changes no stamp.
+            // The node may be about to go, so files that are saved are skipped. Otherwise all is read again, since a
+            // write to mapped memory changes no stamp.
             entries.retain(|entry| !self.upload_index.is_current(entry));
         }
         for entry in &entries {
-            problems.extend(self.keep(entry, Condition::default()));
+            if let Some(problem) = self.keep(entry, Condition::default()) {
+                problems.push(problem);
+            }
         }
         for entry in &torn {
-            problems.extend(self.keep(
-                entry,
-                Condition {
-                    is_open: true,
-                    is_unfinished: true,
-                },
-            ));
+            let condition = Condition {
+                is_open: true,
+                is_unfinished: true,
+            };
+            if let Some(problem) = self.keep(entry, condition) {
+                problems.push(problem);
+            }
             self.findings.set_aside.push(entry.shown());
         }
+
         // An old checkpoint goes only once the new one is saved.
         let spares_files = !torn.is_empty() || !problems.is_empty();
         let removals =
@@ -201,13 +209,12 @@ impl FinalPass {
                 text::some_of(failures)
             ));
         }
-        workdir
-            .excess
-            .iter()
-            .for_each(|entry| self.leave_on_node(entry));
-        self.findings
-            .workdir_warnings
-            .extend(workdir.describe_excess(max_bytes));
+        for entry in &workdir.excess {
+            self.leave_on_node(entry);
+        }
+        if let Some(warning) = workdir.describe_excess(max_bytes) {
+            self.findings.workdir_warnings.push(warning);
+        }
         let Listing {
             problems,
             is_cut,
@@ -272,7 +279,11 @@ fn warn_of_empty_outputs(attempt: &Attempt) {
     if attempt.work.caches_outputs || attempt.nodes() > 1 {
         return;
     }
-    for Port { name, .. } in attempt.outputs().filter(|port| port.external.is_none()) {
+    for Port { name, .. } in attempt
+        .outputs()
+        .iter()
+        .filter(|port| port.external.is_none())
+    {
         let folder = attempt.folder.shared.join(Tree::of_output(name).folder);
         if fs::read_dir(folder).is_ok_and(|mut files| files.next().is_none()) {
             let warning = format!(

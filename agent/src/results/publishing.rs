@@ -25,12 +25,12 @@ use crate::{
 const PRECHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn for_buckets(attempt: &Attempt) -> impl Iterator<Item = &Port> {
-    attempt.outputs().filter(|output| {
+    attempt.outputs().iter().filter(|output| {
         !output.direct
             && output
                 .external
                 .as_ref()
-                .is_some_and(|it| !it.url.is_empty())
+                .is_some_and(|external| !external.url.is_empty())
     })
 }
 
@@ -39,7 +39,8 @@ pub(super) fn goes_straight_to_bucket(attempt: &Attempt, output: &str) -> bool {
     attempt.nodes() == 1 && for_buckets(attempt).any(|port| port.name == output)
 }
 
-/// Before the command starts. The other nodes wait for the first.
+/// Asks the scheduler, before the command starts, whether the outputs may go to their buckets. The other nodes wait
+/// for the first.
 pub(crate) async fn claim_places(attempt: &Attempt) -> Result<(), Failure> {
     if attempt.folder.id.rank > 0 {
         return Ok(());
@@ -50,16 +51,12 @@ pub(crate) async fn claim_places(attempt: &Attempt) -> Result<(), Failure> {
         let newest_change = earlier
             .ok()
             .and_then(|earlier| earlier.ok()??.newest_change());
-        claim(
-            attempt,
-            output,
-            ClaimPlaceRequest {
-                newest_change,
-                only_asks: true,
-                ..<_>::default()
-            },
-        )
-        .await?;
+        let request = ClaimPlaceRequest {
+            newest_change,
+            only_asks: true,
+            ..ClaimPlaceRequest::default()
+        };
+        claim(attempt, output, request).await?;
     }
     Ok(())
 }
@@ -74,12 +71,12 @@ pub(crate) async fn clear_shares(attempt: &Attempt) -> Result<(), Failure> {
     Ok(())
 }
 
-/// For an attempt that has not succeeded.
+/// Undoes the changes to mounted folders, for an attempt that has not succeeded.
 pub(super) async fn withdraw(attempt: &Attempt, may_be_resumed: bool) {
-    for share in Share::all_of(attempt)
-        .iter()
-        .filter(|_| attempt.folder.id.rank == 0)
-    {
+    if attempt.folder.id.rank > 0 {
+        return;
+    }
+    for share in Share::all_of(attempt) {
         if !may_be_resumed {
             share.put_earlier_result_back().await;
         } else if share.has_earlier_result() {
@@ -152,6 +149,7 @@ async fn publish_all(attempt: &Attempt) -> Result<(), Failure> {
     if !publication.is_publisher {
         return Ok(());
     }
+
     let kept_instead = |failure: Failure| {
         Failure::User(format!(
             "{}. The output is kept with the run instead.",
@@ -159,7 +157,9 @@ async fn publish_all(attempt: &Attempt) -> Result<(), Failure> {
         ))
     };
     let shares = Share::all_of(attempt);
-    shares.iter().try_for_each(Share::require_files)?;
+    for share in &shares {
+        share.require_files()?;
+    }
     send_to_buckets(attempt, &publication)
         .await
         .map_err(kept_instead)?;
@@ -175,46 +175,29 @@ async fn send_to_buckets(attempt: &Attempt, publication: &Publication) -> Result
     let walker = Walker::new(&attempt.folder)?;
     let mut all = Vec::new();
     for output in for_buckets(attempt) {
-        all.push(
-            Outgoing::prepare(
-                attempt,
-                &walker,
-                output,
-                publication.manifests.get(&output.name),
-            )
-            .await?,
-        );
+        let merged = publication.manifests.get(&output.name);
+        all.push(Outgoing::prepare(attempt, &walker, output, merged).await?);
     }
+
     for only_asks in [true, false] {
-        for Outgoing {
-            output, earlier, ..
-        } in &all
-        {
-            let newest_change = earlier.as_ref().and_then(Earlier::newest_change);
-            claim(
-                attempt,
-                output,
-                ClaimPlaceRequest {
-                    newest_change,
-                    only_asks,
-                    ..<_>::default()
-                },
-            )
-            .await?;
+        for outgoing in &all {
+            let request = ClaimPlaceRequest {
+                newest_change: outgoing.earlier.as_ref().and_then(Earlier::newest_change),
+                only_asks,
+                ..ClaimPlaceRequest::default()
+            };
+            claim(attempt, outgoing.output, request).await?;
         }
     }
-    for Outgoing {
-        upload,
-        plan,
-        entries,
-        ..
-    } in &all
-    {
+    for outgoing in &all {
         let open = |file: &File| {
             let place: usize = file.hash.parse().map_err(std::io::Error::other)?;
-            walker.open(&entries[place].source)
+            walker.open(&outgoing.entries[place].source)
         };
-        upload.send(plan, &open, &attempt.reporter).await?;
+        outgoing
+            .upload
+            .send(&outgoing.plan, &open, &attempt.reporter)
+            .await?;
     }
     for outgoing in all.iter().filter(|outgoing| !outgoing.output.merges) {
         outgoing.conclude(attempt).await?;
@@ -259,6 +242,7 @@ impl<'a> Outgoing<'a> {
                 )
                 .await?;
         }
+
         let walker = walker.clone();
         let listing = files::blocking(move || Ok(walker.list(&[tree]))).await?;
         if !listing.problems.is_empty() {
@@ -267,6 +251,7 @@ impl<'a> Outgoing<'a> {
                 text::some_of(listing.problems)
             )));
         }
+
         // Each file's place in the listing stands for its content.
         let numbered = listing.entries.iter().enumerate();
         let files = numbered.map(|(place, entry)| File {
@@ -307,16 +292,12 @@ impl<'a> Outgoing<'a> {
         };
         self.upload.remove(earlier, &self.plan).await?;
         let newest_change = self.upload.written_until(&self.plan).await?;
-        claim(
-            attempt,
-            self.output,
-            ClaimPlaceRequest {
-                newest_change,
-                is_written: true,
-                ..<_>::default()
-            },
-        )
-        .await?;
+        let request = ClaimPlaceRequest {
+            newest_change,
+            is_written: true,
+            ..ClaimPlaceRequest::default()
+        };
+        claim(attempt, self.output, request).await?;
         Ok(())
     }
 }

@@ -25,7 +25,8 @@ pub(crate) async fn ship_records(
     attempt: &Attempt,
     ended: &CancellationToken,
 ) -> anyhow::Result<()> {
-    let (mut length, mut offset) = (attempt.spool.length(), attempt.spool.shipped());
+    let mut length = attempt.spool.length();
+    let mut offset = attempt.spool.shipped();
     let mut result = Ok(());
     loop {
         let is_last_pass = ended.is_cancelled();
@@ -50,11 +51,8 @@ pub(crate) async fn ship_records(
         if is_last_pass {
             return result;
         }
-        ended
-            .run_until_cancelled(async {
-                tokio::join!(length.changed(), tokio::time::sleep(MIN_GAP))
-            })
-            .await;
+        let next_batch = async { tokio::join!(length.changed(), tokio::time::sleep(MIN_GAP)) };
+        ended.run_until_cancelled(next_batch).await;
     }
 }
 
@@ -74,17 +72,18 @@ async fn ship(attempt: &Attempt, records: Vec<Record>) -> anyhow::Result<()> {
         if !file.is_regular() {
             continue;
         }
-        let (path, size) = (attempt.spool.staged(&file.hash), file.size);
+        let path = attempt.spool.staged(&file.hash);
+        let size = file.size;
         let source = match grown_from.clone() {
             Some(base) => BlobSource::GrownFile { path, size, base },
             None => BlobSource::File { path, size },
         };
         blobs.insert(file.hash.clone(), source);
-        files.push((
-            file.clone(),
-            attempt.work.caches_outputs && !output.is_empty() && output != WORKDIR_OUTPUT,
-        ));
+        let is_wanted_here =
+            attempt.work.caches_outputs && !output.is_empty() && output != WORKDIR_OUTPUT;
+        files.push((file.clone(), is_wanted_here));
     }
+
     store(attempt, records, &blobs).await?;
     for (file, is_wanted_here) in files {
         attempt.spool.release_staged(&file.hash, |staged| {
@@ -104,13 +103,13 @@ async fn store(
 ) -> anyhow::Result<()> {
     let connection = &attempt.node.connection;
     let activity = (!blobs.is_empty()).then(|| attempt.reporter.activity("uploading its files"));
-    let (show, reporter, furthest) = (
-        activity.as_ref().map(|it| it.on_progress()),
-        attempt.reporter.clone(),
-        AtomicU64::new(0),
-    );
+    let show = activity.as_ref().map(|activity| activity.on_progress());
+    let reporter = attempt.reporter.clone();
+    let furthest = AtomicU64::new(0);
     let on_progress: OnProgress = Arc::new(move |done, total| {
-        show.iter().for_each(|show| show(done, total));
+        if let Some(show) = &show {
+            show(done, total);
+        }
         // Sending the same bytes again and again is no headway.
         if furthest.fetch_max(done, Ordering::Relaxed) < done {
             reporter.note_headway();
@@ -133,5 +132,6 @@ async fn store(
         };
         anyhow::Ok(stored.map_err(as_transient)?)
     };
-    retry_forever(upload_and_store).await.map(drop)
+    retry_forever(upload_and_store).await?;
+    Ok(())
 }

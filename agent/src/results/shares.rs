@@ -3,6 +3,7 @@
 //! An earlier result is moved aside first. Otherwise a failure would spoil it, and a script that skips the files which
 //! exist would take them for its own.
 
+use crate::attempt::on_shares;
 use std::{
     path::{Path, PathBuf},
     time::Duration,
@@ -22,18 +23,13 @@ pub(super) struct Share<'a> {
 
 impl<'a> Share<'a> {
     pub fn all_of(attempt: &'a Attempt) -> Vec<Self> {
-        let share = |output: &'a Port| {
-            let place = output
-                .external
-                .as_ref()
-                .filter(|place| place.url.is_empty())?;
-            Some(Self {
+        on_shares(attempt.outputs())
+            .map(|(output, place)| Self {
                 attempt,
                 output,
                 path: place.shown().into(),
             })
-        };
-        attempt.outputs().filter_map(share).collect()
+            .collect()
     }
 
     pub async fn claim_and_clear(&self) -> Result<(), Failure> {
@@ -91,7 +87,7 @@ impl<'a> Share<'a> {
         )))
     }
 
-    /// Once the command has succeeded on every node.
+    /// Drops the earlier result and records the new one, once the command has succeeded on every node.
     pub async fn conclude(&self) -> Result<(), Failure> {
         // No other run will write to a path with this one's name.
         let is_own_path = self
@@ -101,29 +97,24 @@ impl<'a> Share<'a> {
         if self.output.merges || (is_own_path && !self.has_earlier_result()) {
             return Ok(());
         }
-        if self.has_earlier_result()
-            && claim(self.attempt, self.output, <_>::default())
-                .await?
-                .was_earlier_result
-        {
-            self.run_shim("drop-replaced", &self.earlier_result(), "")
-                .await?;
+        if self.has_earlier_result() {
+            let answer = claim(self.attempt, self.output, ClaimPlaceRequest::default()).await?;
+            if answer.was_earlier_result {
+                self.run_shim("drop-replaced", &self.earlier_result(), "")
+                    .await?;
+            }
         }
         if self.has_earlier_result() {
             self.warn_of_earlier_result();
         }
         let path = self.path.clone();
         let newest_change = files::blocking(move || Ok(newest_change(&path))).await?;
-        claim(
-            self.attempt,
-            self.output,
-            ClaimPlaceRequest {
-                newest_change,
-                is_written: true,
-                ..<_>::default()
-            },
-        )
-        .await?;
+        let request = ClaimPlaceRequest {
+            newest_change,
+            is_written: true,
+            ..ClaimPlaceRequest::default()
+        };
+        claim(self.attempt, self.output, request).await?;
         Ok(())
     }
 
@@ -155,7 +146,8 @@ impl<'a> Share<'a> {
     }
 
     pub fn warn_of_earlier_result(&self) {
-        let (name, aside) = (&self.output.name, shown(&self.earlier_result()));
+        let name = &self.output.name;
+        let aside = shown(&self.earlier_result());
         let warning = format!(
             "What an earlier run or attempt had left in the output {name} has been moved to {aside}."
         );

@@ -82,10 +82,14 @@ impl Summary {
                 .insert(label.key, label.value)
                 .map_or(0, |old| key_bytes + old.len());
         };
-        self.logged += u64::from(match &record {
+        let is_logged_by_command = match &record {
             record::Record::Metric(metric) => !metric.system,
-            other => matches!(other, record::Record::Parameter(_) | record::Record::Tag(_)),
-        });
+            record::Record::Parameter(_) | record::Record::Tag(_) => true,
+            _ => false,
+        };
+        if is_logged_by_command {
+            self.logged += 1;
+        }
         match record {
             record::Record::Parameter(parameter) => put(&mut self.parameters, parameter),
             record::Record::Tag(tag) => put(&mut self.tags, tag),
@@ -124,12 +128,19 @@ impl Spool {
             has_been_refused: AtomicBool::new(false),
             is_collected: Mutex::default(),
         };
-        let (on_disk, mut length, mut last) = (spool.file.metadata()?.len(), 0, VecDeque::new());
-        while let (records, next) = spool.read(length, on_disk)?
-            && next > length
-        {
+
+        let on_disk = spool.file.metadata()?.len();
+        let mut length = 0;
+        let mut last = VecDeque::new();
+        loop {
+            let (records, next) = spool.read(length, on_disk)?;
+            if next <= length {
+                break;
+            }
             for record in records.into_iter().flat_map(|record| record.record) {
-                last.extend(identity(&record));
+                if let Some(metric) = identity(&record) {
+                    last.push_back(metric);
+                }
                 last.drain(..last.len().saturating_sub(MAX_UNANSWERED));
                 spool.summary().note(record);
             }
@@ -153,7 +164,7 @@ impl Spool {
     }
 
     pub(super) fn note_shipped(&self, offset: u64) {
-        // Without it, an adopting agent only repeats more, and so meets a refusal too.
+        // If the offset is not stored, an adopting agent only sends more again, and so meets the refusal too.
         if !self.has_been_refused() {
             let _ = open_or_create(&self.shipped)
                 .and_then(|file| file.write_all_at(&offset.to_le_bytes(), 0));
@@ -186,6 +197,7 @@ impl Spool {
                 identity(record).is_none_or(|metric| !summary.unanswered.contains(&metric))
             });
         }
+
         let start = *self.length.borrow();
         let mut bytes = Vec::new();
         for record in &records {
@@ -199,7 +211,9 @@ impl Spool {
             let _ = self.file.set_len(start);
             return Err(error);
         }
-        records.into_iter().for_each(|record| summary.note(record));
+        for record in records {
+            summary.note(record);
+        }
         self.length.send_replace(start + bytes.len() as u64);
         Ok(())
     }
@@ -208,7 +222,9 @@ impl Spool {
     pub(super) fn read(&self, start: u64, end: u64) -> io::Result<(Vec<Record>, u64)> {
         let mut bytes = vec![0; (end - start).min(BATCH_BYTES as u64) as usize];
         self.file.read_exact_at(&mut bytes, start)?;
-        let (mut records, mut rest, mut next) = (Vec::new(), bytes.as_slice(), start);
+        let mut records = Vec::new();
+        let mut rest = bytes.as_slice();
+        let mut next = start;
         while let Ok(record) = Record::decode_length_delimited(&mut rest) {
             records.push(record);
             next = start + (bytes.len() - rest.len()) as u64;
@@ -244,11 +260,13 @@ impl Spool {
         Ok(())
     }
 
-    /// For a record that has been shipped. If no other needs its file, `dispose` gets that.
+    /// Call this for a record that has been shipped. If no other record needs its file, `dispose` gets the file.
     pub(super) fn release_staged(&self, hash: &str, dispose: impl FnOnce(PathBuf)) {
         let mut needed = lock(&self.needed);
         match needed.remove(hash) {
-            Some(count @ 2..) => drop(needed.insert(hash.into(), count - 1)),
+            Some(count @ 2..) => {
+                needed.insert(hash.into(), count - 1);
+            }
             _ => dispose(self.staged(hash)),
         }
     }
@@ -317,7 +335,7 @@ mod tests {
             record::Record::Metric(runyard_proto::MetricRecord {
                 name: "loss".into(),
                 point,
-                ..<_>::default()
+                ..Default::default()
             })
         };
         Spool::open(&folder)

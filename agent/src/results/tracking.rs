@@ -45,8 +45,8 @@ use crate::{
 };
 
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
-/// For the scheduler's view of the run, before the spool's will do.
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// How long to wait for the scheduler's view of the run, before the spool's will do.
+const SCHEDULER_TIMEOUT: Duration = Duration::from_secs(2);
 /// What is left of a message beside the rest of a forwarded call.
 const MAX_BODY_BYTES: usize = MAX_MESSAGE_BYTES - (1 << 20);
 
@@ -63,9 +63,9 @@ pub(crate) struct Tracking {
     /// Processes on other nodes log to the same run.
     has_peers: bool,
     /// The scheduler has let a call wait in vain, and has not caught up since.
-    is_cut_off: AtomicBool,
-    /// Held to see that a parameter has no other value, and to keep it.
-    turn: tokio::sync::Mutex<()>,
+    is_scheduler_away: AtomicBool,
+    /// Held while a parameter is checked for another value and stored.
+    parameter_lock: tokio::sync::Mutex<()>,
 }
 
 impl Tracking {
@@ -84,8 +84,8 @@ impl Tracking {
                 .command
                 .as_ref()
                 .is_some_and(|command| command.layout().nodes > 1),
-            is_cut_off: false.into(),
-            turn: <_>::default(),
+            is_scheduler_away: false.into(),
+            parameter_lock: Default::default(),
         })
     }
 
@@ -97,7 +97,7 @@ impl Tracking {
         UnixListener::bind(socket)
     }
 
-    /// Until it listens, the shim holds the command's calls.
+    /// Until the server listens, the shim holds the command's calls.
     pub async fn serve(self) -> Infallible {
         let listener = loop {
             match self.listen() {
@@ -120,16 +120,13 @@ impl Tracking {
     async fn handle(&self, request: Request) -> Result<Response, Error> {
         let (head, body) = request.into_parts();
         // Comparing these hashes takes constant time.
-        if head
-            .headers
-            .get("authorization")
-            .map(|header| blake3::hash(header.as_bytes()))
-            != Some(self.token)
-        {
+        let authorization = head.headers.get("authorization");
+        if authorization.map(|header| blake3::hash(header.as_bytes())) != Some(self.token) {
             return Err(Error::unauthenticated(
                 "send the job's MLFLOW_TRACKING_TOKEN as a bearer token",
             ));
         }
+
         let path = head
             .uri
             .path_and_query()
@@ -148,6 +145,7 @@ impl Tracking {
             Route::Artifact(_) => String::new(),
             Route::Api(route) => route,
         };
+
         let too_large = |_| {
             Error::invalid(format!(
                 "a request has at most {}",
@@ -161,44 +159,53 @@ impl Tracking {
         let is_own = arguments
             .run_id()
             .is_ok_and(|run| run == self.work.run_name);
-        let answer = match is_own {
-            true if route == "runs/get" => Some(self.get_run(&call).await),
-            true => self.answer_for_run(&route, &arguments).await?,
-            false => self.own_experiment(&route, &arguments),
+        let answer = if !is_own {
+            self.own_experiment(&route, &arguments)
+        } else if route == "runs/get" {
+            Some(self.get_run(&call).await)
+        } else {
+            self.answer_for_run(&route, &arguments).await?
         };
         if let Some(answer) = answer {
             return Ok(Json(answer).into_response());
         }
+
         let reply = forward(&self.node, &self.spool, call, None).await?;
-        match route.as_str() {
-            "runs/log-inputs" | "runs/outputs" | "runs/log-model" if is_own => {
+        self.note_forwarded(&route, is_own, &reply);
+        respond(&self.node, reply).await
+    }
+
+    /// Remembers what a call that the scheduler has answered means for later calls.
+    fn note_forwarded(&self, route: &str, is_own_run: bool, reply: &MlflowReply) {
+        match route {
+            "runs/log-inputs" | "runs/outputs" | "runs/log-model" if is_own_run => {
                 self.has_linked.store(true, Relaxed)
             }
             "runs/search" | "runs/create" | "logged-models/search" => {
                 lock(&self.asked).forget_lookups()
             }
             "experiments/get" | "experiments/get-by-name" if reply.status == 200 => {
-                lock(&self.asked).note_lookup(
-                    &serde_json::from_slice::<Value>(&reply.json).unwrap_or_default()["experiment"],
-                );
+                let answer: Value = serde_json::from_slice(&reply.json).unwrap_or_default();
+                lock(&self.asked).note_lookup(&answer["experiment"]);
             }
             _ => {}
         }
-        respond(&self.node, reply).await
     }
 
     async fn get_run(&self, call: &MlflowCall) -> Value {
-        let mut fuller = None;
+        let mut from_scheduler = None;
         // A later attempt may have gone on from an earlier one's metrics.
         if self.has_linked.load(Relaxed) || self.has_peers || self.folder.id.number > 1 {
             let reply = self
                 .ask(call.clone())
                 .await
                 .filter(|reply| reply.status == 200);
-            fuller = reply.and_then(|reply| serde_json::from_slice(&reply.json).ok());
+            from_scheduler = reply.and_then(|reply| serde_json::from_slice(&reply.json).ok());
         }
-        let mut answer = fuller.unwrap_or_else(|| {
-            let (info, tags, summary) = (self.info(), self.tags(), self.spool.summary());
+        let mut answer = from_scheduler.unwrap_or_else(|| {
+            let info = self.info();
+            let tags = self.tags();
+            let summary = self.spool.summary();
             let data =
                 runyard_mlflow::run_data(&summary.latest_metrics, &summary.parameters, &tags);
             json!({"run": {"info": info, "data": data, "inputs": {}}})
@@ -211,11 +218,11 @@ impl Tracking {
 
     /// `None` while the scheduler is away, since training must not wait for it.
     async fn unless_away<T>(&self, answer: impl Future<Output = T>) -> Option<T> {
-        if self.is_cut_off.load(Relaxed) && self.spool.drained().now_or_never().is_none() {
+        if self.is_scheduler_away.load(Relaxed) && self.spool.drained().now_or_never().is_none() {
             return None;
         }
-        let answer = tokio::time::timeout(TIMEOUT, answer).await.ok();
-        self.is_cut_off.store(answer.is_none(), Relaxed);
+        let answer = tokio::time::timeout(SCHEDULER_TIMEOUT, answer).await.ok();
+        self.is_scheduler_away.store(answer.is_none(), Relaxed);
         answer
     }
 
@@ -227,10 +234,10 @@ impl Tracking {
 
     /// Only the scheduler knows whether another node has given a parameter another value.
     async fn claim_parameters(&self, batch: &Batch) -> Result<(), Error> {
-        let Some(body) = batch
-            .parameters_call(&self.work.run_name)
-            .filter(|_| self.has_peers)
-        else {
+        if !self.has_peers {
+            return Ok(());
+        }
+        let Some(body) = batch.parameters_call(&self.work.run_name) else {
             return Ok(());
         };
         let call = MlflowCall {
@@ -259,12 +266,10 @@ impl Tracking {
             // The status is not taken: clients report FINISHED even after an uncaught exception. The exit code decides.
             "runs/update" => {
                 self.note_start()?;
-                self.log(Batch::of_tags(
-                    arguments
-                        .required("run_name")
-                        .map(|name| (NAME_TAG.into(), name.into())),
-                ))
-                .await?;
+                let name_tag = arguments
+                    .required("run_name")
+                    .map(|name| (NAME_TAG.into(), name.into()));
+                self.log(Batch::of_tags(name_tag)).await?;
                 return Ok(Some(json!({"run_info": self.info()})));
             }
             "runs/delete-tag" if self.tags().contains_key(arguments.text("key")) => {
@@ -279,7 +284,7 @@ impl Tracking {
         Ok(Some(json!({})))
     }
 
-    /// Clients look it up before they log anything.
+    /// Clients look the run's experiment up before they log anything.
     fn own_experiment(&self, route: &str, arguments: &Arguments) -> Option<Value> {
         let name = &self.work.experiment_name;
         let is_own = arguments.text("experiment_name") == name
@@ -289,7 +294,8 @@ impl Tracking {
     }
 
     fn tags(&self) -> BTreeMap<String, String> {
-        let (summary, mut tags) = (self.spool.summary(), self.work.tags.clone());
+        let summary = self.spool.summary();
+        let mut tags = self.work.tags.clone();
         tags.retain(|key, _| !summary.removed_tags.contains(key));
         tags.extend(summary.tags.clone());
         let name = if self.work.display_name.is_empty() {
@@ -311,10 +317,10 @@ impl Tracking {
     }
 
     fn note_start(&self) -> io::Result<()> {
-        let (Some(other), own) = (lock(&self.asked).note_start(), &self.work.experiment_name)
-        else {
+        let Some(other) = lock(&self.asked).note_start() else {
             return Ok(());
         };
+        let own = &self.work.experiment_name;
         let notice = format!(
             "The script asked for the experiment {other}, but the run stays in {own:?}. `experiment_name` in the job's file sets that.\n"
         );
@@ -324,8 +330,8 @@ impl Tracking {
     }
 
     async fn log(&self, batch: Batch) -> Result<(), Error> {
-        let _turn = if batch.has_parameters() {
-            Some(self.turn.lock().await)
+        let _lock = if batch.has_parameters() {
+            Some(self.parameter_lock.lock().await)
         } else {
             None
         };
@@ -370,26 +376,22 @@ impl Tracking {
                 "{path} is not within this run's artifacts"
             )));
         }
+
         let (file, staged) = self.receive(body).await?;
         let Some(path) = within else {
-            let reply = forward(
-                &self.node,
-                &self.spool,
-                MlflowCall {
-                    file: Some(file),
-                    ..call
-                },
-                Some(&staged),
-            )
-            .await?;
+            let call = MlflowCall {
+                file: Some(file),
+                ..call
+            };
+            let reply = forward(&self.node, &self.spool, call, Some(&staged)).await?;
             return respond(&self.node, reply).await;
         };
         self.spool.keep_staged(&file.hash, staged)?;
-        self.append(vec![Record::File(FileRecord {
+        let record = FileRecord {
             file: Some(File { path, ..file }),
             ..FileRecord::default()
-        })])
-        .await?;
+        };
+        self.append(vec![Record::File(record)]).await?;
         Ok(Json(json!({})).into_response())
     }
 
@@ -397,30 +399,27 @@ impl Tracking {
         let (file, staged) = retry(|| ready(self.spool.temporary_file()))
             .await?
             .into_parts();
-        let (file, mut hasher, mut chunks) = (
-            Arc::new(file),
-            blake3::Hasher::new(),
-            body.into_data_stream(),
-        );
+        let file = Arc::new(file);
+        let mut hasher = blake3::Hasher::new();
+        let mut chunks = body.into_data_stream();
         while let Some(chunk) = chunks.next().await {
             let chunk =
                 chunk.map_err(|error| Error::invalid(format!("the upload broke off: {error}")))?;
             let offset = hasher.count();
             let write = || {
-                let (file, chunk) = (file.clone(), chunk.clone());
+                let file = file.clone();
+                let chunk = chunk.clone();
                 files::blocking(move || file.write_all_at(&chunk, offset))
             };
             retry(write).await?;
             hasher.update(&chunk);
         }
-        Ok((
-            File {
-                size: hasher.count(),
-                hash: hasher.finalize().to_hex().to_string(),
-                ..File::default()
-            },
-            staged,
-        ))
+        let file = File {
+            size: hasher.count(),
+            hash: hasher.finalize().to_hex().to_string(),
+            ..File::default()
+        };
+        Ok((file, staged))
     }
 }
 

@@ -26,11 +26,11 @@ const DEATH_DELAY: Duration = Duration::from_millis(300);
 const LONG_DEATH_DELAY: Duration = Duration::from_secs(3);
 
 pub(super) struct Unfinished {
-    /// Those that were open when the shim sent its signals.
+    /// The files that were open when the shim sent its signals.
     open: OpenFiles,
     signalled_at: SystemTime,
     held: Held,
-    /// If it died with no warning: what was closed after this may have been closed by its death.
+    /// If the command died with no warning: a file closed after this time may have been closed by its death.
     suspect_since: Option<SystemTime>,
     closings: Arc<Closings>,
 }
@@ -49,19 +49,18 @@ impl Unfinished {
                 } else {
                     LONG_DEATH_DELAY
                 };
-                let noted = SystemTime::UNIX_EPOCH + Duration::from_millis(exit.failed_at as u64);
-                Some(
-                    if exit.failed_at > 0 {
-                        noted
-                    } else {
-                        SystemTime::now()
-                    } - delay,
-                )
+                let died_at = if exit.failed_at > 0 {
+                    SystemTime::UNIX_EPOCH + Duration::from_millis(exit.failed_at as u64)
+                } else {
+                    SystemTime::now()
+                };
+                Some(died_at - delay)
             }
             Some(_) => None,
         };
+
         let signalled_at = fs::symlink_metadata(folder.control().join(UNFINISHED_FILE))
-            .and_then(|it| it.modified());
+            .and_then(|metadata| metadata.modified());
         attempt.closings.catch_up();
         Self {
             open: OpenFiles::decode(&folder.read_from_shim(UNFINISHED_FILE).unwrap_or_default()),
@@ -72,7 +71,7 @@ impl Unfinished {
         }
     }
 
-    /// Takes them out of `entries`, and returns them under other names.
+    /// Takes the half-written files out of `entries`, and returns them under other names.
     pub fn set_aside(
         &self,
         walker: &Walker,
@@ -95,6 +94,7 @@ impl Unfinished {
             }
             new_names.insert((torn.output.clone(), extent.to_owned()), name);
         }
+
         let rename = |entry: &mut Entry| {
             let path = entry.file.path.clone();
             let mut extents = tree::parents(&path).chain([path.as_str()]);
@@ -116,7 +116,7 @@ impl Unfinished {
     fn is_torn(&self, entry: &Entry, walker: &Walker, upload_index: &UploadIndex) -> bool {
         let is_saved = upload_index
             .saved(entry)
-            .is_some_and(|it| it.stamp.has_same_writes(entry.stamp) && !it.is_unfinished);
+            .is_some_and(|saved| saved.stamp.has_same_writes(entry.stamp) && !saved.is_unfinished);
         if !entry.file.is_regular() || is_saved {
             return false;
         }
@@ -144,7 +144,8 @@ impl Unfinished {
     }
 }
 
-/// A new folder whose last file is torn is half a checkpoint. One that has had files since is not.
+/// The path to set aside for a torn file. A new folder whose last file is torn is half a checkpoint. A folder that has
+/// had files since is not.
 fn extent_of<'a>(torn: &'a Entry, upload_index: &UploadIndex, entries: &[Entry]) -> &'a str {
     let path = torn.file.path.as_str();
     let Some((folder, _)) = path.rsplit_once('/') else {
@@ -154,7 +155,7 @@ fn extent_of<'a>(torn: &'a Entry, upload_index: &UploadIndex, entries: &[Entry])
     if is_whole_tree || upload_index.has_any_file_below(&torn.output, folder) {
         return path;
     }
-    let Ok(born) = fs::metadata(&torn.source).and_then(|it| it.created()) else {
+    let Ok(born) = fs::metadata(&torn.source).and_then(|metadata| metadata.created()) else {
         return path;
     };
     let is_beside = |other: &&Entry| {

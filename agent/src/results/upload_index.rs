@@ -1,6 +1,6 @@
 //! Which of a command's files the scheduler has, so that only changes are told.
 //!
-//! Every node of a job resumes from the same files. One that told of them all again would undo its peers' changes.
+//! Every node of a job resumes from the same files. A node that reported them all again would undo its peers' changes.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::walk::{Entry, Tree};
 use crate::{attempt::Folder, files};
 
-/// If it is the same, so is the file. Times are in nanoseconds.
+/// A file whose stamp is unchanged is unchanged. Times are in nanoseconds.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(super) struct Stamp {
     pub inode: u64,
@@ -38,7 +38,7 @@ pub(super) struct UploadIndex {
     path: PathBuf,
     /// By output and path.
     entries: BTreeMap<(String, String), Saved>,
-    has_news: bool,
+    has_changes: bool,
 }
 
 impl Stamp {
@@ -55,7 +55,7 @@ impl Stamp {
         }
     }
 
-    /// Also after a change of its owner or mode.
+    /// True also after a change of the file's owner or mode.
     pub fn has_same_writes(self, other: Self) -> bool {
         Self {
             changed: other.changed,
@@ -77,16 +77,16 @@ impl UploadIndex {
         Self {
             path,
             entries: entries.into_iter().flatten().collect(),
-            has_news: false,
+            has_changes: false,
         }
     }
 
-    /// After the records are in the spool. If it is lost in between, they are only sent again.
+    /// Call this after the records are in the spool. If the index is lost in between, they are only sent again.
     pub fn store(&mut self) -> io::Result<()> {
-        if self.has_news {
+        if self.has_changes {
             let entries: Vec<_> = self.entries.iter().collect();
             files::write_atomically(&self.path, &serde_json::to_vec(&entries)?, 0o600)?;
-            self.has_news = false;
+            self.has_changes = false;
         }
         Ok(())
     }
@@ -113,7 +113,7 @@ impl UploadIndex {
     pub fn note(&mut self, output: &str, saved: Saved) {
         self.entries
             .insert((output.into(), saved.file.path.clone()), saved);
-        self.has_news = true;
+        self.has_changes = true;
     }
 
     /// Forgets what the trees no longer have, and returns the records that tell so.
@@ -127,11 +127,11 @@ impl UploadIndex {
     ) -> Vec<Record> {
         let paths: HashSet<_> = present
             .iter()
-            .map(|it| (it.output.as_str(), it.file.path.as_str()))
+            .map(|entry| (entry.output.as_str(), entry.file.path.as_str()))
             .collect();
-        let ends = present.iter().filter(|it| !it.file.is_folder());
-        let ends: HashSet<_> = ends
-            .map(|it| (it.output.as_str(), it.file.path.as_str()))
+        let leaves = present.iter().filter(|entry| !entry.file.is_folder());
+        let leaves: HashSet<_> = leaves
+            .map(|entry| (entry.output.as_str(), entry.file.path.as_str()))
             .collect();
         let folders: HashSet<_> = paths
             .iter()
@@ -139,8 +139,10 @@ impl UploadIndex {
             .collect();
         let is_gone = |(output, path): &(String, String), _: &mut Saved| {
             let key = (output.as_str(), path.as_str());
-            let is_in_the_way =
-                || folders.contains(&key) || folders_of(output, path).any(|it| ends.contains(&it));
+            let is_in_the_way = || {
+                folders.contains(&key)
+                    || folders_of(output, path).any(|folder| leaves.contains(&folder))
+            };
             let is_missing =
                 !paths.contains(&key) && trees.iter().any(|tree| tree.holds(output, path));
             is_missing && (!spares_files || is_in_the_way())
@@ -150,7 +152,7 @@ impl UploadIndex {
             .extract_if(.., is_gone)
             .map(|(key, _)| removal(key))
             .collect();
-        self.has_news |= !removals.is_empty();
+        self.has_changes |= !removals.is_empty();
         removals
     }
 }

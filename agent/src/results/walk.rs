@@ -63,7 +63,7 @@ pub(super) struct Walker {
 struct Walk<'a> {
     walker: &'a Walker,
     tree: &'a Tree,
-    /// With it, links that leave the tree are not followed, and what it picks is passed over.
+    /// If set, links that leave the tree are not followed, and the entries that it picks are skipped.
     skips: Option<fn(&DirEntry) -> bool>,
     /// The folders that are being listed, outermost first, each with its path in the result.
     open: Vec<(PathBuf, String)>,
@@ -247,10 +247,9 @@ impl Walk<'_> {
         let mut counted = path.clone();
         while let Some(found) = walk.next() {
             // Each subfolder counts by itself there, so that an unpacked data set does not hide the model beside it.
-            if let Some(entry) = found
-                .as_ref()
-                .ok()
-                .filter(|entry| skips.is_some() && entry.depth() == 1)
+            if skips.is_some()
+                && let Ok(entry) = &found
+                && entry.depth() == 1
             {
                 self.counted_from = self.listing.entries.len();
                 counted = blob::join(&path, &path_text(Path::new(entry.file_name())));
@@ -260,67 +259,78 @@ impl Walk<'_> {
                 walk.skip_current_dir();
                 continue;
             }
-            let source = found
-                .as_ref()
-                .map_or_else(|error| error.path().unwrap_or(&top), DirEntry::path)
-                .to_owned();
-            let rest = source.strip_prefix(&top).unwrap_or(&source).to_owned();
-            let within = path_text(&rest);
-            let path = blob::join(&path, &within);
-            match found
-                .and_then(|entry| entry.metadata())
-                .map_err(io::Error::from)
-            {
-                Ok(metadata) if metadata.is_dir() && is_whole_tree && within.is_empty() => {}
-                Ok(metadata) if metadata.is_dir() => {
-                    self.add(File::empty_folder(path), source, &metadata)
-                }
-                Ok(metadata) if metadata.is_file() => {
-                    // A file that has taken the place of an output's folder goes by the output's name.
-                    let path = if path.is_empty() {
-                        self.tree.output.clone()
-                    } else {
-                        path
-                    };
-                    self.add(
-                        File {
-                            path,
-                            size: metadata.len(),
-                            ..File::default()
-                        },
-                        source,
-                        &metadata,
-                    );
-                }
-                Ok(metadata) if metadata.is_symlink() => {
-                    self.add_link(&real.join(rest), &within, path, &metadata)
-                }
-                Ok(_) => self.note_problem(&path, "it is a socket, pipe or device"),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    self.note_problem(&path, "it is a link to something that does not exist");
-                }
-                Err(error) => {
-                    self.listing.has_gaps = true;
-                    self.listing.was_denied |= error.kind() == io::ErrorKind::PermissionDenied;
-                    self.note_problem(&path, &error.kind().to_string());
-                }
-            }
+            self.add_found(found, &top, &real, &path, is_whole_tree);
         }
         self.open.pop();
     }
 
-    /// `within` is its path in the innermost open folder.
+    /// One step of the walk below `top`, which is `real` within the walker's root and `top_path` in the result.
+    fn add_found(
+        &mut self,
+        found: walkdir::Result<DirEntry>,
+        top: &Path,
+        real: &Path,
+        top_path: &str,
+        is_whole_tree: bool,
+    ) {
+        let source = match &found {
+            Ok(entry) => entry.path().to_owned(),
+            Err(error) => error.path().unwrap_or(top).to_owned(),
+        };
+        let rest = source.strip_prefix(top).unwrap_or(&source).to_owned();
+        let within = path_text(&rest);
+        let path = blob::join(top_path, &within);
+        let metadata = found.and_then(|entry| entry.metadata());
+        match metadata.map_err(io::Error::from) {
+            Ok(metadata) if metadata.is_dir() && is_whole_tree && within.is_empty() => {}
+            Ok(metadata) if metadata.is_dir() => {
+                self.add(File::empty_folder(path), source, &metadata)
+            }
+            Ok(metadata) if metadata.is_file() => {
+                // A file that has taken the place of an output's folder goes by the output's name.
+                let path = if path.is_empty() {
+                    self.tree.output.clone()
+                } else {
+                    path
+                };
+                let file = File {
+                    path,
+                    size: metadata.len(),
+                    ..File::default()
+                };
+                self.add(file, source, &metadata);
+            }
+            Ok(metadata) if metadata.is_symlink() => {
+                self.add_link(&real.join(rest), &within, path, &metadata)
+            }
+            Ok(_) => self.note_problem(&path, "it is a socket, pipe or device"),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                self.note_problem(&path, "it is a link to something that does not exist");
+            }
+            Err(error) => {
+                self.listing.has_gaps = true;
+                self.listing.was_denied |= error.kind() == io::ErrorKind::PermissionDenied;
+                self.note_problem(&path, &error.kind().to_string());
+            }
+        }
+    }
+
+    /// `within` is the link's path in the innermost open folder.
     fn add_link(&mut self, link: &Path, within: &str, path: String, metadata: &fs::Metadata) {
         let source = self.walker.root.join(link);
         let written = fs::read_link(&source)
             .map(|target| path_text(&target))
             .unwrap_or_default();
         if tree::is_contained_link(within, &written) {
-            return self.add(File::link(path, written), source, metadata);
+            self.add(File::link(path, written), source, metadata);
+            return;
         }
         let real = match self.walker.resolve(link) {
             Ok(real) => real,
-            Err(why) => return self.note_problem(&path, why),
+            Err(why) => {
+                self.note_problem(&path, why);
+                return;
+            }
         };
         let in_result = self
             .open
@@ -350,7 +360,8 @@ impl Walk<'_> {
         if file.path.len() > blob::MAX_PATH_BYTES || file.target.len() > blob::MAX_PATH_BYTES {
             let why = format!("its path is longer than {} bytes", blob::MAX_PATH_BYTES);
             if !file.is_regular() {
-                return self.note_problem(&file.path, &why);
+                self.note_problem(&file.path, &why);
+                return;
             }
             let short = shortened(self.tree.prefix, &file.path);
             self.note_problem(
@@ -368,7 +379,8 @@ impl Walk<'_> {
     }
 
     fn note_cut(&mut self, path: &str) {
-        if !std::mem::replace(&mut self.listing.is_cut, true) {
+        if !self.listing.is_cut {
+            self.listing.is_cut = true;
             self.note_problem(path, &format!("it has more than {} files", blob::MAX_FILES));
         }
         self.listing.has_gaps = true;
@@ -420,15 +432,8 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let setup = "umask 022; mkdir -p inputs/data/cats job/work/outputs; echo cat >inputs/data/cats/1.jpg; cd job/work";
         let mut shell = std::process::Command::new("sh");
-        assert!(
-            shell
-                .arg("-ec")
-                .arg(format!("{setup}; {script}"))
-                .current_dir(&root)
-                .status()
-                .unwrap()
-                .success()
-        );
+        shell.arg("-ec").arg(format!("{setup}; {script}"));
+        assert!(shell.current_dir(&root).status().unwrap().success());
         let walker = Walker::new(&Folder {
             shared: root.path().into(),
             ..Folder::default()
@@ -511,8 +516,8 @@ mod tests {
         assert!(
             entries
                 .iter()
-                .any(|it| it.starts_with("outputs/long-paths/")
-                    && it.ends_with("/model.pt 644, 2 bytes"))
+                .any(|entry| entry.starts_with("outputs/long-paths/")
+                    && entry.ends_with("/model.pt 644, 2 bytes"))
         );
         assert!(
             problems

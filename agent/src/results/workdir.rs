@@ -56,6 +56,7 @@ impl Workdir {
             )
         };
         listing.entries.sort_by_key(order);
+
         let mut bytes_left = max_bytes;
         let mut files_left = MAX_FILES;
         let is_excess = |entry: &mut Entry| {
@@ -75,19 +76,20 @@ impl Workdir {
         }
     }
 
-    /// A sentence, if there is any.
+    /// A sentence that names the files over the limit, if there are any.
     pub fn describe_excess(&self, max_bytes: u64) -> Option<String> {
+        if self.excess.is_empty() {
+            return None;
+        }
         let named = self
             .excess
             .iter()
             .map(|entry| format!("{} ({})", entry.shown(), text::bytes(entry.file.size)));
         let limit = text::bytes(max_bytes);
-        (!self.excess.is_empty()).then(|| {
-            format!(
-                "Not kept with the run, since its working folder holds more than {limit} (`keep_workdir`) or {MAX_FILES} files: {}.",
-                text::some_of(named)
-            )
-        })
+        Some(format!(
+            "Not kept with the run, since its working folder holds more than {limit} (`keep_workdir`) or {MAX_FILES} files: {}.",
+            text::some_of(named)
+        ))
     }
 }
 

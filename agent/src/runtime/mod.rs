@@ -68,11 +68,11 @@ pub(crate) enum Ending {
 }
 
 impl<'a> Sandbox<'a> {
-    pub fn new(node: &'a Node, folder: &'a Folder, engine: Option<&'a Docker>) -> Self {
+    pub fn new(node: &'a Node, folder: &'a Folder, docker: Option<&'a Docker>) -> Self {
         let kind = if folder.is_in_pod {
             Kind::Pod
         } else {
-            engine.map_or(Kind::Process, Kind::Container)
+            docker.map_or(Kind::Process, Kind::Container)
         };
         Self { node, folder, kind }
     }
@@ -98,30 +98,38 @@ impl<'a> Sandbox<'a> {
     pub async fn create(
         &self,
         mut launch: Launch,
-        mut confinement: SandboxSpec,
+        mut sandbox_spec: SandboxSpec,
     ) -> anyhow::Result<()> {
         let control = self.folder.control();
         for stale in [EXIT_FILE, PID_FILE] {
             let _ = fs::remove_file(control.join(stale));
         }
         // A file system that cannot set space aside goes without.
-        let reserve = fs::File::create(control.join(RESERVE_FILE));
-        let _ = reserve.map(|file| {
-            rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES)
-        });
+        if let Ok(reserve) = fs::File::create(control.join(RESERVE_FILE)) {
+            let _ = rustix::fs::fallocate(
+                reserve,
+                rustix::fs::FallocateFlags::empty(),
+                0,
+                RESERVE_BYTES,
+            );
+        }
+
         launch.watched = self.job_folder().display().to_string();
         match self.kind {
-            Kind::Container(_) => (launch.contained, launch.reclaim) = (true, JOB_MOUNT.into()),
+            Kind::Container(_) => {
+                launch.contained = true;
+                launch.reclaim = JOB_MOUNT.into();
+            }
             // Its limits and mounts are the pod's, and the command has the agent's own user.
             Kind::Pod => launch.contained = true,
             Kind::Process => {
-                launch.memory_limit = confinement.memory.unwrap_or(0);
-                launch.cpu_count = confinement.cpus.map_or(0, |cpus| cpus.ceil() as u64);
+                launch.memory_limit = sandbox_spec.memory.unwrap_or(0);
+                launch.cpu_count = sandbox_spec.cpus.map_or(0, |cpus| cpus.ceil() as u64);
                 launch.cpu_claims = self.node.cache.path("locks").display().to_string();
                 if self.node.machine.gpus.has_driver() {
                     launch.variables.push((
                         "CUDA_VISIBLE_DEVICES".into(),
-                        confinement.gpu_uuids.join(","),
+                        sandbox_spec.gpu_uuids.join(","),
                     ));
                 }
             }
@@ -132,52 +140,40 @@ impl<'a> Sandbox<'a> {
             launch.encode().as_bytes(),
             0o600,
         )?;
-        let Kind::Container(engine) = self.kind else {
+        let Kind::Container(docker) = self.kind else {
             return Ok(());
         };
-        self.folder.note_image(&confinement.image)?;
-        confinement.mounts.extend([
-            Mount {
-                source: self.node.cache.shim()?,
-                target: SHIM_MOUNT.into(),
-                writable: false,
-            },
-            Mount {
-                source: control,
-                target: CONTROL_MOUNT.into(),
-                writable: true,
-            },
-            Mount {
-                source: self.folder.job(),
-                target: JOB_MOUNT.into(),
-                writable: true,
-            },
+        self.folder.note_image(&sandbox_spec.image)?;
+        sandbox_spec.mounts.extend([
+            Mount::read_only(self.node.cache.shim()?, SHIM_MOUNT),
+            Mount::writable(control, CONTROL_MOUNT),
+            Mount::writable(self.folder.job(), JOB_MOUNT),
         ]);
         let spec = ContainerSpec {
-            image: confinement.image,
+            image: sandbox_spec.image,
             command: [SHIM_MOUNT, "run", CONTROL_MOUNT].map(Into::into).into(),
-            mounts: confinement.mounts,
-            overlay: confinement.overlay,
+            mounts: sandbox_spec.mounts,
+            overlay: sandbox_spec.overlay,
             labels: vec![
-                ("runyard.run", confinement.run_name),
+                ("runyard.run", sandbox_spec.run_name),
                 ("runyard.attempt", self.folder.id.number.to_string()),
             ],
-            cpus: confinement.cpus,
-            memory: confinement.memory,
-            shm_size: confinement.shm_size,
-            gpu_uuids: confinement.gpu_uuids,
-            options: confinement.options,
-            has_own_network: confinement.has_own_network,
+            cpus: sandbox_spec.cpus,
+            memory: sandbox_spec.memory,
+            shm_size: sandbox_spec.shm_size,
+            gpu_uuids: sandbox_spec.gpu_uuids,
+            options: sandbox_spec.options,
+            has_own_network: sandbox_spec.has_own_network,
             has_firewall: !launch.firewall.is_empty(),
-            max_processes: Some(self.node.machine.max_processes(confinement.cpus)),
+            max_processes: Some(self.node.machine.max_processes(sandbox_spec.cpus)),
             grace_seconds: launch.grace_seconds as u32,
         };
-        engine.create_container(&self.folder.name, spec).await
+        docker.create_container(&self.folder.name, spec).await
     }
 
     pub async fn start(&self) -> anyhow::Result<()> {
         match self.kind {
-            Kind::Container(engine) => engine.start_container(&self.folder.name).await,
+            Kind::Container(docker) => docker.start_container(&self.folder.name).await,
             Kind::Pod => Ok(pod::start(self.folder)?),
             Kind::Process => process::start(&self.node.cache.shim()?, self.folder),
         }
@@ -185,19 +181,19 @@ impl<'a> Sandbox<'a> {
 
     /// Returns once Kubernetes has started the job's container, if this is a pod.
     pub async fn await_container(&self, reporter: &Reporter) {
-        if matches!(self.kind, Kind::Pod) && !pod::has_come(self.folder) {
+        if matches!(self.kind, Kind::Pod) && !pod::container_has_started(self.folder) {
             let _activity = reporter
                 .activity("waiting for Kubernetes to pull its image and start it")
                 .shown();
             let mut changes = self.node.watcher.watch(&self.folder.control());
-            while !pod::has_come(self.folder) {
+            while !pod::container_has_started(self.folder) {
                 changes.next().await;
             }
         }
     }
 
     /// Whether the shim has ever run.
-    pub fn shows_signs_of_life(&self) -> bool {
+    pub fn has_ever_run(&self) -> bool {
         [PID_FILE, EXIT_FILE]
             .iter()
             .any(|file| self.folder.control().join(file).exists())
@@ -207,7 +203,7 @@ impl<'a> Sandbox<'a> {
     /// Returns once none of the command's processes is left.
     pub async fn wait(&self) -> Ending {
         match self.kind {
-            Kind::Container(engine) => self.wait_for_container(engine).await,
+            Kind::Container(docker) => self.wait_for_container(docker).await,
             Kind::Pod => self.wait_for_shim(pod::shim_is_alive).await,
             Kind::Process => self.wait_for_shim(process::shim_is_alive).await,
         }
@@ -230,9 +226,9 @@ impl<'a> Sandbox<'a> {
         }
     }
 
-    async fn wait_for_container(&self, engine: &Docker) -> Ending {
+    async fn wait_for_container(&self, docker: &Docker) -> Ending {
         let mut changes = self.node.watcher.watch(&self.folder.control());
-        // The shim's word comes well before the engine has taken the container down.
+        // The shim writes its exit file well before Docker has taken the container down.
         let recorded = async {
             loop {
                 match self
@@ -246,7 +242,7 @@ impl<'a> Sandbox<'a> {
         };
         let end = tokio::select! {
             exit = recorded => return Ending::Exited(exit),
-            end = engine.wait_for_container(&self.folder.name) => end,
+            end = docker.wait_for_container(&self.folder.name) => end,
         };
         match (self.recorded_exit(), end) {
             (Some(exit), ContainerEnd::Exited { out_of_memory, .. }) => Ending::Exited(Exit {
@@ -282,8 +278,8 @@ impl<'a> Sandbox<'a> {
         let mut force = false;
         loop {
             let sent = match self.kind {
-                Kind::Container(engine) => {
-                    engine
+                Kind::Container(docker) => {
+                    docker
                         .signal_container(
                             &self.folder.name,
                             if force { "SIGKILL" } else { "SIGINT" },
@@ -309,7 +305,7 @@ impl<'a> Sandbox<'a> {
 
     pub async fn usage(&self) -> Option<Usage> {
         match self.kind {
-            Kind::Container(engine) => engine.container_usage(&self.folder.name).await,
+            Kind::Container(docker) => docker.container_usage(&self.folder.name).await,
             Kind::Pod => pod::usage(self.folder),
             Kind::Process => process::usage(self.folder).await,
         }

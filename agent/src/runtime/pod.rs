@@ -1,4 +1,5 @@
-//! The shim in another container of the agent's pod. Kubernetes starts it, and it waits for the agent's word.
+//! The shim in another container of the agent's pod. Kubernetes starts the shim, which waits for the agent's start
+//! file.
 
 use std::{fs, io, path::Path};
 
@@ -21,24 +22,21 @@ const GIVEN_UP_FILE: &str = "given-up";
 /// Puts in place all that Docker's containers get as mounts, before the job's container starts.
 pub fn init_pod(node_folder: &Path) -> io::Result<()> {
     let shared = node_folder.join(SHARED_FOLDER);
-    WRITABLE_FOLDERS
-        .into_iter()
-        .chain([INPUTS_FOLDER])
-        .try_for_each(|name| fs::create_dir_all(shared.join(name)))?;
+    for name in WRITABLE_FOLDERS.into_iter().chain([INPUTS_FOLDER]) {
+        fs::create_dir_all(shared.join(name))?;
+    }
     for (name, texts) in [("python", SDK_V1), ("programs", PROGRAMS)] {
-        for (path, text) in texts
-            .iter()
-            .map(|(path, text)| (shared.join(name).join(path), text))
-        {
-            path.parent().map(fs::create_dir_all).transpose()?;
+        for (path, text) in texts {
+            let path = shared.join(name).join(path);
+            if let Some(parent) = path.parent() {
+                fs::create_dir_all(parent)?;
+            }
             fs::write(path, text)?;
         }
     }
     // Spark and ssh, among others, fail for a uid that has no name, and the shim may not write the image's file.
-    let (uid, gid) = (
-        rustix::process::geteuid().as_raw(),
-        rustix::process::getegid().as_raw(),
-    );
+    let uid = rustix::process::geteuid().as_raw();
+    let gid = rustix::process::getegid().as_raw();
     let users = format!(
         "root:x:0:0::/root:/bin/sh\nrunyard:x:{uid}:{gid}::{SHARED_MOUNT}/job/home:/bin/sh\n"
     );
@@ -46,7 +44,7 @@ pub fn init_pod(node_folder: &Path) -> io::Result<()> {
     files::write_atomically(&shared.join("shim"), SHIM, 0o755)
 }
 
-pub(super) fn has_come(folder: &Folder) -> bool {
+pub(super) fn container_has_started(folder: &Folder) -> bool {
     folder.control().join(ALIVE_FILE).exists()
 }
 

@@ -17,7 +17,7 @@ const LOCK_FILE: &str = "shim.lock";
 /// Marks every process of an attempt, for when the shim is not there to end them.
 const MARKER: &str = "RUNYARD_ATTEMPT";
 /// The agent's and its user's credentials. MLflow's client would also prefer these to the job's own token.
-const WITHHELD: [&str; 5] = [
+const CREDENTIAL_VARIABLES: [&str; 5] = [
     "RUNYARD_JOIN",
     "RUNYARD_TOKEN",
     "RUNYARD_SERVER",
@@ -25,7 +25,7 @@ const WITHHELD: [&str; 5] = [
     "MLFLOW_TRACKING_PASSWORD",
 ];
 /// Set by the notebook that may have started the scheduler. With the first, a job cannot import matplotlib.
-const OF_A_NOTEBOOK: [&str; 4] = [
+const NOTEBOOK_VARIABLES: [&str; 4] = [
     "MPLBACKEND",
     "FORCE_COLOR",
     "CLICOLOR_FORCE",
@@ -44,10 +44,10 @@ pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<(
         .arg(folder.control())
         .env(MARKER, &folder.name)
         .process_group(0);
-    for name in WITHHELD.iter().chain(&OF_A_NOTEBOOK) {
+    for name in CREDENTIAL_VARIABLES.iter().chain(&NOTEBOOK_VARIABLES) {
         command.env_remove(name);
     }
-    // They describe the node's own batch job of one task, to which Open MPI and Lightning would keep.
+    // Slurm's variables describe the node's own batch job of one task, and Open MPI and Lightning would keep to that.
     let is_of_batch_job =
         |name: &str| name.starts_with("SLURM_") && !name.starts_with("SLURM_CONF");
     for (name, _) in
@@ -76,16 +76,17 @@ pub(super) fn shim_pid(folder: &Folder) -> Option<Pid> {
         .take(32)
         .read_to_string(&mut text)
         .ok()?;
-    Pid::from_raw(
-        text.strip_suffix('\n')?
-            .parse()
-            .ok()
-            .filter(|pid| *pid > 0)?,
-    )
+    let pid: i32 = text.strip_suffix('\n')?.parse().ok()?;
+    if pid > 0 { Pid::from_raw(pid) } else { None }
+}
+
+fn live_shim_pid(folder: &Folder) -> Option<Pid> {
+    let pid = shim_pid(folder)?;
+    shim_is_alive(folder).then_some(pid)
 }
 
 pub(super) fn signal_shim(folder: &Folder, force: bool) -> anyhow::Result<()> {
-    match shim_pid(folder).filter(|_| shim_is_alive(folder)) {
+    match live_shim_pid(folder) {
         Some(pid) => Ok(kill_process(
             pid,
             if force { Signal::KILL } else { Signal::INT },
@@ -102,10 +103,8 @@ pub(crate) async fn kill_all(folder: &Folder) {
     let marker = format!("{MARKER}={}", folder.name);
     // A process stuck in the kernel cannot be killed, and must not hold the agent up for ever.
     for _ in 0..500 {
-        let (shim, marker) = (
-            shim_pid(folder).filter(|_| shim_is_alive(folder)),
-            marker.clone(),
-        );
+        let shim = live_shim_pid(folder);
+        let marker = marker.clone();
         let find = move || {
             let is_marked = |pid: &Pid| {
                 usage::read(number(*pid), "environ")
@@ -114,7 +113,7 @@ pub(crate) async fn kill_all(folder: &Folder) {
             };
             let mut pids: Vec<_> = all_pids()
                 .filter(is_marked)
-                .chain(shim.map(family).unwrap_or_default())
+                .chain(shim.map(process_tree).unwrap_or_default())
                 .collect();
             if pids.iter().any(|pid| Some(*pid) != shim) {
                 pids.retain(|pid| Some(*pid) != shim);
@@ -133,8 +132,8 @@ pub(crate) async fn kill_all(folder: &Folder) {
 }
 
 pub(super) async fn usage(folder: &Folder) -> Option<Usage> {
-    let shim = shim_pid(folder).filter(|_| shim_is_alive(folder))?;
-    files::blocking(move || Ok(Usage::of(family(shim).into_iter().map(number))))
+    let shim = live_shim_pid(folder)?;
+    files::blocking(move || Ok(Usage::of(process_tree(shim).into_iter().map(number))))
         .await
         .ok()
 }
@@ -149,7 +148,7 @@ fn all_pids() -> impl Iterator<Item = Pid> {
 }
 
 /// A process and all its descendants.
-fn family(root: Pid) -> Vec<Pid> {
+fn process_tree(root: Pid) -> Vec<Pid> {
     let descendants = usage::descendants_of(number(root)).into_iter();
     [root]
         .into_iter()

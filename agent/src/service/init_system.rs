@@ -56,20 +56,19 @@ fn unit_file(folder: &Path) -> PathBuf {
 /// Returns what it printed.
 fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
     let mut command = Command::new(program);
-    command
-        .args((program == "systemctl" && !is_root()).then_some("--user"))
-        .args(arguments);
+    if program == "systemctl" && !is_root() {
+        command.arg("--user");
+    }
+    command.args(arguments);
     let spawned = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn();
     let mut child = spawned.with_context(|| format!("cannot run {program}"))?;
-    child
-        .stdin
-        .take()
-        .iter_mut()
-        .try_for_each(|stdin| stdin.write_all(input.as_bytes()))?;
+    if let Some(mut stdin) = child.stdin.take() {
+        stdin.write_all(input.as_bytes())?;
+    }
     let output = child.wait_with_output()?;
     ensure!(
         output.status.success(),
@@ -95,37 +94,46 @@ pub(super) fn start(folder: &Path) -> anyhow::Result<InitSystem> {
         "systemd and cron would misread the path {script}; give another --dir"
     );
     if has_systemd() {
-        let this_host = format!(
-            "ConditionHost={}\n",
-            rustix::system::uname().nodename().to_string_lossy()
-        );
-        let (target, condition) = if is_root() {
-            ("multi-user", "")
-        } else {
-            ("default", this_host.as_str())
-        };
-        // Runs outlive their agent, so only that is ever killed.
-        let unit = format!(
-            "[Unit]\nDescription=Runyard agent\nAfter=network-online.target docker.service\n{condition}\n\
+        start_with_systemd(folder, &script)?;
+        Ok(InitSystem::Systemd)
+    } else {
+        start_with_cron(folder, &script)
+    }
+}
+
+fn start_with_systemd(folder: &Path, script: &str) -> anyhow::Result<()> {
+    let this_host = format!(
+        "ConditionHost={}\n",
+        rustix::system::uname().nodename().to_string_lossy()
+    );
+    let (target, condition) = if is_root() {
+        ("multi-user", "")
+    } else {
+        ("default", this_host.as_str())
+    };
+    // Runs outlive their agent, so only the agent's own process is ever killed.
+    let unit = format!(
+        "[Unit]\nDescription=Runyard agent\nAfter=network-online.target docker.service\n{condition}\n\
              [Service]\nExecStart=/bin/sh \"{script}\"\nKillMode=process\nOOMPolicy=continue\nRestart=on-failure\nRestartSec=5\n\n\
              [Install]\nWantedBy={target}.target\n"
-        );
-        let file = unit_file(folder);
-        fs::create_dir_all(file.parent().unwrap_or(folder))?;
-        fs::write(&file, unit).with_context(|| format!("cannot write {}", file.display()))?;
-        run("systemctl", &["daemon-reload"], "")?;
-        return run("systemctl", &["enable", "--now", &unit_name(folder)], "")
-            .and(Ok(InitSystem::Systemd));
-    }
-    let (script, log) = (
-        shell_word(&script),
-        shell_word(&folder.join(LOG).to_string_lossy()),
     );
-    let again = format!("while [ -x {script} ] && ! {script} >>{log} 2>&1; do sleep 5; done");
-    let has_cron = edit_crontab(folder, Some(format!("@reboot {again}"))).is_ok();
+    let file = unit_file(folder);
+    fs::create_dir_all(file.parent().unwrap_or(folder))?;
+    fs::write(&file, unit).with_context(|| format!("cannot write {}", file.display()))?;
+    run("systemctl", &["daemon-reload"], "")?;
+    run("systemctl", &["enable", "--now", &unit_name(folder)], "")?;
+    Ok(())
+}
+
+fn start_with_cron(folder: &Path, script: &str) -> anyhow::Result<InitSystem> {
+    let script = shell_word(script);
+    let log = shell_word(&folder.join(LOG).to_string_lossy());
+    let restart_loop =
+        format!("while [ -x {script} ] && ! {script} >>{log} 2>&1; do sleep 5; done");
+    let has_cron = edit_crontab(folder, Some(format!("@reboot {restart_loop}"))).is_ok();
     let mut command = Command::new("sh");
     command
-        .args(["-c", &format!("trap '' HUP; {again} &")])
+        .args(["-c", &format!("trap '' HUP; {restart_loop} &")])
         .env_clear()
         .current_dir("/")
         .process_group(0);
@@ -142,7 +150,7 @@ pub(super) fn start(folder: &Path) -> anyhow::Result<InitSystem> {
     })
 }
 
-/// So that nothing starts it at boot. systemd also ends it.
+/// Keeps the agent from starting at boot. systemd also ends the running agent.
 pub(super) fn stop(folder: &Path) -> anyhow::Result<()> {
     if !unit_file(folder).exists() {
         // There may be no cron.
@@ -151,7 +159,8 @@ pub(super) fn stop(folder: &Path) -> anyhow::Result<()> {
     }
     run("systemctl", &["disable", "--now", &unit_name(folder)], "")?;
     fs::remove_file(unit_file(folder))?;
-    run("systemctl", &["daemon-reload"], "").map(drop)
+    run("systemctl", &["daemon-reload"], "")?;
+    Ok(())
 }
 
 /// The user's other lines stay.
@@ -167,17 +176,15 @@ fn edit_crontab(folder: &Path, line: Option<String>) -> anyhow::Result<()> {
         }
         listed => listed?,
     };
-    let kept = old
-        .lines()
-        .filter(|line| !line.ends_with(&mark))
-        .map(String::from);
-    let new: String = kept
-        .chain(line.map(|line| line + &mark))
-        .map(|line| line + "\n")
-        .collect();
-    if new == old {
-        Ok(())
-    } else {
-        run("crontab", &["-"], &new).map(drop)
+    let mut new = String::new();
+    for kept in old.lines().filter(|line| !line.ends_with(&mark)) {
+        new += &format!("{kept}\n");
     }
+    if let Some(line) = line {
+        new += &format!("{line}{mark}\n");
+    }
+    if new != old {
+        run("crontab", &["-"], &new)?;
+    }
+    Ok(())
 }

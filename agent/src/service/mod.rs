@@ -35,7 +35,7 @@ pub struct Installed {
     pub keeper: InitSystem,
 }
 
-/// It has the host's name in it, since machines often share their users' homes.
+/// A user's folder has the host's name in it, since machines often share their users' homes.
 pub fn usual_folder(installation: &str) -> anyhow::Result<PathBuf> {
     if rustix::process::geteuid().is_root() {
         return Ok(format!("/var/lib/runyard-agent-{installation}").into());
@@ -84,9 +84,9 @@ async fn join(options: &Options) -> anyhow::Result<String> {
         && status
             .metadata()
             .get(INSTALLATION_HEADER)
-            .is_some_and(|it| it == &old.token.installation)
+            .is_some_and(|installation| installation == &old.token.installation)
     {
-        // It was removed while its agent was away.
+        // The node was removed while its agent was away.
         crate::clear(&options.folder, Some(&old), &cache).await?;
         lock = identity::lock_folder(&options.folder)?;
     }
@@ -95,7 +95,7 @@ async fn join(options: &Options) -> anyhow::Result<String> {
     Ok(identity.token.node)
 }
 
-/// Its runs go on.
+/// Stops the agent. Its runs go on.
 async fn stop(folder: &Path) -> anyhow::Result<()> {
     init_system::stop(folder)?;
     let Ok(lock) = fs::File::open(folder.join(AGENT_LOCK_FILE)) else {
@@ -125,29 +125,29 @@ pub async fn uninstall(options: &Options) -> anyhow::Result<Vec<PathBuf>> {
         folder.display()
     );
     stop(folder).await?;
-    let (_lock, cache) = (
-        identity::lock_folder(folder)?,
-        Cache::open(options.cache.clone(), Some(0))?,
-    );
+    let _lock = identity::lock_folder(folder)?;
+    let cache = Cache::open(options.cache.clone(), Some(0))?;
     let identity = Identity::load(folder)?;
     crate::clear(folder, identity.as_ref(), &cache).await?;
-    let engine = identity.map_or_else(
-        || {
-            Some(Docker::new(
-                Docker::configured_address(),
-                &JoinToken::default(),
-            ))
-        },
-        |it| it.engine(),
-    );
-    if let Err(error) = cache.evict(engine.as_ref()).await {
+    let docker = match identity {
+        Some(identity) => identity.docker(),
+        None => Some(Docker::new(
+            Docker::configured_address(),
+            &JoinToken::default(),
+        )),
+    };
+    if let Err(error) = cache.evict(docker.as_ref()).await {
         tracing::warn!(%error, "some of its images may be left");
     }
     // A cache elsewhere may be shared with other agents.
-    let left = Some(folder.join("cache")).filter(|cache| files::remove_tree(cache).is_err());
+    let own_cache = folder.join("cache");
+    let mut left = Vec::new();
+    if files::remove_tree(&own_cache).is_err() {
+        left.push(own_cache);
+    }
     for name in [PROGRAM, LOG, START] {
         let _ = fs::remove_file(folder.join(name));
     }
     let _ = fs::remove_dir(folder);
-    Ok(left.into_iter().collect())
+    Ok(left)
 }

@@ -52,16 +52,14 @@ pub(super) fn start(
         let is_set = script
             .split_whitespace()
             .any(|word| word.split('=').next() == Some(name));
-        script.extend(
-            variable(name)
-                .filter(|_| !is_set)
-                .map(|value| format!("export {name}={}\n", shell_word(&value))),
-        );
+        if !is_set && let Some(value) = variable(name) {
+            script += &format!("export {name}={}\n", shell_word(&value));
+        }
     }
     let flags = flags(options);
-    match earlier_command.filter(|_| flags.is_empty()) {
-        Some(command) => format!("{script}exec {command}"),
-        None => format!(
+    match earlier_command {
+        Some(command) if flags.is_empty() => format!("{script}exec {command}"),
+        _ => format!(
             "{script}exec {} agent --dir {}{flags}\n",
             word(&options.folder.join(PROGRAM)),
             word(&options.folder)
@@ -69,34 +67,28 @@ pub(super) fn start(
     }
 }
 
-fn flags(
-    Options {
-        folder,
-        cache,
-        cache_budget,
-        power_off,
-        gpus,
-        evicted_when,
-        ..
-    }: &Options,
-) -> String {
-    let cache = (*cache != folder.join("cache")).then(|| format!(" --cache-dir {}", word(cache)));
-    let budget = cache_budget.map(|bytes| format!(" --cache-budget {bytes}"));
-    let power_off = power_off.as_ref().map(|it| {
-        format!(
+fn flags(options: &Options) -> String {
+    let mut flags = String::new();
+    if options.cache != options.folder.join("cache") {
+        flags += &format!(" --cache-dir {}", word(&options.cache));
+    }
+    if let Some(bytes) = options.cache_budget {
+        flags += &format!(" --cache-budget {bytes}");
+    }
+    if let Some(power_off) = &options.power_off {
+        flags += &format!(
             " --power-off-after {} --power-off-with {}",
-            it.after.as_secs(),
-            shell_word(&it.command)
-        )
-    });
-    let gpus = (!gpus.is_empty()).then(|| format!(" --gpus {}", shell_word(&gpus.join(","))));
-    let eviction = evicted_when
-        .as_ref()
-        .map(|command| format!(" --evicted-when {}", shell_word(command)));
-    [cache, budget, power_off, gpus, eviction]
-        .into_iter()
-        .flatten()
-        .collect()
+            power_off.after.as_secs(),
+            shell_word(&power_off.command)
+        );
+    }
+    if !options.gpus.is_empty() {
+        flags += &format!(" --gpus {}", shell_word(&options.gpus.join(",")));
+    }
+    if let Some(command) = &options.evicted_when {
+        flags += &format!(" --evicted-when {}", shell_word(command));
+    }
+    flags
 }
 
 #[cfg(test)]

@@ -46,7 +46,12 @@ pub(super) fn failed_line(folder: &Folder) -> Option<String> {
             .as_encoded_bytes()
             .starts_with(FAILURE_PREFIX.as_bytes())
     });
-    let first = notes.min_by_key(|entry| entry.metadata().and_then(|it| it.modified()).ok())?;
+    let first = notes.min_by_key(|entry| {
+        entry
+            .metadata()
+            .and_then(|metadata| metadata.modified())
+            .ok()
+    })?;
     let mut note = String::new();
     files::open_without_following(&first.path())
         .ok()?

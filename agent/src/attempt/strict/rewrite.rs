@@ -12,7 +12,7 @@ use brush_parser::{
 
 use super::syntax::{is_too_deep, parse, start_of, start_of_pipeline, words_of};
 
-/// With these on the left of `&&`, a failure is an answer.
+/// With these on the left of `&&`, a failure is the answer to a test, and no error.
 const QUESTIONS: [&str; 11] = [
     "[", "test", "grep", "cmp", "diff", "command", "which", "type", "hash", "pgrep", "false",
 ];
@@ -42,8 +42,9 @@ pub(super) fn add_checks(script: &str) -> Option<String> {
         .iter()
         .flat_map(|list| &list.0)
         .collect();
+    let is_plain = |pipeline: &Pipeline| matches!(&pipeline.seq[..], [command @ Command::Simple(_)] if !words_of(command).is_empty());
     if let [CompoundListItem(only, SeparatorOperator::Sequence)] = statements[..]
-        && only.iter().all(|(_, pipeline)| matches!(&pipeline.seq[..], [command @ Command::Simple(_)] if !words_of(command).is_empty()))
+        && only.iter().all(|(_, pipeline)| is_plain(pipeline))
     {
         return None;
     }
@@ -67,7 +68,7 @@ struct Rewriter<'a> {
     script: &'a str,
     lines: Vec<&'a str>,
     tokens: Vec<Token>,
-    /// Each goes before the character with that number.
+    /// Each text goes before the character with that index.
     insertions: Vec<(usize, String)>,
     /// The script may end its background jobs by itself.
     kills: bool,
@@ -93,10 +94,9 @@ impl<'a> Rewriter<'a> {
         if self.kills {
             self.insertions.push((0, "_runyard_kills=yes; ".into()));
         }
-        program
-            .complete_commands
-            .iter()
-            .for_each(|list| self.visit_list(list, failure));
+        for list in &program.complete_commands {
+            self.visit_list(list, failure);
+        }
         self.insertions.sort_by_key(|(place, _)| *place);
         let mut insertions = self.insertions.into_iter().peekable();
         let mut checked = String::new();
@@ -116,9 +116,9 @@ impl<'a> Rewriter<'a> {
                 SeparatorOperator::Sequence
                     if self.is_followed_by_true(statement, list.0.get(place + 1)) =>
                 {
-                    statement.iter().for_each(|(_, pipeline)| {
-                        self.visit_pipeline(pipeline, Failure::MayBeHandled)
-                    });
+                    for (_, pipeline) in statement.iter() {
+                        self.visit_pipeline(pipeline, Failure::MayBeHandled);
+                    }
                     if let Some((_, last)) = statement.iter().last() {
                         self.insert_after(last, " || true");
                     }
@@ -160,16 +160,14 @@ impl<'a> Rewriter<'a> {
             let is_last = place + 1 == pipelines.len();
             let is_asked = !is_last && (jumps || self.is_question(pipeline));
             let is_handled = is_asked || pipeline.bang || last_or.is_some_and(|last| place <= last);
-            self.visit_pipeline(
-                pipeline,
-                if is_handled {
-                    Failure::MayBeHandled
-                } else {
-                    failure
-                },
-            );
+            let on_failure = if is_handled {
+                Failure::MayBeHandled
+            } else {
+                failure
+            };
+            self.visit_pipeline(pipeline, on_failure);
             if !is_handled && !is_last {
-                // As a statement of its own it is under `set -e`, and so is all that it holds.
+                // As a statement of its own, the pipeline and all within it are under `set -e`.
                 self.insert_after(pipeline, &format!("; {} ", call("_runyard_pass $?")));
             }
         }
@@ -187,16 +185,18 @@ impl<'a> Rewriter<'a> {
         let written = simple.to_string().replace(' ', "");
         if [">/dev/null2>&1", "&>/dev/null", ">/dev/null2>/dev/null"]
             .iter()
-            .any(|it| written.contains(it))
+            .any(|redirection| written.contains(redirection))
         {
             return true;
         }
         match words_of(&pipeline.seq[pipeline.seq.len() - 1])[..] {
-            // One that prints only filters what the stages before it have printed.
+            // A grep that prints only filters what the stages before it have printed.
             ["grep", ref arguments @ ..] if pipeline.seq.len() > 1 => {
-                let is_quiet = |it: &&str| {
-                    *it == "--quiet"
-                        || (it.starts_with('-') && !it.starts_with("--") && it.contains('q'))
+                let is_quiet = |argument: &&str| {
+                    *argument == "--quiet"
+                        || (argument.starts_with('-')
+                            && !argument.starts_with("--")
+                            && argument.contains('q'))
                 };
                 arguments.iter().any(is_quiet) || written.contains(">/dev/null")
             }
@@ -213,12 +213,15 @@ impl<'a> Rewriter<'a> {
         let Some((_, last)) = statement.iter().last() else {
             return;
         };
-        let start = start_of_pipeline(&statement.first).filter(|_| !statement.first.bang);
+        if statement.first.bang {
+            return;
+        }
+        let start = start_of_pipeline(&statement.first);
         let sign = last
             .seq
             .last()
             .and_then(|command| self.operator_after(command));
-        let Some((start, sign)) = start.zip(sign) else {
+        let (Some(start), Some(sign)) = (start, sign) else {
             return;
         };
         let after_sign = self.tokens[sign].location().end.index;
@@ -241,10 +244,10 @@ impl<'a> Rewriter<'a> {
 
     fn visit_pipeline(&mut self, pipeline: &Pipeline, failure: Failure) {
         let Some(stages) = self.stages_to_check(pipeline) else {
-            return pipeline
-                .seq
-                .iter()
-                .for_each(|command| self.visit_command(command, failure));
+            for command in &pipeline.seq {
+                self.visit_command(command, failure);
+            }
+            return;
         };
         self.insertions.push((
             stages[0].0.index,
@@ -330,7 +333,7 @@ impl<'a> Rewriter<'a> {
         {
             self.questions.insert(name.into());
         }
-        // Another shell would get it without the functions that the checks call.
+        // Another shell would get an exported function without the functions that the checks call.
         let exports_it = |line: &&str| {
             ["export -f", "declare -f", "typeset -f"]
                 .iter()
@@ -367,12 +370,12 @@ impl<'a> Rewriter<'a> {
             }
             CompoundCommand::Arithmetic(_) | CompoundCommand::Coprocess(_) => Vec::new(),
         };
-        conditions
-            .into_iter()
-            .for_each(|condition| self.visit_list(condition, Failure::MayBeHandled));
-        bodies
-            .into_iter()
-            .for_each(|body| self.visit_list(body, failure));
+        for condition in conditions {
+            self.visit_list(condition, Failure::MayBeHandled);
+        }
+        for body in bodies {
+            self.visit_list(body, failure);
+        }
     }
 
     fn check_wait(&mut self, command: &Command, simple: &SimpleCommand) {
@@ -384,18 +387,18 @@ impl<'a> Rewriter<'a> {
                 .word_or_name
                 .as_ref()
                 .and_then(SourceLocation::location);
-            self.insertions
-                .extend(name.map(|name| (name.start.index, "_runyard_".into())));
+            if let Some(name) = name {
+                self.insertions.push((name.start.index, "_runyard_".into()));
+            }
         }
     }
 
     /// For `NAME=$(a | b)`. With `2>/dev/null` the script expects a failure there.
     fn check_assignment(&mut self, simple: &SimpleCommand) -> Option<()> {
-        let items = &simple
-            .prefix
-            .as_ref()
-            .filter(|_| simple.word_or_name.is_none())?
-            .0;
+        if simple.word_or_name.is_some() {
+            return None;
+        }
+        let items = &simple.prefix.as_ref()?.0;
         let [CommandPrefixOrSuffixItem::AssignmentWord(_, word)] = &items[..] else {
             return None;
         };
@@ -413,6 +416,7 @@ impl<'a> Rewriter<'a> {
             .trim_end_matches('"')
             .strip_suffix(')')
             .filter(|inner| !inner.contains("2>/dev/null"))?;
+
         let (tokens, program) = parse(inner)?;
         let [CompoundList(statements)] = &program.complete_commands[..] else {
             return None;
@@ -422,11 +426,12 @@ impl<'a> Rewriter<'a> {
         else {
             return None;
         };
+        if first.seq.len() <= 1 || !additional.is_empty() {
+            return None;
+        }
+
         let mut within = Rewriter::new(inner, tokens);
-        within.visit_pipeline(
-            Some(first).filter(|it| it.seq.len() > 1 && additional.is_empty())?,
-            Failure::MayBeHandled,
-        );
+        within.visit_pipeline(first, Failure::MayBeHandled);
         let offset = span.start.index + name.chars().count() + "$(".len();
         self.insertions
             .push((span.start.index, "_runyard_flags=$- ".into()));
@@ -446,8 +451,10 @@ impl<'a> Rewriter<'a> {
             .seq
             .last()
             .and_then(|command| self.last_token_of(command));
-        let end = last.map(|token| token.location().end.index);
-        self.insertions.extend(end.map(|end| (end, text.into())));
+        if let Some(token) = last {
+            self.insertions
+                .push((token.location().end.index, text.into()));
+        }
     }
 
     fn last_token_of(&self, command: &Command) -> Option<&Token> {

@@ -25,7 +25,7 @@ pub(super) fn is_too_deep(script: &str) -> bool {
         .lines()
         .filter(|line| !line.trim_start().starts_with('#'));
     let words =
-        code.flat_map(|line| line.split(|it: char| it.is_whitespace() || ";&|()`".contains(it)));
+        code.flat_map(|line| line.split(|c: char| c.is_whitespace() || ";&|()`".contains(c)));
     let of_words = deepest(words.map(|word| match word {
         "do" | "then" | "case" => 1,
         "done" | "fi" | "elif" | "esac" => -1,
@@ -55,7 +55,7 @@ pub(super) fn start_of_pipeline(pipeline: &Pipeline) -> Option<SourcePosition> {
     }
 }
 
-/// `None` for one that begins with a redirection, whose place the parser does not record.
+/// `None` for a command that begins with a redirection, whose position the parser does not record.
 pub(super) fn start_of(command: &Command) -> Option<SourcePosition> {
     let span = match command {
         Command::Compound(compound, _) => compound.location(),

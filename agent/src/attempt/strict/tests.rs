@@ -2,15 +2,13 @@ use std::{path::PathBuf, process::Command};
 
 use super::*;
 
-/// Those that this machine has. Each but the last can say which line failed.
+/// The shells that this machine has. Each but the last can say which line failed.
 fn shells() -> Vec<Vec<String>> {
     let busybox = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../.tools/bin/busybox");
     let mut shells = vec![vec!["bash".into()]];
-    shells.extend(
-        busybox
-            .exists()
-            .then(|| vec![busybox.display().to_string(), "sh".into()]),
-    );
+    if busybox.exists() {
+        shells.push(vec![busybox.display().to_string(), "sh".into()]);
+    }
     shells.push(vec!["sh".into()]);
     shells
 }
