@@ -7,7 +7,7 @@ use runyard_client::Connection;
 use runyard_proto::{GetTimeRequest, JoinToken, text, unix_millis};
 
 use crate::{
-    docker::Docker,
+    docker::{Docker, Unavailable},
     identity::Identity,
     machine::{self, Monitor},
 };
@@ -60,16 +60,20 @@ pub async fn docker() -> Finding {
             format!("an engine answers at {address}"),
             "",
         ),
-        Err(why) if why.to_lowercase().contains("permission denied") => finding(
+        Err(
+            why @ Unavailable::NoAnswer {
+                is_denied: true, ..
+            },
+        ) => finding(
             "docker",
             Verdict::Failed,
-            why,
+            why.to_string(),
             "add this user to the group `docker`, and log in again",
         ),
         Err(why) => finding(
             "docker",
             Verdict::Failed,
-            why,
+            why.to_string(),
             "install and start Docker 20.10 or later, or set DOCKER_HOST",
         ),
     }

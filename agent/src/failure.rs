@@ -7,10 +7,39 @@ pub(crate) enum Failure {
     /// Whole sentences: the cause, and what to do.
     #[error("{0}")]
     User(String),
+    /// A tool that a build runs has said that the disk is full. A build blames the node for that. Anywhere else it counts
+    /// as [`Self::User`].
+    #[error("{0}")]
+    DiskFull(String),
     #[error("{0:#}")]
     Platform(anyhow::Error),
     #[error("It was cancelled before its outputs were published, so they are kept with the run.")]
     Canceled,
+}
+
+impl Failure {
+    /// For a tool that has failed on what the user gave it, or on a full disk.
+    pub fn of_tool(reason: String, is_disk_full: bool) -> Self {
+        if is_disk_full {
+            Self::DiskFull(reason)
+        } else {
+            Self::User(reason)
+        }
+    }
+
+    /// Changes what the user is told, and not whose fault it is.
+    pub fn reword(self, reword: impl FnOnce(String) -> String) -> Self {
+        match self {
+            Self::User(reason) => Self::User(reword(reason)),
+            Self::DiskFull(reason) => Self::DiskFull(reword(reason)),
+            Self::Platform(_) | Self::Canceled => self,
+        }
+    }
+}
+
+/// For the output of another program, such as Docker, pip or micromamba, which gives no code for a full disk.
+pub(crate) fn says_disk_is_full(output: &str) -> bool {
+    output.to_lowercase().contains("no space left")
 }
 
 impl From<anyhow::Error> for Failure {
@@ -28,7 +57,9 @@ impl From<std::io::Error> for Failure {
 impl From<Failure> for Outcome {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::User(reason) => Self::new(OutcomeKind::UserFailure, reason),
+            Failure::User(reason) | Failure::DiskFull(reason) => {
+                Self::new(OutcomeKind::UserFailure, reason)
+            }
             Failure::Canceled => Self::new(OutcomeKind::Stopped, failure.to_string()),
             Failure::Platform(error) => Self::new(
                 OutcomeKind::PlatformFailure,

@@ -1,15 +1,15 @@
 //! File operations that several parts of the agent need.
 
-use std::path::PathBuf;
 use std::{
     fs,
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-pub(crate) use runyard_client::tree::remove_tree;
 use tempfile::NamedTempFile;
+
+pub(crate) use runyard_client::tree::remove_tree;
 
 /// Runs file work off the runtime's threads.
 pub(crate) async fn blocking<T: Send + 'static>(

@@ -19,10 +19,16 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// What the scheduler must know before it gives the node work.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Condition {
-    /// Empty if all is well.
-    trouble: String,
+    trouble: Option<Trouble>,
     pub withheld_gpus: BTreeMap<String, WithheldGpu>,
     pub is_evicted: bool,
+}
+
+/// Why the node cannot take work, with the reason that users see.
+#[derive(Clone, PartialEq)]
+enum Trouble {
+    DockerUnavailable(String),
+    DiskFull(String),
 }
 
 /// The names of the containers that the agent runs for itself, and not for an attempt.
@@ -60,10 +66,10 @@ impl Drop for OwnName<'_> {
 impl Condition {
     /// Empty if the node can take new work.
     pub fn unready_reason(&self) -> String {
-        if self.is_evicted {
-            "its machine is being taken away".into()
-        } else {
-            self.trouble.clone()
+        match &self.trouble {
+            _ if self.is_evicted => "its machine is being taken away".into(),
+            Some(Trouble::DockerUnavailable(reason) | Trouble::DiskFull(reason)) => reason.clone(),
+            None => String::new(),
         }
     }
 }
@@ -110,33 +116,39 @@ pub(crate) async fn run(node: &Node) -> Infallible {
 }
 
 pub(crate) async fn check_readiness(node: &Node) {
-    let mut unready = match &node.docker {
-        Some(docker) => docker.check().await.err(),
-        None => None,
-    };
-    if node.docker.is_some() && unready.is_none() {
-        docker_last_seen::renew(&node.cache.path(""));
+    let mut trouble = None;
+    if let Some(docker) = &node.docker {
+        match docker.check().await {
+            Ok(()) => docker_last_seen::renew(&node.cache.path("")),
+            Err(why) => trouble = Some(Trouble::DockerUnavailable(why.to_string())),
+        }
     }
     if machine::disk_is_low(&node.folder) {
         node.cache.request_eviction();
-        let free = text::bytes(machine::disk_space(&node.folder).0);
-        // The figure is the first, so that the reason does not change with every write.
-        let earlier =
-            Some(node.condition.borrow().trouble.clone()).filter(|why| why.starts_with("its disk"));
-        unready = unready.or(earlier).or(Some(format!(
-            "its disk is full, with {free} free in {}",
-            node.folder.display()
-        )));
+        trouble = trouble.or_else(|| Some(full_disk(node)));
     }
+
     let withheld_gpus = withheld_gpus(node).await;
     node.condition.send_if_modified(|current| {
         let new = Condition {
-            trouble: unready.unwrap_or_default(),
+            trouble,
             withheld_gpus,
             is_evicted: current.is_evicted,
         };
         std::mem::replace(current, new) != *current
     });
+}
+
+fn full_disk(node: &Node) -> Trouble {
+    // The first figure stays, so that the reason does not change with every write.
+    if let Some(earlier @ Trouble::DiskFull(_)) = &node.condition.borrow().trouble {
+        return earlier.clone();
+    }
+    let free = text::bytes(machine::disk_space(&node.folder).0);
+    Trouble::DiskFull(format!(
+        "its disk is full, with {free} free in {}",
+        node.folder.display()
+    ))
 }
 
 async fn withheld_gpus(node: &Node) -> BTreeMap<String, WithheldGpu> {

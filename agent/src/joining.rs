@@ -188,7 +188,9 @@ async fn choose_runtime(token: &JoinToken, options: &Options) -> Runtime {
     }
     let address = Docker::configured_address();
     match Docker::new(address.clone(), token).check().await {
-        Err(why) if !docker_last_seen::is_fresh(&options.cache) => Runtime::Process { why },
+        Err(why) if !docker_last_seen::is_fresh(&options.cache) => Runtime::Process {
+            why: why.to_string(),
+        },
         _ => Runtime::Docker { address },
     }
 }

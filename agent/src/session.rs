@@ -1,23 +1,25 @@
 //! The stream to the scheduler. Reconnecting is the ordinary path: each session starts by telling everything.
 
-use crate::supervisor::Reports;
-use runyard_proto::DesiredSet;
 use std::{convert::Infallible, sync::LazyLock, time::Duration};
-use tokio::time::error::Elapsed;
 
 use runyard_client::Backoff;
 use runyard_proto::{
-    AgentMessage, Heartbeat, Hello, INSTALLATION_HEADER, Machine, PROTOCOL_VERSION,
+    AgentMessage, DesiredSet, Heartbeat, Hello, INSTALLATION_HEADER, Machine, PROTOCOL_VERSION,
     agent_message::Message,
 };
 use tokio::{
     sync::{mpsc, watch},
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, error::Elapsed, sleep_until, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use crate::{Node, housekeeping::Condition, identity::Runtime, supervisor::Supervisor};
+use crate::{
+    Node,
+    housekeeping::Condition,
+    identity::Runtime,
+    supervisor::{Reports, Supervisor},
+};
 
 /// For finding the leader, and for its first message.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);

@@ -1,9 +1,7 @@
 //! An attempt that runs the user's command.
 
-use super::{Log, serving::Listening};
-use crate::{docker::Docker, protocol::Exit};
-use std::convert::Infallible;
 use std::{
+    convert::Infallible,
     net::{SocketAddr, UdpSocket},
     time::{Duration, Instant},
 };
@@ -11,17 +9,19 @@ use std::{
 use runyard_proto::{Command, LogStream, Outcome, OutcomeKind, Phase, Preparation, record::Record};
 
 use super::{
-    Attempt, Folder, distribution,
+    Attempt, Folder, Log, distribution,
     outcome::{ExitContext, judge},
+    serving::Listening,
     staging::Paths,
     strict,
 };
 use crate::{
+    docker::Docker,
     environment::{self, Ready},
     failure::Failure,
     firewall::CLOSED_ADDRESS,
     identity::Runtime,
-    protocol::Launch,
+    protocol::{Exit, Launch},
     results::{self, Tracking},
     runtime::{Ending, Sandbox, SandboxSpec},
 };

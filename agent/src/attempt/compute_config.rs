@@ -1,9 +1,8 @@
 //! What a command gets from its compute and its `docker_args`: mounts, caches, variables and a user.
 
-use std::io;
 use std::{
     collections::BTreeMap,
-    fs,
+    fs, io,
     path::{Path, PathBuf},
 };
 

@@ -288,12 +288,10 @@ impl Attempt {
         };
         self.folder.end_processes(self.node.docker.as_ref()).await?;
         built.map_err(|failure| match failure {
-            Failure::User(why) if why.to_lowercase().contains("no space left") => {
-                Failure::Platform(anyhow::anyhow!(
-                    "its disk filled up during the build. {}",
-                    why.trim_end_matches('.')
-                ))
-            }
+            Failure::DiskFull(why) => Failure::Platform(anyhow::anyhow!(
+                "its disk filled up during the build. {}",
+                why.trim_end_matches('.')
+            )),
             other => other,
         })
     }

@@ -1,8 +1,11 @@
 //! How a command ended, in words, and whose fault that is.
 
 use regex::Regex;
-use runyard_proto::OutcomeKind::{PlatformFailure, Stopped, Succeeded, UserFailure};
-use runyard_proto::{Outcome, OutcomeKind, text};
+use runyard_proto::{
+    Outcome,
+    OutcomeKind::{self, PlatformFailure, Stopped, Succeeded, UserFailure},
+    text,
+};
 
 use crate::{
     protocol::{Exit, SHIM_FAILED},

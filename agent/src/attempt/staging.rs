@@ -1,7 +1,6 @@
 //! Putting code, inputs and output folders in place, and the paths by which the command knows them.
 
-use std::io;
-use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, fs, io, path::PathBuf, sync::Arc};
 
 use prost::Message;
 use runyard_proto::{Command, Port, Template, blob, piece::Piece, tree::local_path};

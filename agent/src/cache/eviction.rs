@@ -1,6 +1,5 @@
 //! Keeping the cache within its budget, and off a disk that is running out: the least recently used goes first.
 
-use super::usage::InUse;
 use std::{
     fs, io,
     os::unix::fs::MetadataExt,
@@ -16,7 +15,7 @@ use walkdir::WalkDir;
 
 use super::{
     COPIES, Cache, KEPT, READY_MARKER, SPARES,
-    usage::{OwnImage, PACKAGE_CACHES, PACKAGES_STAMP, REMOVAL_LOCK},
+    usage::{InUse, OwnImage, PACKAGE_CACHES, PACKAGES_STAMP, REMOVAL_LOCK},
 };
 use crate::{docker::Docker, files, machine};
 

@@ -1,6 +1,5 @@
 //! Building images.
 
-use bollard::query_parameters::{BuildImageOptions, RemoveImageOptions};
 use std::{
     collections::{HashMap, HashSet},
     io::{self, BufWriter, Write},
@@ -8,7 +7,9 @@ use std::{
 
 use bollard::{
     models::{BuildInfo, BuildInfoAux},
-    query_parameters::{BuildImageOptionsBuilder, BuilderVersion},
+    query_parameters::{
+        BuildImageOptions, BuildImageOptionsBuilder, BuilderVersion, RemoveImageOptions,
+    },
 };
 use futures::StreamExt;
 use runyard_client::OnProgress;
@@ -16,7 +17,7 @@ use runyard_proto::blob;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::{Docker, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed};
-use crate::failure::Failure;
+use crate::failure::{Failure, says_disk_is_full};
 
 const PIPE_BYTES: usize = 1 << 20;
 
@@ -131,7 +132,7 @@ impl Docker {
         drop(events);
 
         if let Some(answer) = broken.as_ref().and_then(engine_message) {
-            return Err(Failure::User(answer.into()));
+            return Err(Failure::of_tool(answer.into(), says_disk_is_full(answer)));
         }
         if let Err(error) = filling.await.map_err(io::Error::from)? {
             // An archive that was cut short may have built, and must not pass for a good image.

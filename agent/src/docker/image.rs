@@ -1,9 +1,11 @@
 //! Finding and pulling images.
 
-use bollard::errors::Error;
 use std::{collections::HashMap, time::Duration};
 
-use bollard::query_parameters::{CreateImageOptionsBuilder, RemoveImageOptions};
+use bollard::{
+    errors::Error,
+    query_parameters::{CreateImageOptionsBuilder, RemoveImageOptions},
+};
 use futures::StreamExt;
 use runyard_client::OnProgress;
 use runyard_proto::Image;
@@ -12,7 +14,7 @@ use super::{
     Docker, EVERY_WORKSPACE, INSTALLATION_LABEL, WORKSPACE_LABEL, engine_message, failed,
     has_status, login,
 };
-use crate::failure::Failure;
+use crate::failure::{Failure, says_disk_is_full};
 
 /// bollard's own timeout ends with the response's headers, and a stream can hang for ever.
 const MAX_SILENCE: Duration = Duration::from_secs(600);
@@ -184,12 +186,13 @@ impl Docker {
         match (self.image_id(name).await?, broken) {
             (Some(id), broken) if broken.as_ref().and_then(engine_message).is_none() => Ok(id),
             (_, Some(ref error))
-                if let Some(answer) =
-                    engine_message(error).filter(|answer| !pull_may_pass(answer)) =>
+                if let Some(answer) = engine_message(error)
+                    .filter(|answer| PullFault::of(answer) == PullFault::Permanent) =>
             {
-                Err(Failure::User(format!(
+                let reason = format!(
                     "The image {name} could not be pulled: {answer}. Check its name and tag, run `docker login` on the node if it is private, or map it to a mirror under [images] in config.toml."
-                )))
+                );
+                Err(Failure::of_tool(reason, says_disk_is_full(answer)))
             }
             (_, Some(error)) => Err(failed(&format!("pull {name}"))(error).into()),
             (_, None) => Err(anyhow::anyhow!("Docker pulled {name} but does not have it").into()),
@@ -203,24 +206,38 @@ pub(super) fn split_reference(name: &str) -> (&str, &str) {
     name.split_once('@').or(tagged).unwrap_or((name, "latest"))
 }
 
-/// Whether a pull failed for the network, the registry or the disk, and not for the name.
-fn pull_may_pass(answer: &str) -> bool {
-    const SIGNS: [&str; 12] = [
-        "connection reset",
-        "unexpected EOF",
-        "TLS handshake timeout",
-        "i/o timeout",
-        "Client.Timeout",
-        "network is unreachable",
-        "HTTP status: 5",
-        // As containerd's image store says the same.
-        "500 Internal Server Error",
-        "502 Bad Gateway",
-        "503 Service Unavailable",
-        "504 Gateway Time",
-        "no space left",
-    ];
-    SIGNS.iter().any(|sign| answer.contains(sign))
+#[derive(Debug, PartialEq)]
+enum PullFault {
+    /// Of the network, the registry or the disk.
+    Transient,
+    /// Of the image's name, or of the login.
+    Permanent,
+}
+
+impl PullFault {
+    /// Docker tells them apart only in words.
+    fn of(answer: &str) -> Self {
+        const SIGNS: [&str; 12] = [
+            "connection reset",
+            "unexpected EOF",
+            "TLS handshake timeout",
+            "i/o timeout",
+            "Client.Timeout",
+            "network is unreachable",
+            "HTTP status: 5",
+            // As containerd's image store says the same.
+            "500 Internal Server Error",
+            "502 Bad Gateway",
+            "503 Service Unavailable",
+            "504 Gateway Time",
+            "no space left",
+        ];
+        if SIGNS.iter().any(|sign| answer.contains(sign)) {
+            Self::Transient
+        } else {
+            Self::Permanent
+        }
+    }
 }
 
 #[cfg(test)]
@@ -238,14 +255,19 @@ mod tests {
 
     #[test]
     fn only_a_fault_that_may_pass_is_retried() {
-        assert!(pull_may_pass(
-            "received unexpected HTTP status: 503 Service Unavailable"
-        ));
-        assert!(pull_may_pass(
-            "unexpected status from HEAD request to https://r/v2/a/manifests/1: 502 Bad Gateway"
-        ));
-        assert!(!pull_may_pass(
-            "manifest for a:1 not found: manifest unknown"
-        ));
+        assert_eq!(
+            PullFault::of("received unexpected HTTP status: 503 Service Unavailable"),
+            PullFault::Transient
+        );
+        assert_eq!(
+            PullFault::of(
+                "unexpected status from HEAD request to https://r/v2/a/manifests/1: 502 Bad Gateway"
+            ),
+            PullFault::Transient
+        );
+        assert_eq!(
+            PullFault::of("manifest for a:1 not found: manifest unknown"),
+            PullFault::Permanent
+        );
     }
 }

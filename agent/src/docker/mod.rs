@@ -26,6 +26,7 @@ pub(crate) use self::{
     container::{ContainerEnd, ContainerSpec, Mount},
     overlay::Overlay,
 };
+use crate::failure::says_disk_is_full;
 
 const DEFAULT_ADDRESS: &str = "unix:///var/run/docker.sock";
 const CONTAINERD_ROOT: &str = "/var/lib/containerd";
@@ -39,6 +40,29 @@ pub(crate) const EVERY_WORKSPACE: &str = "*";
 pub(crate) const NO_WORKSPACE: &str = "-";
 const NODE_LABEL: &str = "runyard.node";
 const OWNER_LABEL: &str = "runyard.owner";
+
+/// Why the engine cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unavailable {
+    #[error("no Docker engine answers at {address} ({cause})")]
+    NoAnswer {
+        address: String,
+        cause: String,
+        /// The agent's user may not open the socket.
+        is_denied: bool,
+    },
+    #[error("the Docker engine's API {api} is older than {}.{}", OLDEST_API.0, OLDEST_API.1)]
+    TooOld { api: String },
+}
+
+/// A request to the engine has failed.
+#[derive(Debug, thiserror::Error)]
+#[error("Docker could not {action}: {cause}")]
+pub(crate) struct RequestError {
+    action: String,
+    cause: String,
+    pub is_disk_full: bool,
+}
 
 pub(crate) struct Docker {
     address: String,
@@ -84,8 +108,8 @@ impl Docker {
         Ok(self.client.get_or_init(|| client))
     }
 
-    /// Says why the engine cannot be used.
-    pub async fn check(&self) -> Result<(), String> {
+    /// Checks that the engine answers, and is new enough.
+    pub async fn check(&self) -> Result<(), Unavailable> {
         // A ping is enough after a success. To tell its version, the engine starts runc and its init.
         let checked = if self.passed_last_check.load(Relaxed) {
             self.ping().await
@@ -96,20 +120,27 @@ impl Docker {
         checked
     }
 
-    async fn ask<T>(&self, question: impl Future<Output = Result<T, Error>>) -> Result<T, String> {
-        let silent = |why: String| format!("no Docker engine answers at {} ({why})", self.address);
-        let asked = tokio::time::timeout(CHECK_TIMEOUT, question).await;
-        asked
-            .map_err(|_| silent("it timed out".into()))?
-            .map_err(|error| silent(explain(&error)))
+    async fn ask<T>(
+        &self,
+        question: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Unavailable> {
+        let no_answer = |cause: String| Unavailable::NoAnswer {
+            address: self.address.clone(),
+            is_denied: cause.to_lowercase().contains("permission denied"),
+            cause,
+        };
+        match tokio::time::timeout(CHECK_TIMEOUT, question).await {
+            Ok(answer) => answer.map_err(|error| no_answer(explain(&error))),
+            Err(_) => Err(no_answer("it timed out".into())),
+        }
     }
 
-    async fn ping(&self) -> Result<(), String> {
+    async fn ping(&self) -> Result<(), Unavailable> {
         self.ask(async { self.client()?.ping().await }).await?;
         Ok(())
     }
 
-    async fn check_version(&self) -> Result<(), String> {
+    async fn check_version(&self) -> Result<(), Unavailable> {
         let api = self
             .ask(async { self.client()?.version().await })
             .await?
@@ -120,10 +151,7 @@ impl Docker {
             .and_then(|(major, minor)| Some((major.parse().ok()?, minor.parse().ok()?)))
         {
             Some(number) if number >= OLDEST_API => Ok(()),
-            _ => Err(format!(
-                "the Docker engine's API {api} is older than {}.{}",
-                OLDEST_API.0, OLDEST_API.1
-            )),
+            _ => Err(Unavailable::TooOld { api }),
         }
     }
 
@@ -184,5 +212,12 @@ fn explain(error: &Error) -> String {
 }
 
 fn failed(action: &str) -> impl Fn(Error) -> anyhow::Error {
-    move |error| anyhow::anyhow!("Docker could not {action}: {}", explain(&error))
+    move |error| {
+        let cause = explain(&error);
+        anyhow::Error::new(RequestError {
+            action: action.into(),
+            is_disk_full: says_disk_is_full(&cause),
+            cause,
+        })
+    }
 }

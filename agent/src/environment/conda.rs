@@ -1,8 +1,10 @@
 //! A conda file becomes a folder. Containers mount that, or else it becomes an image.
 
-use crate::docker::BuildContext;
-use std::path::Path;
-use std::{fs, path::PathBuf, sync::Arc};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use runyard_proto::{CondaSpec, EnvironmentSpec, Packages, blob, unix_millis};
 use walkdir::WalkDir;
@@ -14,7 +16,7 @@ use super::{
 use crate::{
     attempt::Attempt,
     cache::{Access, Destination, READY_MARKER},
-    docker::{Builder, Docker, Mount},
+    docker::{BuildContext, Builder, Docker, Mount},
     failure::Failure,
     files,
 };
@@ -350,12 +352,8 @@ pub(super) async fn image_from_folder(
         on_progress,
         |_| (),
     );
-    built.await.map_err(|failure| match failure {
-        Failure::User(answer) => Failure::User(format!(
-            "Docker could not make an image of its packages: {answer}."
-        )),
-        other => other,
-    })
+    let explain = |answer| format!("Docker could not make an image of its packages: {answer}.");
+    built.await.map_err(|failure| failure.reword(explain))
 }
 
 /// The package's name, and what follows it.

@@ -1,23 +1,22 @@
 //! Building a user's Dockerfile from its uploaded context.
 
-use crate::cache::Cache;
-use runyard_proto::Manifest;
 use std::{collections::HashMap, fs, io, sync::Arc};
 
 use futures::future::OptionFuture;
-use runyard_proto::{DockerBuild, EnvironmentSpec};
+use runyard_proto::{DockerBuild, EnvironmentSpec, Manifest};
 
 use super::{
     dockerfile::Dockerfile,
     images, mirrors,
     secrets::SecretServer,
     site_image::{additions, site_image},
-    step,
+    step::Diagnosis,
 };
 use crate::{
     attempt::Attempt,
+    cache::Cache,
     docker::{BuildContext, Builder, Docker},
-    failure::Failure,
+    failure::{Failure, says_disk_is_full},
     mask::Mask,
 };
 
@@ -133,12 +132,13 @@ pub(super) async fn build(
     attempt.write_to_log(&mask.pass(&[], true));
 
     match built {
-        Err(Failure::User(answer)) => {
+        Err(Failure::User(answer) | Failure::DiskFull(answer)) => {
             let answer = as_written(&answer);
             let quoted = runyard_proto::text::shorten(&answer, 600);
-            let failure = step::failure(attempt, &format!("The Dockerfile failed ({quoted})"));
+            let mut diagnosis = Diagnosis::of_build(&attempt.folder);
+            diagnosis.is_disk_full |= says_disk_is_full(&quoted);
             attempt.log_system(format!("error: {answer}"));
-            Err(failure)
+            Err(diagnosis.into_failure(&format!("The Dockerfile failed ({quoted})")))
         }
         built => built,
     }

@@ -40,14 +40,11 @@ pub(super) async fn obtain(attempt: &Attempt, docker: &Docker) -> Result<PathBuf
     attempt.log_system(format!(
         "==> micromamba is not on the node's PATH, so it is taken from the image {name}"
     ));
+    let explain =
+        |why| format!("A conda file needs micromamba. Install it on the node's PATH. {why}");
     let image = images::ensure(attempt, docker, &name)
         .await
-        .map_err(|failure| match failure {
-            Failure::User(why) => Failure::User(format!(
-                "A conda file needs micromamba. Install it on the node's PATH. {why}"
-            )),
-            other => other,
-        })?;
+        .map_err(|failure| failure.reword(explain))?;
 
     let container = &attempt.folder.name;
     attempt.folder.note_image(&image)?;

@@ -18,12 +18,11 @@ mod sharing;
 mod site_image;
 mod step;
 
-use runyard_proto::SharedImage;
 use std::{fs, io, path::PathBuf};
 
 use runyard_proto::{
-    BuiltEnvironment, EnvironmentSpec, Image, Packages, PodImage, Standing, UsedEnvironment, blob,
-    images::is_waived, record::Record,
+    BuiltEnvironment, EnvironmentSpec, Image, Packages, PodImage, SharedImage, Standing,
+    UsedEnvironment, blob, images::is_waived, record::Record,
 };
 
 pub(crate) use self::publishing::publish;

@@ -1,9 +1,11 @@
 //! Making an environment an image that pods can pull.
 
+use std::io;
+
 use runyard_proto::{Image, PodImage, RecordBuildRequest};
 
 use super::{Plan, conda, mirrors, packages, sharing};
-use crate::{attempt::Attempt, failure::Failure, retry::retry_forever};
+use crate::{attempt::Attempt, docker::RequestError, failure::Failure, retry::retry_forever};
 
 /// Returns a sentence on how it went.
 pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> {
@@ -35,14 +37,10 @@ pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> 
                 .base_of_packages(attempt, docker);
             conda::make_image(attempt, docker, &ready.key, &base).await?;
         }
-        let refused = |error| {
-            Failure::User(format!(
-                "{error:#}. Check `registry` in config.toml, and `docker login` on the node."
-            ))
-        };
+
         let shared = sharing::hand_on(attempt, docker, &ready.key)
             .await
-            .map_err(refused)?;
+            .map_err(push_failure)?;
         (own, shared.reference)
     } else {
         (ready.image, mirrors::image(&spec.image, work))
@@ -67,4 +65,16 @@ pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> 
     retry_forever(|| async { node.connection.agents().record_build(request.clone()).await })
         .await?;
     Ok("The image is ready for Kubernetes.")
+}
+
+fn push_failure(error: anyhow::Error) -> Failure {
+    let is_disk_full = match error.downcast_ref::<RequestError>() {
+        Some(request) => request.is_disk_full,
+        None => error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::StorageFull),
+    };
+    let reason =
+        format!("{error:#}. Check `registry` in config.toml, and `docker login` on the node.");
+    Failure::of_tool(reason, is_disk_full)
 }

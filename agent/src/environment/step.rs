@@ -6,9 +6,9 @@ use runyard_proto::text;
 
 use super::{CA_MOUNT, CONDA_MOUNT, mounted_prefix};
 use crate::{
-    attempt::Attempt,
+    attempt::{Attempt, Folder},
     docker::{Docker, Mount},
-    failure::Failure,
+    failure::{Failure, says_disk_is_full},
     protocol::Launch,
     runtime::{Ending, Sandbox, SandboxSpec},
 };
@@ -121,28 +121,56 @@ impl Step<'_> {
         sandbox.start().await?;
 
         match sandbox.wait().await {
-            Ending::Exited(exit) if !exit.start_error.is_empty() => Err(Failure::User(format!(
-                "The build could not be started: {}.",
-                exit.start_error
-            ))),
+            Ending::Exited(exit) if !exit.start_error.is_empty() => {
+                let reason = format!("The build could not be started: {}.", exit.start_error);
+                Err(Failure::of_tool(
+                    reason,
+                    says_disk_is_full(&exit.start_error),
+                ))
+            }
             Ending::Exited(exit) if !exit.terminated && exit.code == 0 => Ok(()),
             Ending::Exited(exit) if !exit.terminated => {
-                Err(failure(attempt, "Installing its packages failed"))
+                Err(Diagnosis::of_build(&attempt.folder)
+                    .into_failure("Installing its packages failed"))
             }
             _ => Err(anyhow::anyhow!("the build was stopped from outside Runyard").into()),
         }
     }
 }
 
-/// `what`, and the part of the build's log that says why.
-pub(super) fn failure(attempt: &Attempt, what: &str) -> Failure {
-    let cause = cause(&attempt.folder.log_tail(256 << 10));
-    let remedy = if cause.contains("does not exist") {
-        MISSING_PACKAGE
-    } else {
-        ""
-    };
-    Failure::User(format!("{}:\n{cause}{remedy}", what.trim_end_matches('.')))
+/// What the tools of a failed build have said. They give nothing but their output.
+pub(super) struct Diagnosis {
+    /// The part of the log that says why.
+    cause: String,
+    lacks_package: bool,
+    pub is_disk_full: bool,
+}
+
+impl Diagnosis {
+    pub fn of_build(folder: &Folder) -> Self {
+        Self::of_log(&folder.log_tail(256 << 10))
+    }
+
+    fn of_log(log: &str) -> Self {
+        let cause = cause(log);
+        Self {
+            lacks_package: cause.contains("does not exist"),
+            is_disk_full: says_disk_is_full(&cause),
+            cause,
+        }
+    }
+
+    /// `what` says which part of the build has failed.
+    pub fn into_failure(self, what: &str) -> Failure {
+        let remedy = if self.lacks_package {
+            MISSING_PACKAGE
+        } else {
+            ""
+        };
+        let cause = self.cause;
+        let reason = format!("{}:\n{cause}{remedy}", what.trim_end_matches('.'));
+        Failure::of_tool(reason, self.is_disk_full)
+    }
 }
 
 fn cause(log: &str) -> String {
@@ -171,6 +199,15 @@ fn cause(log: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_failed_step_tells_whether_the_disk_was_full() {
+        let failure = |log| Diagnosis::of_log(log).into_failure("It failed");
+        let full = "\n==> pip\nOSError: [Errno 28] No space left on device";
+        assert!(matches!(failure(full), Failure::DiskFull(_)));
+        let later = format!("{full}\n==> pip again\nNo matching distribution");
+        assert!(matches!(failure(&later), Failure::User(_)));
+    }
 
     #[test]
     fn a_conflict_is_cut_down_to_the_packages_at_its_top() {

@@ -20,9 +20,6 @@ use url::Url;
 use super::{Refused, Transfer, explain};
 use crate::failure::Failure;
 
-pub(super) const DENIED: &str = "access is denied. Check the credentials of its datastore, or add one with `runyard datastore create`. \
-     The node's own credentials serve only datastores that an admin of the server has made";
-
 const FILES_AT_ONCE: usize = 8;
 /// Beside an output's files: a Manifest without hashes, for its links, empty folders and modes.
 pub(super) const TREE_FILE: &str = ".runyard-tree";
@@ -420,21 +417,44 @@ fn azure_settings(url: &Url, container: String) -> BTreeMap<String, String> {
     settings
 }
 
-/// A refused listing is told only in words.
-pub(super) fn lasting_cause(error: &anyhow::Error) -> Option<String> {
-    let said = format!("{error:#}");
-    let causes = [
-        ("403 Forbidden", DENIED),
-        ("401 Unauthorized", DENIED),
-        ("404 Not Found", "it does not exist"),
-        ("501 Not Implemented", "its server does not offer that"),
-        (
-            "redirect without LOCATION",
-            "the bucket is in another region. Name that in a datastore",
-        ),
-    ];
-    causes
-        .into_iter()
-        .find(|(sign, _)| said.contains(sign))
-        .map(|(_, cause)| cause.into())
+/// A bucket's answer that trying again would not change.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub(super) enum PermanentError {
+    #[error(
+        "access is denied. Check the credentials of its datastore, or add one with `runyard datastore create`. \
+        The node's own credentials serve only datastores that an admin of the server has made"
+    )]
+    Denied,
+    #[error("it does not exist")]
+    NotFound,
+    #[error("its server does not offer that")]
+    NotImplemented,
+    #[error("the bucket is in another region. Name that in a datastore")]
+    OtherRegion,
+}
+
+impl PermanentError {
+    /// For errors that object_store has a variant for.
+    pub fn from_variant(error: &anyhow::Error) -> Option<Self> {
+        use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
+        match error.downcast_ref()? {
+            PermissionDenied { .. } | Unauthenticated { .. } => Some(Self::Denied),
+            NotFound { .. } => Some(Self::NotFound),
+            _ => None,
+        }
+    }
+
+    /// object_store tells of a refused listing only in words.
+    pub fn from_text(error: &anyhow::Error) -> Option<Self> {
+        let signs = [
+            ("403 Forbidden", Self::Denied),
+            ("401 Unauthorized", Self::Denied),
+            ("404 Not Found", Self::NotFound),
+            ("501 Not Implemented", Self::NotImplemented),
+            ("redirect without LOCATION", Self::OtherRegion),
+        ];
+        let text = format!("{error:#}");
+        let (_, found) = signs.into_iter().find(|(sign, _)| text.contains(sign))?;
+        Some(found)
+    }
 }

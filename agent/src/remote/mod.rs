@@ -14,6 +14,7 @@ use runyard_proto::{File, Manifest, Port, blob, text};
 use tokio::io::AsyncWriteExt;
 use url::Url;
 
+use self::bucket::PermanentError;
 pub(crate) use self::upload::{Earlier, Plan, Upload};
 use crate::{
     attempt::Attempt,
@@ -78,15 +79,12 @@ fn url_of(port: &Port) -> Result<Url, Failure> {
 struct Refused(String);
 
 fn explain(error: anyhow::Error, verb: &str, port: &Port) -> Failure {
-    use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
     let place = port.external.clone().unwrap_or_default().shown();
-    let cause = match error.downcast_ref() {
-        Some(PermissionDenied { .. } | Unauthenticated { .. }) => Some(bucket::DENIED.into()),
-        Some(NotFound { .. }) => Some("it does not exist".into()),
-        _ => error
-            .downcast_ref::<Refused>()
-            .map(ToString::to_string)
-            .or_else(|| bucket::lasting_cause(&error)),
+    let cause = match error.downcast_ref::<Refused>() {
+        Some(refused) => Some(refused.to_string()),
+        None => PermanentError::from_variant(&error)
+            .or_else(|| PermanentError::from_text(&error))
+            .map(|cause| cause.to_string()),
     };
     match cause {
         Some(cause) => Failure::User(format!(

@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     Refused,
-    bucket::{Bucket, TREE_FILE, lasting_cause},
+    bucket::{Bucket, PermanentError, TREE_FILE},
     explain, url_of,
 };
 use crate::{attempt::Reporter, failure::Failure};
@@ -58,7 +58,7 @@ impl<'a> Upload<'a> {
         }
         match self.list().await {
             Ok(objects) => Ok(Some(Earlier(objects))),
-            Err(error) if lasting_cause(&error).is_some() => Ok(None),
+            Err(error) if PermanentError::from_text(&error).is_some() => Ok(None),
             Err(error) => Err(explain(error, "list", self.port)),
         }
     }

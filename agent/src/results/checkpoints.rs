@@ -1,18 +1,15 @@
 //! Saving a command's files while it runs, and putting them back for the next attempt.
 
-use crate::protocol::OpenFile;
-use runyard_proto::Manifest;
-use std::path::Path;
 use std::{
     collections::{HashMap, HashSet},
     convert::Infallible,
     fs, io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use runyard_proto::{File, blob, text, tree::local_path};
+use runyard_proto::{File, Manifest, blob, text, tree::local_path};
 
 use super::{
     code::Code,
@@ -25,7 +22,7 @@ use crate::{
     attempt::Attempt,
     cache::{Access, Destination},
     files,
-    protocol::OpenFiles,
+    protocol::{OpenFile, OpenFiles},
 };
 
 /// How long a save waits for a moment at which no file is being written.

@@ -1,9 +1,9 @@
 //! Shipping a log file from whatever offset the scheduler names.
 
-use std::path::Path;
 use std::{
     fs::File,
     os::unix::fs::FileExt,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };

@@ -3,7 +3,6 @@
 //! An earlier result is moved aside first. Otherwise a failure would spoil it, and a script that skips the files which
 //! exist would take them for its own.
 
-use crate::attempt::on_shares;
 use std::{
     path::{Path, PathBuf},
     time::Duration,
@@ -13,7 +12,11 @@ use runyard_proto::{ClaimPlaceRequest, Port, tree};
 use walkdir::WalkDir;
 
 use super::publishing::claim;
-use crate::{attempt::Attempt, failure::Failure, files};
+use crate::{
+    attempt::{Attempt, on_shares},
+    failure::Failure,
+    files,
+};
 
 pub(super) struct Share<'a> {
     attempt: &'a Attempt,

@@ -53,8 +53,15 @@ fn unit_file(folder: &Path) -> PathBuf {
     units.join(unit_name(folder) + ".service")
 }
 
-/// Returns what it printed.
-fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
+#[derive(Debug, thiserror::Error)]
+#[error("{program} failed: {stderr}")]
+struct ProgramFailed {
+    program: &'static str,
+    stderr: String,
+}
+
+/// Returns what the program printed.
+fn run(program: &'static str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
     let mut command = Command::new(program);
     if program == "systemctl" && !is_root() {
         command.arg("--user");
@@ -70,11 +77,10 @@ fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String>
         stdin.write_all(input.as_bytes())?;
     }
     let output = child.wait_with_output()?;
-    ensure!(
-        output.status.success(),
-        "{program} failed: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    if !output.status.success() {
+        let stderr = String::from_utf8_lossy(&output.stderr).trim().into();
+        return Err(ProgramFailed { program, stderr }.into());
+    }
     Ok(String::from_utf8(output.stdout)?)
 }
 
@@ -163,19 +169,24 @@ pub(super) fn stop(folder: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// `None` if the user has no crontab, which `crontab` tells from a failure only in words.
+fn read_crontab() -> anyhow::Result<Option<String>> {
+    let error = match run("crontab", &["-l"], "") {
+        Ok(crontab) => return Ok(Some(crontab)),
+        Err(error) => error,
+    };
+    let is_absent = error
+        .downcast_ref()
+        .is_some_and(|ProgramFailed { stderr, .. }| {
+            stderr.contains("no crontab") || stderr.contains("No such file")
+        });
+    if is_absent { Ok(None) } else { Err(error) }
+}
+
 /// The user's other lines stay.
 fn edit_crontab(folder: &Path, line: Option<String>) -> anyhow::Result<()> {
     let mark = format!(" # {}", name_of(folder));
-    let old = match run("crontab", &["-l"], "") {
-        Err(error)
-            if ["no crontab", "No such file"]
-                .iter()
-                .any(|words| error.to_string().contains(words)) =>
-        {
-            String::new()
-        }
-        listed => listed?,
-    };
+    let old = read_crontab()?.unwrap_or_default();
     let mut new = String::new();
     for kept in old.lines().filter(|line| !line.ends_with(&mark)) {
         new += &format!("{kept}\n");
