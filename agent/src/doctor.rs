@@ -8,8 +8,8 @@ use runyard_proto::{GetTimeRequest, JoinToken, text, unix_millis};
 
 use crate::{
     docker::{Docker, Unavailable},
-    identity::Identity,
     machine::{self, Monitor},
+    node::identity::Identity,
 };
 
 /// Less than a PyTorch image and its packages take.

@@ -18,6 +18,7 @@ const UNWATCHED_INTERVAL: Duration = Duration::from_millis(50);
 
 type Senders = Arc<Mutex<HashMap<WatchDescriptor, watch::Sender<()>>>>;
 
+#[derive(Clone)]
 pub(crate) struct Watcher {
     watches: Option<Watches>,
     senders: Senders,

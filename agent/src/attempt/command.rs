@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    io,
     net::{SocketAddr, UdpSocket},
     time::{Duration, Instant},
 };
@@ -9,21 +10,21 @@ use std::{
 use runyard_proto::{Command, LogStream, Outcome, OutcomeKind, Phase, Preparation, record::Record};
 
 use super::{
-    Attempt, Folder, Log, distribution,
+    Attempt, distribution,
     outcome::{ExitContext, judge},
     serving::Listening,
-    staging::Paths,
     strict,
 };
 use crate::{
+    attempt_folder::{Folder, Log},
     docker::Docker,
-    environment::{self, Ready},
+    environment::Ready,
     failure::Failure,
     firewall::CLOSED_ADDRESS,
-    identity::Runtime,
+    inputs::Paths,
     protocol::{Exit, Launch},
-    results::{self, Tracking},
-    runtime::{Ending, Sandbox, SandboxSpec},
+    results::Home,
+    runtime::{self, Ending, RuntimeKind, Sandbox, SandboxSpec},
 };
 
 const LOG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -40,32 +41,36 @@ struct Prepared {
 
 impl Attempt {
     pub(super) async fn run_command(&self, command: &Command) -> Result<Outcome, Failure> {
-        let sandbox = Sandbox::new(&self.node, &self.folder, self.container_docker());
+        let sandbox = self
+            .node
+            .runtimes
+            .sandbox(&self.folder, self.work.environment.is_some());
         if !self.folder.has_started() {
             self.require_open_addresses(command).await?;
         }
         if command.only_observes {
             return tokio::select! {
-                () = self.stop_requested() => Ok(Outcome::new(OutcomeKind::Stopped, "")),
+                () = self.assigned.stop_requested() => Ok(Outcome::new(OutcomeKind::Stopped, "")),
                 observed = self.only_observe(command, &sandbox) => observed,
             };
         }
 
-        let tracking = Tracking::new(self)?;
+        let tracking = self.tracking()?;
         let mut port_claims = Vec::new();
-        let home = results::Home::of(self);
+        let home = self.home();
+        let checkpoints = self.checkpoints();
         let listening = self.claim_listeners(command)?;
         if self.folder.has_started() {
             self.adopt(&sandbox, &mut port_claims).await;
         } else {
-            if self.current_assignment().await.has_started {
+            if self.assigned.current().await.has_started {
                 return Err(anyhow::anyhow!("it no longer has the run's folder").into());
             }
             let has_started = self
                 .prepare_and_start(command, &sandbox, &home, &listening, &mut port_claims)
                 .await;
             if !matches!(has_started, Ok(true)) {
-                let closed = self.close_shares(command, &sandbox).await;
+                let closed = self.share_mounts().close(command).await;
                 has_started.and(closed)?;
                 return Ok(Outcome::new(
                     OutcomeKind::Stopped,
@@ -82,7 +87,7 @@ impl Attempt {
             never = tracking.serve() => match never {},
             never = self.sample(&sandbox) => match never {},
             never = self.watch_progress(command.no_progress_seconds) => match never {},
-            never = results::keep_saved(self) => match never {},
+            never = checkpoints.keep_saved() => match never {},
             never = home.keep_saved() => match never {},
         };
         drop(tunnels);
@@ -90,7 +95,7 @@ impl Attempt {
         if matches!(ending, Ending::Killed { .. } | Ending::Missing) {
             self.reclaim_files().await;
         }
-        self.close_shares(command, &sandbox).await?;
+        self.share_mounts().close(command).await?;
         let outcome = self.outcome_of(ending, command, &sandbox).await;
         home.save_finally().await?;
         Ok(outcome)
@@ -101,7 +106,7 @@ impl Attempt {
         self.work
             .environment
             .as_ref()
-            .and(self.node.docker.as_ref())
+            .and(self.node.docker.as_deref())
     }
 
     /// Returns whether the command has started. It has not if it was stopped first.
@@ -109,7 +114,7 @@ impl Attempt {
         &self,
         command: &Command,
         sandbox: &Sandbox<'_>,
-        home: &results::Home<'_>,
+        home: &Home<'_>,
         listening: &Listening,
         port_claims: &mut Vec<UdpSocket>,
     ) -> Result<bool, Failure> {
@@ -120,7 +125,7 @@ impl Attempt {
         };
         let prepared = tokio::select! {
             biased;
-            () = self.stop_requested() => return Ok(false),
+            () = self.assigned.stop_requested() => return Ok(false),
             prepared = prepare => prepared?,
         };
 
@@ -133,7 +138,7 @@ impl Attempt {
         self.add_services(command, sandbox, listening, &mut launch, &mut sandbox_spec)
             .await?;
         self.add_firewall(&mut launch, peers).await?;
-        results::watch_closings(self);
+        self.checkpoints().watch_closings();
         self.start(command, sandbox, &ready, launch, sandbox_spec)
             .await?;
         Ok(true)
@@ -141,9 +146,9 @@ impl Attempt {
 
     async fn adopt(&self, sandbox: &Sandbox<'_>, port_claims: &mut Vec<UdpSocket>) {
         self.claim_ports_again(port_claims);
-        results::watch_closings(self);
+        self.checkpoints().watch_closings();
         // An earlier agent may have died just short of starting the command. The shim itself refuses to run twice.
-        if sandbox.has_ever_run() || self.current_assignment().await.has_started {
+        if sandbox.has_ever_run() || self.assigned.current().await.has_started {
             return;
         }
         if let Err(error) = sandbox.start().await {
@@ -161,7 +166,7 @@ impl Attempt {
             }
         };
         tokio::select! {
-            () = self.stop_requested() => {}
+            () = self.assigned.stop_requested() => {}
             () = self.gpu_failure() => {}
             () = log_limit_passed => {}
         }
@@ -172,8 +177,8 @@ impl Attempt {
         let Some(docker) = self.container_docker() else {
             return;
         };
-        if let Err(error) = self.folder.reclaim(docker, &self.node.cache).await {
-            self.log_system(format!(
+        if let Err(error) = runtime::reclaim(&self.folder, docker, &self.node.cache).await {
+            self.log.write_line(format!(
                 "The files that the command wrote as root could not be handed over: {error:#}."
             ));
         }
@@ -185,7 +190,7 @@ impl Attempt {
         command: &Command,
         sandbox: &Sandbox<'_>,
     ) -> Outcome {
-        let assignment = self.current_assignment().await;
+        let assignment = self.assigned.current().await;
         let layout = command.layout();
         let exit = match &ending {
             Ending::Exited(exit) => exit.clone(),
@@ -203,9 +208,10 @@ impl Attempt {
             passed_log_limit: self.log_is_too_long().then_some(self.work.max_log_bytes),
             memory_limit: self.memory_limit(&assignment),
             allows_oom_kills: command.allow_oom_kills,
-            failed_line: strict::failed_line(&self.folder).map(|line| self.without_secrets(&line)),
+            failed_line: strict::failed_line(&self.folder)
+                .map(|line| self.log.without_secrets(&line)),
             shm_size: sandbox.is_container().then_some(command.shm_size),
-            log_tail: self.without_secrets(&log_tail),
+            log_tail: self.log.without_secrets(&log_tail),
         };
         if layout.is_spark() && self.folder.id.rank > 0 && exit.from_outside {
             return Outcome::new(
@@ -239,9 +245,10 @@ impl Attempt {
         if outcome.kind() == OutcomeKind::Succeeded && exit.memory_kills > Some(0) {
             let warning = format!(
                 "A process on {} was killed for lack of memory.",
-                self.node_name()
+                self.assigned.node_name()
             );
-            self.warn(runyard_proto::MEMORY_KILL_WARNING, warning);
+            self.spool
+                .warn(&self.log, runyard_proto::MEMORY_KILL_WARNING, warning);
         }
         if !exit.refused_address.is_empty() {
             let notice = format!(
@@ -250,9 +257,9 @@ impl Attempt {
             );
             // Many libraries ask the metadata service, and do without it.
             if is_failure(outcome) {
-                self.warn("closed address", notice);
+                self.spool.warn(&self.log, "closed address", notice);
             } else {
-                self.log_system(notice);
+                self.log.write_line(notice);
             }
         }
     }
@@ -265,7 +272,7 @@ impl Attempt {
         };
         let reason = format!(
             "{who} failed first, on {}. {}",
-            self.node_name(),
+            self.assigned.node_name(),
             outcome.reason
         );
         Outcome {
@@ -296,7 +303,7 @@ impl Attempt {
     ) -> Result<Prepared, Failure> {
         let (ready, paths) = self.fetch(command, sandbox).await?;
         let applied = self.apply_setting(command, sandbox).await?;
-        let assignment = self.current_assignment().await;
+        let assignment = self.assigned.current().await;
         let (mut launch, sandbox_spec) =
             self.describe_launch(command, sandbox, &assignment, &ready, &paths, applied)?;
 
@@ -336,15 +343,15 @@ impl Attempt {
         command: &Command,
         sandbox: &Sandbox<'_>,
     ) -> Result<(Ready, Paths), Failure> {
-        if let (Runtime::Process { why }, Some(_)) =
+        if let (RuntimeKind::Process { why }, Some(_)) =
             (&self.node.identity.runtime, &self.work.environment)
         {
-            self.log_system(format!(
+            self.log.write_line(format!(
                 "This job runs as a plain process, and nothing isolates it: {why}."
             ));
         }
         let began = Instant::now();
-        let found = environment::find(self).await?;
+        let found = self.resolver().find().await?;
         if found.is_none() {
             self.reporter.enter(Phase::NeedsBuild);
         }
@@ -359,12 +366,33 @@ impl Attempt {
             Some(ready) => ready,
             None => self.built_environment().await?,
         };
-        let ready = environment::make_private(self, ready).await?;
+        let ready = self.resolver().make_private(ready).await?;
         self.observe_image(Some(&ready)).await?;
-        paths.shares = self.open_shares(command, sandbox, &ready.image).await?;
+        paths.shares = self.share_mounts().open(command, &ready.image).await?;
+        self.publisher().clear_shares().await?;
+        self.share_mounts().move_to_private_folders(command).await?;
         sandbox.await_container(&self.reporter).await;
         self.note_preparation(began.elapsed() - staging, staging);
         Ok((ready, paths))
+    }
+
+    async fn stage(&self, command: &Command, sandbox: &Sandbox<'_>) -> Result<Paths, Failure> {
+        let staging = self.staging();
+        staging.stage_working_folder(command).await?;
+        self.checkpoints()
+            .restore_outputs(&self.node.cache, &self.node.connection)
+            .await?;
+        let paths = staging.stage_ports(command, sandbox).await?;
+        self.publisher().claim_places().await?;
+        Ok(paths)
+    }
+
+    /// Records with the run what its command is about to run in.
+    pub(super) async fn record_environment(&self, ready: &Ready) -> io::Result<()> {
+        match self.resolver().begin_use(ready, &self.node.leaving).await {
+            Some(used) => self.spool.append(vec![Record::Used(used)]),
+            None => Ok(()),
+        }
     }
 
     fn note_preparation(&self, image: Duration, data: Duration) {
@@ -380,11 +408,12 @@ impl Attempt {
     }
 
     async fn built_environment(&self) -> Result<Ready, Failure> {
-        self.assignment(|assignment| assignment.environment_built)
+        self.assigned
+            .wait_for(|assignment| assignment.environment_built)
             .await;
         self.reporter.enter(Phase::Preparing);
         let vanished = || anyhow::anyhow!("the environment was built, but has been removed since");
-        Ok(environment::find(self).await?.ok_or_else(vanished)?)
+        Ok(self.resolver().find().await?.ok_or_else(vanished)?)
     }
 
     async fn start(
@@ -414,7 +443,7 @@ impl Attempt {
             choices = distribution::with_rdma(&sandbox_spec.options).into_iter();
         }
         let first = choices.next().unwrap_or(sandbox_spec.options.clone());
-        let (created, noted) = tokio::join!(create(first), environment::note_use(self, ready));
+        let (created, noted) = tokio::join!(create(first), self.record_environment(ready));
         created.map_err(blame)?;
         noted?;
 
@@ -427,7 +456,7 @@ impl Attempt {
             create(options).await.map_err(blame)?;
             started = sandbox.start().await;
             if started.is_ok() && choices.len() == 0 {
-                self.log_system(
+                self.log.write_line(
                     "It has the RDMA devices, but Docker here may not let it lock much memory.",
                 );
             }

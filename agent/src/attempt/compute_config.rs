@@ -145,7 +145,7 @@ impl Attempt {
             )));
         }
         if command.docker.is_some() || setting.mounts.iter().any(is_moved) {
-            self.log_system("This job is a plain process, so it has no mounts, and the node's own devices and limits.");
+            self.log.write_line("This job is a plain process, so it has no mounts, and the node's own devices and limits.");
         }
         Ok(())
     }

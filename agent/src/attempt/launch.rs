@@ -4,16 +4,12 @@ use std::{collections::BTreeMap, path::Path};
 
 use runyard_proto::{Assignment, Command};
 
-use super::{
-    Attempt,
-    compute_config::Applied,
-    staging::{INPUTS_MOUNT, Paths},
-    strict,
-};
+use super::{Attempt, compute_config::Applied, strict};
 use crate::{
     docker::Mount,
     environment::{CA_MOUNT, Ready},
     failure::Failure,
+    inputs::{INPUTS_MOUNT, Paths},
     protocol::Launch,
     runtime::{Sandbox, SandboxSpec},
 };
@@ -56,7 +52,7 @@ impl Attempt {
         for output in &command.outputs {
             outputs.push(in_job_folder(&format!("outputs/{}", output.name)));
         }
-        let mut hidden = self.hidden();
+        let mut hidden = self.log.secrets().to_vec();
         hidden.push(self.folder.token()?);
         let launch = Launch {
             script,
@@ -186,7 +182,7 @@ impl Attempt {
             ("MLFLOW_DISABLE_TELEMETRY", "true".into()),
             // The client would print links to the job's own loopback port.
             ("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true".into()),
-            ("RUNYARD_NODE", self.node_name()),
+            ("RUNYARD_NODE", self.assigned.node_name()),
             ("RUNYARD_ATTEMPT_NUMBER", self.folder.id.number.to_string()),
         ])
     }

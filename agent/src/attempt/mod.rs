@@ -1,47 +1,43 @@
 //! One attempt, from its assignment until nothing of it is left on the node.
 
+mod cleanup;
 mod command;
+mod components;
 mod compute_config;
 mod distribution;
-mod folder;
 mod isolation;
 mod launch;
 mod observing;
 mod outcome;
-mod refuge;
 mod rendezvous;
-mod reporter;
 mod sampling;
 mod serving;
-mod shares;
 mod spark;
-mod staging;
 mod strict;
 mod watchdog;
 
-use std::{fs, io::Write, sync::Arc, time::Duration};
+use std::{fs, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use prost::Message;
 use runyard_proto::{
-    Assignment, AttemptId, Command, GetWorkRequest, KeyValue, LogStream, Outcome, OutcomeKind,
-    Phase, Port, Work, record::Record,
+    Assignment, AttemptId, Command, GetWorkRequest, LogStream, Outcome, OutcomeKind, Phase, Work,
 };
 use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::{
-    folder::{Folder, Log},
-    isolation::allows_url,
-    reporter::Reporter,
-    shares::on_shares,
-};
+pub(crate) use self::cleanup::remove;
 use crate::{
-    Node, environment,
+    assignment::Assigned,
+    attempt_folder::{Folder, Log},
     failure::Failure,
-    files, housekeeping,
+    files,
+    node::Node,
+    reporter::Reporter,
     results::{self, Closings, Spool},
     retry::retry_forever,
+    run_log::RunLog,
+    runtime,
 };
 
 const OPENING_TRIES: u32 = 60;
@@ -49,17 +45,17 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// An attempt whose results are stored sooner goes straight to its end, which spares the scheduler a commit.
 const FINALIZING_DELAY: Duration = Duration::from_millis(20);
 
-pub(crate) struct Attempt {
-    pub node: Arc<Node>,
-    pub folder: Folder,
-    pub work: Work,
-    pub reporter: Reporter,
-    pub spool: Arc<Spool>,
-    pub closings: Arc<Closings>,
+struct Attempt {
+    node: Arc<Node>,
+    folder: Folder,
+    work: Work,
+    reporter: Reporter,
+    spool: Arc<Spool>,
+    closings: Arc<Closings>,
+    /// Every log that is shipped.
     logs: Vec<Log>,
-    /// Where Runyard's own messages go: the system log, or a build's only log.
-    log_file: fs::File,
-    assigned: watch::Receiver<Option<Assignment>>,
+    log: RunLog,
+    assigned: Assigned,
 }
 
 pub(crate) async fn run(
@@ -69,8 +65,8 @@ pub(crate) async fn run(
     reporter: Reporter,
     unwanted: CancellationToken,
 ) {
-    let folder = Folder::new(&node.folder, &node.identity, id);
-    let docker = node.docker.as_ref();
+    let folder = node.identity.attempt_folder(&node.folder, id);
+    let docker = node.docker.as_deref();
     let carry_out = async {
         let outcome = match Attempt::open_with_retries(&node, &folder, &reporter, &assigned).await {
             Ok(attempt) => attempt.carry_out().await,
@@ -80,9 +76,9 @@ pub(crate) async fn run(
             // The attempt's resources are about to be given out again, and the retry must not meet the same trouble
             // here.
             if folder.has_started() {
-                retry_cleanup(|| folder.end_processes(docker)).await;
+                retry_cleanup(|| runtime::end_processes(&folder, docker)).await;
             }
-            housekeeping::check_readiness(&node).await;
+            node.check_readiness().await;
         }
         tracing::info!(outcome = ?outcome.kind(), exit_code = outcome.exit_code, "an attempt is done");
         reporter.done(outcome);
@@ -90,13 +86,13 @@ pub(crate) async fn run(
     // The folder stays until the scheduler has stored the outcome, and shows so by no longer wanting the attempt.
     unwanted.run_until_cancelled(carry_out).await;
     unwanted.cancelled().await;
-    retry_cleanup(|| folder.end_processes(docker)).await;
+    retry_cleanup(|| runtime::end_processes(&folder, docker)).await;
     reporter.done(Outcome::new(
         OutcomeKind::PlatformFailure,
         "The attempt was given up.",
     ));
-    refuge::keep_unstored_files(&node, &folder).await;
-    retry_cleanup(|| folder.remove(docker, &node.cache)).await;
+    results::keep_unstored_files(&node.cache, &folder).await;
+    retry_cleanup(|| remove(&folder, docker, &node.cache)).await;
     node.cache.note_attempt_gone();
 }
 
@@ -172,6 +168,9 @@ impl Attempt {
             .map(Command::layout)
             .unwrap_or_default();
         let logs = folder.logs(layout)?;
+        let mut secrets: Vec<_> = work.secrets.values().chain(&work.masked).cloned().collect();
+        secrets.extend(node.host_network.passwords());
+        let assigned = Assigned::new(assigned, node.identity.token.node.clone());
         Ok(Self {
             node,
             folder,
@@ -180,7 +179,7 @@ impl Attempt {
             spool,
             closings: Arc::default(),
             logs,
-            log_file,
+            log: RunLog::new(log_file, secrets),
             assigned,
         })
     }
@@ -189,13 +188,13 @@ impl Attempt {
     async fn carry_out(&self) -> Outcome {
         let ended = CancellationToken::new();
         let (outcome_sender, outcome_receiver) = oneshot::channel();
-        self.name_refuge();
+        self.unstored().prepare();
         let execute = async {
             let _ended = ended.clone().drop_guard();
             let outcome = self.execute().await;
             let _ = outcome_sender.send(outcome.clone());
-            self.note_unstored(true);
-            let collected = results::collect_outputs(self, &outcome).await;
+            self.unstored().mark(true);
+            let collected = self.final_upload().collect_outputs(&outcome).await;
             (outcome, collected)
         };
         let report_finalizing = async {
@@ -205,13 +204,15 @@ impl Attempt {
             }
             std::future::pending().await
         };
+        let log_shipper = self.log_shipper();
+        let record_shipper = self.record_shipper();
         let ship_logs = futures::future::join_all(
             self.logs
                 .iter()
-                .map(|log| results::ship_log(self, log, &ended)),
+                .map(|log| log_shipper.ship_log(log, &ended)),
         );
         let ((outcome, collected), logs, records) = tokio::select! {
-            all = async { tokio::join!(execute, ship_logs, results::ship_records(self, &ended)) } => all,
+            all = async { tokio::join!(execute, ship_logs, record_shipper.ship_records(&ended)) } => all,
             never = report_finalizing => never,
         };
 
@@ -219,7 +220,7 @@ impl Attempt {
             .into_iter()
             .collect::<anyhow::Result<()>>()
             .and(records);
-        self.note_unstored(shipped.is_err());
+        self.unstored().mark(shipped.is_err());
         let shipped = shipped.map_err(|error| {
             Failure::User(format!(
                 "Not all of its results could be stored: {error:#}."
@@ -241,10 +242,10 @@ impl Attempt {
             self.build().await
         };
         let mut outcome = executed.unwrap_or_else(Outcome::from);
-        outcome.reason = self.without_secrets(&outcome.reason);
+        outcome.reason = self.log.without_secrets(&outcome.reason);
         if outcome.kind() == OutcomeKind::PlatformFailure {
             // The other ranks end when this is reported, and the retry must not meet the same trouble here.
-            housekeeping::check_readiness(&self.node).await;
+            self.node.check_readiness().await;
         }
         outcome
     }
@@ -259,7 +260,7 @@ impl Attempt {
         let reason = format!(
             "{} {}",
             outcome.reason,
-            self.without_secrets(&failure.to_string())
+            self.log.without_secrets(&failure.to_string())
         );
         Outcome {
             kind: kind.into(),
@@ -273,20 +274,21 @@ impl Attempt {
         self.folder.mark_as_build()?;
         fs::create_dir_all(self.folder.working_folder())?;
         // An earlier agent may have left a step running.
-        self.folder.end_processes(self.node.docker.as_ref()).await?;
+        runtime::end_processes(&self.folder, self.node.docker.as_deref()).await?;
         let build = async {
+            let builder = self.environment_builder();
             if self.work.publishes {
-                environment::publish(self).await
+                builder.publish().await
             } else {
-                environment::build(self).await
+                builder.build().await
             }
         };
         let built = tokio::select! {
             biased;
-            () = self.stop_requested() => Ok(Outcome::new(OutcomeKind::Stopped, "")),
+            () = self.assigned.stop_requested() => Ok(Outcome::new(OutcomeKind::Stopped, "")),
             built = build => built.map(|how| Outcome::new(OutcomeKind::Succeeded, how)),
         };
-        self.folder.end_processes(self.node.docker.as_ref()).await?;
+        runtime::end_processes(&self.folder, self.node.docker.as_deref()).await?;
         built.map_err(|failure| match failure {
             Failure::DiskFull(why) => Failure::Platform(anyhow::anyhow!(
                 "its disk filled up during the build. {}",
@@ -294,101 +296,5 @@ impl Attempt {
             )),
             other => other,
         })
-    }
-
-    /// Waits for an assignment that `accept` returns true for.
-    async fn assignment(&self, accept: fn(&Assignment) -> bool) -> Assignment {
-        let mut assigned = self.assigned.clone();
-        let accepted = assigned
-            .wait_for(|assignment| assignment.as_ref().is_some_and(accept))
-            .await
-            .ok()
-            .and_then(|assignment| assignment.clone());
-        match accepted {
-            Some(assignment) => assignment,
-            // The agent is exiting.
-            None => std::future::pending().await,
-        }
-    }
-
-    /// Waits only in an adopted attempt, until the first desired set.
-    async fn current_assignment(&self) -> Assignment {
-        self.assignment(|_| true).await
-    }
-
-    /// Whether another attempt may resume from this one's outputs. In a pod, TERM comes before the notice of a preemption.
-    pub fn may_be_resumed(&self, outcome: &Outcome) -> bool {
-        let may_be_evicted =
-            self.folder.is_in_pod && outcome.kind() == OutcomeKind::PlatformFailure;
-        may_be_evicted
-            || self.work.save_seconds > 0
-            || self
-                .assigned
-                .borrow()
-                .as_ref()
-                .is_some_and(|assignment| assignment.is_preempted)
-    }
-
-    pub fn outputs(&self) -> &[Port] {
-        self.work
-            .command
-            .as_ref()
-            .map_or(&[], |command| &command.outputs)
-    }
-
-    pub fn nodes(&self) -> u32 {
-        self.work
-            .command
-            .as_ref()
-            .map_or(1, |command| command.layout().nodes)
-    }
-
-    fn node_name(&self) -> String {
-        let assigned = self
-            .assigned
-            .borrow()
-            .as_ref()
-            .map(|assignment| assignment.node.clone())
-            .filter(|name| !name.is_empty());
-        assigned.unwrap_or_else(|| self.node.identity.token.node.clone())
-    }
-
-    pub fn gpu_uuids(&self) -> Vec<String> {
-        self.assigned
-            .borrow()
-            .as_ref()
-            .map(|assignment| assignment.gpu_uuids.clone())
-            .unwrap_or_default()
-    }
-
-    pub async fn stop_requested(&self) {
-        self.assignment(|assignment| assignment.stop).await;
-    }
-
-    pub async fn cancellation(&self) {
-        self.assignment(|assignment| assignment.is_canceled).await;
-    }
-
-    /// Adds to the run's warnings. A later warning with the same key replaces this one.
-    pub fn warn(&self, key: &str, warning: String) {
-        self.log_system(&warning);
-        let warning = KeyValue {
-            key: key.into(),
-            value: self.without_secrets(&warning),
-        };
-        if let Err(error) = self.spool.append(vec![Record::Warning(warning)]) {
-            tracing::warn!(%error, "cannot record a warning");
-        }
-    }
-
-    /// Tells the user something, apart from the command's output.
-    pub fn log_system(&self, message: impl AsRef<str>) {
-        self.write_to_log(format!("{}\n", self.without_secrets(message.as_ref())).as_bytes());
-    }
-
-    pub fn write_to_log(&self, bytes: &[u8]) {
-        if let Err(error) = (&self.log_file).write_all(bytes) {
-            tracing::warn!(%error, "cannot write to a run's log");
-        }
     }
 }

@@ -9,12 +9,7 @@ use runyard_proto::{Command, KeyValue, Outcome, OutcomeKind, blob, record::Recor
 use walkdir::WalkDir;
 
 use super::Attempt;
-use crate::{
-    environment::{self, Ready},
-    failure::Failure,
-    files, remote,
-    runtime::Sandbox,
-};
+use crate::{environment::Ready, failure::Failure, files, runtime::Sandbox};
 
 /// A compute's mount can be a whole file server, which no step should wait for.
 const MOUNT_LISTING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,7 +27,7 @@ impl Attempt {
         if self.folder.is_in_pod {
             // Kubernetes knows the image once it has started the container.
             sandbox.await_container(&self.reporter).await;
-            environment::note_use(self, &Ready::default()).await?;
+            self.record_environment(&Ready::default()).await?;
         }
         Ok(Outcome::new(
             OutcomeKind::Succeeded,
@@ -50,7 +45,7 @@ impl Attempt {
                 Some(place) if place.url.is_empty() => {
                     list(place.shown().into(), INPUT_LISTING_TIMEOUT).await
                 }
-                Some(_) => remote::version(self, input).await,
+                Some(_) => self.downloader().version(input).await,
             };
             self.observe(format!("the data of the input {}", input.name), version)?;
         }
@@ -70,7 +65,7 @@ impl Attempt {
         }
         let images = match ready {
             Some(ready) => ready.foundation.clone(),
-            None => environment::foundation(self).await?,
+            None => self.resolver().foundation().await?,
         };
         Ok(self.observe("its image".into(), Some(images))?)
     }

@@ -57,7 +57,7 @@ impl Attempt {
                 let known = text::some_of(with_ipv4.map(|interface| &interface.name));
                 return Err(Failure::User(format!(
                     "{} has no address on the interface {chosen}, only on {known}. Change the compute's `network_interface`.",
-                    self.node_name()
+                    self.assigned.node_name()
                 )));
             }
         };
@@ -65,7 +65,8 @@ impl Attempt {
         let contact = self.claim_contact(address, layout, claims)?;
         self.reporter.offer(contact);
         let peers = self
-            .assignment(|assignment| !assignment.peers.is_empty())
+            .assigned
+            .wait_for(|assignment| !assignment.peers.is_empty())
             .await
             .peers;
 

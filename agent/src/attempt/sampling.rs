@@ -10,10 +10,7 @@ use futures::future::join_all;
 use runyard_proto::{GpuUsage, MetricPoint, MetricRecord, record::Record, text, unix_millis};
 
 use super::Attempt;
-use crate::{
-    machine,
-    runtime::{Sandbox, Usage},
-};
+use crate::{machine, runtime::Sandbox, usage::Usage};
 
 /// Soon enough that a short run has a sample, and late enough that a trivial one pays for none.
 const FIRST_SAMPLE: Duration = Duration::from_secs(1);
@@ -58,13 +55,13 @@ impl Attempt {
             } else {
                 misses += 1;
                 if misses == MISSES_BEFORE_NOTICE {
-                    self.log_system(format!(
+                    self.log.write_line(format!(
                         "The engine on {} does not say what the command uses, so samples of its CPU and memory are missing. See `docker stats` there.",
-                        self.node_name()
+                        self.assigned.node_name()
                     ));
                 }
             }
-            let uuids = self.gpu_uuids();
+            let uuids = self.assigned.gpu_uuids();
             let gpus = join_all(uuids.iter().map(|uuid| self.node.machine.gpus.usage(uuid))).await;
             for (index, usage) in gpus.iter().enumerate() {
                 if let Some(usage) = usage {
@@ -122,13 +119,17 @@ impl Attempt {
         }
         let value = format!(
             "On {}, {} of its {} stood idle for {} or more (number {}). Check that the command uses them, or ask for fewer.",
-            self.node_name(),
+            self.assigned.node_name(),
             warned_of.len(),
             text::counted(gpus.len(), "GPU"),
             text::seconds(limit),
             text::some_of(warned_of.iter().map(usize::to_string)),
         );
-        self.warn(&format!("idle GPUs of rank {}", self.folder.id.rank), value);
+        self.spool.warn(
+            &self.log,
+            &format!("idle GPUs of rank {}", self.folder.id.rank),
+            value,
+        );
     }
 }
 

@@ -10,9 +10,9 @@ use crate::{
     failure::Failure,
     files,
     machine::network,
+    node::tunnels::{TunnelRegistration, TunnelTarget},
     protocol::{Launch, SHELL_FOLDER},
     runtime::{JOB_MOUNT, Sandbox, SandboxSpec},
-    tunnels::{TunnelRegistration, TunnelTarget},
 };
 
 const PORTS_FILE: &str = "ports.json";
@@ -87,7 +87,7 @@ impl Attempt {
             is_container: sandbox.is_container(),
             has_own_network: command.runs_image,
             has_firewall: self.work.firewall.is_some(),
-            gpu_uuids: self.gpu_uuids(),
+            gpu_uuids: self.assigned.gpu_uuids(),
             ports: listening.ports.clone(),
         })
     }

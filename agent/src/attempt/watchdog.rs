@@ -46,7 +46,7 @@ impl Attempt {
             }
 
             if is_overdue(last_progress) && !is_stalled {
-                self.log_system(format!(
+                self.log.write_line(format!(
                     "Nothing has been printed, logged or written here for {}.",
                     text::seconds(limit_seconds)
                 ));
@@ -87,7 +87,7 @@ impl Attempt {
 
     /// Returns once the node finds one of the attempt's GPUs broken.
     pub(super) async fn gpu_failure(&self) {
-        let uuids = self.current_assignment().await.gpu_uuids;
+        let uuids = self.assigned.current().await.gpu_uuids;
         let is_broken = |why: Option<&WithheldGpu>| why.is_some_and(|why| why.is_broken);
         let mut conditions = self.node.condition.subscribe();
         let _ = conditions
@@ -101,7 +101,7 @@ impl Attempt {
 
     /// A command dies of a failing GPU before the node has noticed.
     pub(super) async fn broken_gpu(&self) -> Option<String> {
-        let uuids = self.gpu_uuids();
+        let uuids = self.assigned.gpu_uuids();
         let mut known = self.node.condition.borrow().withheld_gpus.clone();
         known.extend(self.node.machine.gpu_troubles(uuids.clone()).await);
         let (uuid, why) = known
@@ -109,7 +109,7 @@ impl Attempt {
             .find(|(uuid, why)| why.is_broken && uuids.contains(uuid))?;
         Some(format!(
             "Its GPU {uuid} on {} {}.",
-            self.node_name(),
+            self.assigned.node_name(),
             why.reason
         ))
     }

@@ -14,7 +14,9 @@ use tokio::sync::Notify;
 use walkdir::WalkDir;
 
 use super::{
-    COPIES, Cache, KEPT, READY_MARKER, SPARES,
+    Cache, KEPT, READY_MARKER,
+    copies::COPIES,
+    spares::SPARES,
     usage::{InUse, OwnImage, PACKAGE_CACHES, PACKAGES_STAMP, REMOVAL_LOCK},
 };
 use crate::{docker::Docker, files, machine};

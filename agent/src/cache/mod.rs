@@ -20,7 +20,7 @@ use runyard_proto::{File, Manifest, blob};
 use runyard_python::{PROGRAMS, SDK_V1};
 use tempfile::NamedTempFile;
 
-use self::{copies::COPIES, eviction::Budget, spares::SPARES};
+use self::{eviction::Budget, spares::SPARES};
 pub(crate) use self::{
     layout::{Access, Destination},
     spares::{is_worth_a_spare, seal},

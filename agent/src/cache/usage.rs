@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Cache;
 use crate::{
-    attempt::Folder,
+    attempt_folder::Folder,
     docker::Docker,
     failure::Failure,
     files,

@@ -25,7 +25,7 @@ use runyard_proto::{Device, DockerOptions, Ulimit};
 use super::{
     CHECK_TIMEOUT, Docker, NODE_LABEL, OWNER_LABEL, Overlay, engine_message, failed, has_status,
 };
-use crate::{firewall::Network, runtime::Usage};
+use crate::{firewall::Network, usage::Usage};
 
 #[derive(Default)]
 pub(crate) struct ContainerSpec {
@@ -209,6 +209,11 @@ impl Docker {
 
     /// Where containers with a network of their own are, and the node's address there.
     pub async fn bridge_network(&self) -> anyhow::Result<Option<(Network, IpAddr)>> {
+        let inspect = || self.inspect_bridge_network();
+        self.bridge_network.get_or_try_init(inspect).await.copied()
+    }
+
+    async fn inspect_bridge_network(&self) -> anyhow::Result<Option<(Network, IpAddr)>> {
         let bridge = match async { self.client()?.inspect_network("bridge", None).await }.await {
             Err(error) if has_status(&error, 404) => return Ok(None),
             found => found.map_err(failed("look at its network"))?,

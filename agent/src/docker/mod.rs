@@ -5,10 +5,12 @@ mod container;
 mod image;
 mod login;
 mod overlay;
+mod own_containers;
 mod transfer;
 
 use std::{
     collections::HashMap,
+    net::IpAddr,
     os::unix::fs::MetadataExt,
     path::Path,
     sync::{
@@ -20,13 +22,15 @@ use std::{
 
 use bollard::errors::Error;
 use runyard_proto::JoinToken;
+use tokio::sync::OnceCell;
 
+use self::own_containers::OwnContainers;
 pub(crate) use self::{
     build::{BuildContext, Builder},
     container::{ContainerEnd, ContainerSpec, Mount},
     overlay::Overlay,
 };
-use crate::failure::says_disk_is_full;
+use crate::{failure::says_disk_is_full, firewall::Network};
 
 const DEFAULT_ADDRESS: &str = "unix:///var/run/docker.sock";
 const CONTAINERD_ROOT: &str = "/var/lib/containerd";
@@ -71,7 +75,12 @@ pub(crate) struct Docker {
     passed_last_check: AtomicBool,
     installation: String,
     node: String,
-    owner: String,
+    /// See [`owner_id`].
+    pub owner: String,
+    bridge_network: OnceCell<Option<(Network, IpAddr)>>,
+    /// Set by whoever first tries an overlay mount.
+    pub can_mount_overlays: OnceCell<bool>,
+    pub own_containers: OwnContainers,
 }
 
 impl Docker {
@@ -84,7 +93,7 @@ impl Docker {
     }
 
     pub fn new(address: String, token: &JoinToken) -> Self {
-        let owner = crate::identity::owner_id(token);
+        let owner = owner_id(token);
         Self {
             address,
             owner,
@@ -92,6 +101,9 @@ impl Docker {
             passed_last_check: false.into(),
             installation: token.installation.clone(),
             node: token.node.clone(),
+            bridge_network: OnceCell::new(),
+            can_mount_overlays: OnceCell::new(),
+            own_containers: OwnContainers::default(),
         }
     }
 
@@ -186,6 +198,11 @@ impl Docker {
     fn labels(&self) -> HashMap<String, String> {
         HashMap::from([(INSTALLATION_LABEL.into(), self.installation.clone())])
     }
+}
+
+/// Marks what a node runs. A name would not do: a restored backup beside its original has the same names and ids.
+pub(crate) fn owner_id(token: &JoinToken) -> String {
+    runyard_proto::blob::hash(format!("owner {}", token.secret).as_bytes())[..12].into()
 }
 
 fn has_status(error: &Error, status: u16) -> bool {

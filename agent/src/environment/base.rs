@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
-use runyard_proto::blob;
+use runyard_proto::{Work, blob};
 
-use super::{conda::image_from_folder, mirrors, package_cache, step::Step};
+use super::{CondaBuilder, mirrors, package_cache, step::Step};
 use crate::{
-    attempt::Attempt,
     docker::{Docker, EVERY_WORKSPACE},
     failure::Failure,
 };
@@ -15,45 +14,44 @@ const SCRIPT: &str = include_str!("scripts/base.sh");
 const VARIABLES: &str =
     "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8";
 
-fn channel(attempt: &Attempt) -> String {
-    mirrors::channel(mirrors::DEFAULT_CHANNEL, &attempt.work)
+fn channel(work: &Work) -> String {
+    mirrors::channel(mirrors::DEFAULT_CHANNEL, work)
 }
 
-pub(super) fn key(attempt: &Attempt) -> String {
-    blob::hash([SCRIPT, VARIABLES, &channel(attempt)].concat().as_bytes())[..16].into()
+pub(super) fn key(work: &Work) -> String {
+    blob::hash([SCRIPT, VARIABLES, &channel(work)].concat().as_bytes())[..16].into()
 }
 
-pub(super) fn name(attempt: &Attempt, docker: &Docker) -> String {
-    docker.own_image("base", &key(attempt))
+pub(super) fn name(work: &Work, docker: &Docker) -> String {
+    docker.own_image("base", &key(work))
 }
 
-/// Returns the image's name.
-pub(super) async fn ensure(
-    attempt: &Attempt,
-    docker: &Docker,
-    micromamba: &Path,
-) -> Result<String, Failure> {
-    let key = key(attempt);
-    let name = name(attempt, docker);
-    let _lock = attempt.node.cache.lock(&key).await?;
-    if attempt.node.cache.use_image(docker, &name).await?.is_none() {
-        let step = Step {
-            script: SCRIPT,
-            variables: vec![("TOOLS_CHANNEL", channel(attempt))],
-            micromamba: Some(micromamba.into()),
-            root: attempt
-                .node
-                .cache
-                .use_packages(package_cache::OF_BASE)
-                .await?,
-            key: key.clone(),
-            ..Step::default()
-        };
-        let root = step.root.join("builds").join(&key).join("root");
-        step.run(attempt).await?;
-        let dockerfile = docker.own_dockerfile("scratch", VARIABLES, "/", EVERY_WORKSPACE);
-        image_from_folder(attempt, docker, &name, dockerfile, vec![root]).await?;
-        attempt.node.cache.own_image(docker, &name).await?;
+impl CondaBuilder<'_> {
+    /// Builds the base image unless Docker has it, and returns its name.
+    pub(super) async fn ensure_base(
+        &self,
+        docker: &Docker,
+        micromamba: &Path,
+    ) -> Result<String, Failure> {
+        let key = key(self.work);
+        let name = name(self.work, docker);
+        let _lock = self.cache.lock(&key).await?;
+        if self.cache.use_image(docker, &name).await?.is_none() {
+            let step = Step {
+                script: SCRIPT,
+                variables: vec![("TOOLS_CHANNEL", channel(self.work))],
+                micromamba: Some(micromamba.into()),
+                root: self.cache.use_packages(package_cache::OF_BASE).await?,
+                key: key.clone(),
+                ..Step::default()
+            };
+            let root = step.root.join("builds").join(&key).join("root");
+            self.steps.run(step).await?;
+            let dockerfile = docker.own_dockerfile("scratch", VARIABLES, "/", EVERY_WORKSPACE);
+            self.image_from_folder(docker, &name, dockerfile, vec![root])
+                .await?;
+            self.cache.own_image(docker, &name).await?;
+        }
+        Ok(name)
     }
-    Ok(name)
 }

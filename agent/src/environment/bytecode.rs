@@ -6,13 +6,13 @@
 use std::{fs, path::PathBuf, sync::Arc};
 
 use anyhow::ensure;
+use tokio_util::sync::CancellationToken;
 
 use super::mounted_prefix;
 use crate::{
-    Node,
     cache::Cache,
     docker::{ContainerEnd, ContainerSpec, Docker, Mount},
-    files, identity,
+    files,
     runtime::SHIM_MOUNT,
 };
 
@@ -24,18 +24,25 @@ pub(super) fn layer(cache: &Cache, key: &str) -> PathBuf {
 
 /// Compiles in the background, with a job's share of the CPUs, or a busy node would never finish. If the node goes
 /// first, the environment's next run starts again.
-pub(super) fn start(node: &Arc<Node>, key: &str, base: &str) {
-    if layer(&node.cache, key).exists() {
+pub(super) fn start(
+    docker: &Arc<Docker>,
+    cache: &Cache,
+    key: &str,
+    base: &str,
+    leaving: &CancellationToken,
+) {
+    if layer(cache, key).exists() {
         return;
     }
-    let node = node.clone();
+    let docker = docker.clone();
+    let cache = cache.clone();
     let key = key.to_owned();
     let base = base.to_owned();
-    tokio::spawn(node.leaving.clone().run_until_cancelled_owned(async move {
-        let lock = node.cache.try_lock(lock_name(&key));
-        if let (Some(docker), Some(_lock)) = (&node.docker, lock)
-            && let Err(error) = compile(&node, docker, &key, &base).await
-        {
+    tokio::spawn(leaving.clone().run_until_cancelled_owned(async move {
+        let Some(_lock) = cache.try_lock(lock_name(&key)) else {
+            return;
+        };
+        if let Err(error) = compile(&docker, &cache, &key, &base).await {
             tracing::warn!(
                 error = format!("{error:#}"),
                 "cannot compile an environment's bytecode"
@@ -45,14 +52,14 @@ pub(super) fn start(node: &Arc<Node>, key: &str, base: &str) {
 }
 
 pub(super) async fn ensure(
-    node: &Node,
     docker: &Docker,
+    cache: &Cache,
     key: &str,
     base: &str,
 ) -> anyhow::Result<PathBuf> {
-    let _lock = node.cache.lock(&lock_name(key)).await?;
-    compile(node, docker, key, base).await?;
-    Ok(layer(&node.cache, key))
+    let _lock = cache.lock(&lock_name(key)).await?;
+    compile(docker, cache, key, base).await?;
+    Ok(layer(cache, key))
 }
 
 /// Also the name of the scratch folder, so that a sweep spares that folder while the lock is held.
@@ -60,17 +67,17 @@ fn lock_name(key: &str) -> String {
     format!("{key}-bytecode")
 }
 
-async fn compile(node: &Node, docker: &Docker, key: &str, base: &str) -> anyhow::Result<()> {
-    let layer = layer(&node.cache, key);
-    let packages = node.cache.environment(key);
+async fn compile(docker: &Docker, cache: &Cache, key: &str, base: &str) -> anyhow::Result<()> {
+    let layer = layer(cache, key);
+    let packages = cache.environment(key);
     if layer.exists() {
         return Ok(());
     }
-    let scratch = node.cache.path("conda/builds").join(lock_name(key));
+    let scratch = cache.path("conda/builds").join(lock_name(key));
     let prefix = mounted_prefix(key);
     let stale = scratch.clone();
     files::blocking(move || files::remove_tree(&stale).and(fs::create_dir_all(stale))).await?;
-    fs::create_dir_all(node.cache.path("conda/bytecode"))?;
+    fs::create_dir_all(cache.path("conda/bytecode"))?;
     if packages.join("bin/python").symlink_metadata().is_err() {
         return Ok(fs::rename(scratch, layer)?);
     }
@@ -93,18 +100,15 @@ async fn compile(node: &Node, docker: &Docker, key: &str, base: &str) -> anyhow:
             .map(Into::into)
             .collect(),
         mounts: vec![
-            Mount::read_only(node.cache.shim()?, SHIM_MOUNT),
+            Mount::read_only(cache.shim()?, SHIM_MOUNT),
             Mount::read_only(packages, &prefix),
             Mount::writable(scratch.clone(), LAYER_MOUNT),
         ],
         ..ContainerSpec::default()
     };
 
-    let name = node.own_containers.register(format!(
-        "runyard-{}-{}",
-        identity::owner_id(&node.identity.token),
-        lock_name(key)
-    ));
+    let name = format!("runyard-{}-{}", docker.owner, lock_name(key));
+    let name = docker.own_containers.register(name);
     docker.create_container(name.as_str(), spec).await?;
     docker.start_container(name.as_str()).await?;
     let end = docker.wait_for_container(name.as_str()).await;

@@ -6,19 +6,22 @@ use std::{
     sync::Arc,
 };
 
-use runyard_proto::{CondaSpec, EnvironmentSpec, Packages, blob, unix_millis};
+use runyard_client::Connection;
+use runyard_proto::{CondaSpec, EnvironmentSpec, Packages, Work, blob, unix_millis};
 use walkdir::WalkDir;
 
 use super::{
-    CONDA_MOUNT, base, bytecode, micromamba, mirrors, mounted_prefix, overlay, package_cache,
-    packages, step::Step,
+    CONDA_MOUNT, Images, StepRunner, bytecode, context::append_text, micromamba, mirrors,
+    mounted_prefix, overlay, package_cache, packages, step::Step,
 };
 use crate::{
-    attempt::Attempt,
-    cache::{Access, Destination, READY_MARKER},
+    attempt_folder::Folder,
+    cache::{Access, Cache, Destination, READY_MARKER},
     docker::{BuildContext, Builder, Docker, Mount},
     failure::Failure,
     files,
+    reporter::Reporter,
+    run_log::RunLog,
 };
 
 const SOURCE_CACHE_MOUNT: &str = "/runyard/source-cache";
@@ -37,39 +40,51 @@ pub(super) struct Install<'a> {
     pub recorded: Option<&'a Packages>,
 }
 
-impl Install<'_> {
-    pub async fn build_for_containers(
-        self,
-        attempt: &Attempt,
+/// Installs a conda file's packages, and makes images of folders.
+pub(crate) struct CondaBuilder<'a> {
+    pub cache: &'a Cache,
+    pub connection: &'a Connection,
+    pub folder: &'a Folder,
+    pub work: &'a Work,
+    pub reporter: &'a Reporter,
+    pub log: &'a RunLog,
+    pub images: Images<'a>,
+    pub steps: StepRunner<'a>,
+}
+
+impl CondaBuilder<'_> {
+    pub(super) async fn build_for_containers(
+        &self,
+        install: Install<'_>,
         docker: &Docker,
         image: Option<&String>,
     ) -> Result<(), Failure> {
-        let micromamba = micromamba::obtain(attempt, docker).await?;
+        let micromamba = self.obtain_micromamba(docker).await?;
         let base = match image {
             Some(image) => image.clone(),
-            None => base::ensure(attempt, docker, &micromamba).await?,
+            None => self.ensure_base(docker, &micromamba).await?,
         };
-        let marker = self.marker(attempt);
+        let marker = self.marker(install);
         // The folder may be there, and in use, although its base has gone, or although this node cannot mount it.
         if !marker.exists() {
             let step = Step {
                 micromamba: Some(micromamba),
-                container: Some((docker, base.clone())),
-                ..self.step(attempt).await?
+                image: Some(base.clone()),
+                ..self.step(install).await?
             };
-            self.install(attempt, step).await?;
+            self.install(install, step).await?;
         }
-        if !overlay::is_possible(attempt, docker, &base).await? {
-            return make_image(attempt, docker, self.key, &base).await;
+        if !overlay::is_possible(docker, self.cache, self.folder, &base).await? {
+            return self.make_image(docker, install.key, &base).await;
         }
         Ok(fs::write(marker, "")?)
     }
 
-    pub async fn build_folder(self, attempt: &Attempt) -> Result<(), Failure> {
-        let conda = self.conda;
+    pub(super) async fn build_folder(&self, install: Install<'_>) -> Result<(), Failure> {
+        let conda = install.conda;
         let mut step = Step {
-            micromamba: micromamba::find(&attempt.node.cache),
-            ..self.step(attempt).await?
+            micromamba: micromamba::find(self.cache),
+            ..self.step(install).await?
         };
         if step.micromamba.is_none() {
             if let Some(package) = conda
@@ -98,70 +113,70 @@ impl Install<'_> {
             ("MAMBA_ALWAYS_COPY", "true".into()),
             ("UV_LINK_MODE", "copy".into()),
         ]);
-        self.install(attempt, step).await?;
-        Ok(attempt.node.cache.seal_environment(self.key).await?)
+        self.install(install, step).await?;
+        Ok(self.cache.seal_environment(install.key).await?)
     }
 
-    fn marker(self, attempt: &Attempt) -> PathBuf {
-        attempt.node.cache.environment(self.key).join(READY_MARKER)
+    fn marker(&self, install: Install<'_>) -> PathBuf {
+        self.cache.environment(install.key).join(READY_MARKER)
     }
 
-    async fn install(self, attempt: &Attempt, step: Step<'_>) -> Result<(), Failure> {
-        let cache = &attempt.node.cache;
-        let work = attempt.folder.working_folder();
-        let finished = cache.environment(self.key);
-        let mut prefix = if step.container.is_some() {
-            step.root.join("envs").join(self.key)
+    async fn install(&self, install: Install<'_>, step: Step) -> Result<(), Failure> {
+        let cache = self.cache;
+        let work = self.folder.working_folder();
+        let finished = cache.environment(install.key);
+        let mut prefix = if step.image.is_some() {
+            step.root.join("envs").join(install.key)
         } else {
             finished.clone()
         };
         let stale = [
             finished.clone(),
             prefix.clone(),
-            bytecode::layer(cache, self.key),
+            bytecode::layer(cache, install.key),
         ];
         files::remove_trees(stale).await?;
         fs::create_dir_all(cache.path("conda/envs"))?;
 
-        step.clone().run(attempt).await?;
+        self.steps.run(step.clone()).await?;
         if step.micromamba.is_some()
-            && !self.conda.pip.is_empty()
+            && !install.conda.pip.is_empty()
             && !work.join("pip-is-done").exists()
         {
-            prefix = self.build_sources(attempt, step, prefix).await?;
+            prefix = self.build_sources(install, step, prefix).await?;
         }
         fs::rename(prefix, finished)?;
         Ok(packages::keep(
             cache,
-            self.key,
+            install.key,
             &packages::read_installed(&work),
         )?)
     }
 
     /// Installs the packages that have build scripts. Returns the folder that then holds the environment.
     async fn build_sources(
-        self,
-        attempt: &Attempt,
-        first: Step<'_>,
+        &self,
+        install: Install<'_>,
+        first: Step,
         prefix: PathBuf,
     ) -> Result<PathBuf, Failure> {
-        let cache = &attempt.node.cache;
+        let cache = self.cache;
         let source_cache = cache
-            .use_packages(&package_cache::of_sources(&attempt.work))
+            .use_packages(&package_cache::of_sources(self.work))
             .await?;
         let mut step = Step {
             script: include_str!("scripts/source.sh"),
             arguments: Vec::new(),
             ..first
         };
-        if step.container.is_none() {
+        if step.image.is_none() {
             step.variables
                 .push(("SOURCE_CACHE", source_cache.display().to_string()));
-            step.run(attempt).await?;
+            self.steps.run(step).await?;
             return Ok(prefix);
         }
-        let root = cache.path("conda/builds").join(self.key);
-        let own_prefix = root.join("envs").join(self.key);
+        let root = cache.path("conda/builds").join(install.key);
+        let own_prefix = root.join("envs").join(install.key);
         let fresh = root.clone();
         let moved = own_prefix.clone();
         files::blocking(move || {
@@ -180,11 +195,11 @@ impl Install<'_> {
         ];
         step.variables
             .push(("SOURCE_CACHE", SOURCE_CACHE_MOUNT.into()));
-        Step { root, ..step }.run(attempt).await?;
+        self.steps.run(Step { root, ..step }).await?;
         // The script could have put a link in its place, to a folder of the node's.
         let actual = own_prefix.canonicalize()?;
         let builds = cache.path("conda/builds").canonicalize()?;
-        if actual != builds.join(self.key).join("envs").join(self.key) {
+        if actual != builds.join(install.key).join("envs").join(install.key) {
             return Err(Failure::User(
                 "A package's build script has replaced the environment's folder.".into(),
             ));
@@ -192,20 +207,22 @@ impl Install<'_> {
         Ok(own_prefix)
     }
 
-    async fn download_local_files(self, attempt: &Attempt, folder: &Path) -> Result<(), Failure> {
-        for (path, content) in &self.conda.local_files {
+    async fn download_local_files(
+        &self,
+        install: Install<'_>,
+        folder: &Path,
+    ) -> Result<(), Failure> {
+        for (path, content) in &install.conda.local_files {
             if !blob::is_contained_path(path) {
                 return Err(Failure::User(format!(
                     "The path {path:?} leaves the build's folder."
                 )));
             }
-            let activity = attempt.reporter.activity("downloading its local packages");
+            let activity = self.reporter.activity("downloading its local packages");
             let to = Destination::new(folder.join(path), Access::Private);
-            attempt
-                .node
-                .cache
+            self.cache
                 .lay_out(
-                    &attempt.node.connection,
+                    self.connection,
                     content.manifest(),
                     to,
                     activity.on_progress(),
@@ -216,18 +233,17 @@ impl Install<'_> {
     }
 
     /// Writes what the script reads into the working folder.
-    async fn step<'a>(self, attempt: &Attempt) -> Result<Step<'a>, Failure> {
-        let Self {
+    async fn step(&self, install: Install<'_>) -> Result<Step, Failure> {
+        let Install {
             spec,
             conda,
             key,
             recorded,
-        } = self;
-        let node = &attempt.node;
-        let folder = attempt.folder.working_folder();
+        } = install;
+        let folder = self.folder.working_folder();
         files::remove_trees([folder.clone()]).await?;
         fs::create_dir_all(folder.join("outputs"))?;
-        self.download_local_files(attempt, &folder).await?;
+        self.download_local_files(install, &folder).await?;
 
         let mut arguments: Vec<_> = conda
             .channels
@@ -246,7 +262,7 @@ impl Install<'_> {
             ),
             (
                 "TOOLS_CHANNEL",
-                mirrors::channel(mirrors::DEFAULT_CHANNEL, &attempt.work),
+                mirrors::channel(mirrors::DEFAULT_CHANNEL, self.work),
             ),
         ];
         if !conda.local_files.is_empty()
@@ -275,9 +291,9 @@ impl Install<'_> {
             }
         }
 
-        let root = node
+        let root = self
             .cache
-            .use_packages(&package_cache::of_published(&attempt.work, spec))
+            .use_packages(&package_cache::of_published(self.work, spec))
             .await?;
         Ok(Step {
             script: include_str!("scripts/conda.sh"),
@@ -288,72 +304,72 @@ impl Install<'_> {
             ..Step::default()
         })
     }
-}
 
-/// Makes an image of the built folder, with its bytecode.
-pub(super) async fn make_image(
-    attempt: &Attempt,
-    docker: &Docker,
-    key: &str,
-    base: &str,
-) -> Result<(), Failure> {
-    attempt.log_system("==> Building the image");
-    let node = &attempt.node;
-    let name = docker.own_image("environment", key);
-    let prefix = mounted_prefix(key);
-    let folders = vec![
-        node.cache.environment(key),
-        bytecode::ensure(node, docker, key, base).await?,
-    ];
-    // The shim activates it for a job. The variable is for someone who runs the image by hand.
-    let dockerfile = docker.own_dockerfile(
-        base,
-        &format!("PATH={prefix}/bin:${{PATH}}"),
-        &prefix,
-        &attempt.work.workspace,
-    );
-    image_from_folder(attempt, docker, &name, dockerfile, folders).await?;
-    node.cache.own_image(docker, &name).await
-}
+    /// Makes an image of the built folder, with its bytecode.
+    pub(super) async fn make_image(
+        &self,
+        docker: &Docker,
+        key: &str,
+        base: &str,
+    ) -> Result<(), Failure> {
+        self.log.write_line("==> Building the image");
+        let name = docker.own_image("environment", key);
+        let prefix = mounted_prefix(key);
+        let folders = vec![
+            self.cache.environment(key),
+            bytecode::ensure(docker, self.cache, key, base).await?,
+        ];
+        // The shim activates it for a job. The variable is for someone who runs the image by hand.
+        let dockerfile = docker.own_dockerfile(
+            base,
+            &format!("PATH={prefix}/bin:${{PATH}}"),
+            &prefix,
+            &self.work.workspace,
+        );
+        self.image_from_folder(docker, &name, dockerfile, folders)
+            .await?;
+        self.cache.own_image(docker, &name).await
+    }
 
-/// `dockerfile` finds the folders, one on top of the other, as `content`.
-pub(super) async fn image_from_folder(
-    attempt: &Attempt,
-    docker: &Docker,
-    name: &str,
-    dockerfile: String,
-    folders: Vec<PathBuf>,
-) -> Result<(), Failure> {
-    let measured = folders.clone();
-    let sizes = move || {
-        measured
-            .into_iter()
-            .flat_map(WalkDir::new)
-            .map(|entry| Ok(entry?.metadata()?.len()))
-            .sum()
-    };
-    let total: u64 = files::blocking(sizes).await?;
-    let activity = attempt.reporter.activity("making the image").shown();
-    let report = activity.on_progress();
-    let on_progress = Arc::new(move |sent: u64, _| report(sent.min(total), total));
+    /// `dockerfile` finds the folders, one on top of the other, as `content`.
+    pub(super) async fn image_from_folder(
+        &self,
+        docker: &Docker,
+        name: &str,
+        dockerfile: String,
+        folders: Vec<PathBuf>,
+    ) -> Result<(), Failure> {
+        let measured = folders.clone();
+        let sizes = move || {
+            measured
+                .into_iter()
+                .flat_map(WalkDir::new)
+                .map(|entry| Ok(entry?.metadata()?.len()))
+                .sum()
+        };
+        let total: u64 = files::blocking(sizes).await?;
+        let activity = self.reporter.activity("making the image").shown();
+        let report = activity.on_progress();
+        let on_progress = Arc::new(move |sent: u64, _| report(sent.min(total), total));
 
-    let fill = move |context: &mut BuildContext| {
-        super::context::append_text(context, "Dockerfile", dockerfile.as_bytes())?;
-        for folder in &folders {
-            context.append_dir_all("content", folder)?;
-        }
-        Ok(())
-    };
-    let built = docker.build_image(
-        name,
-        Builder::Classic,
-        "Dockerfile",
-        fill,
-        on_progress,
-        |_| (),
-    );
-    let explain = |answer| format!("Docker could not make an image of its packages: {answer}.");
-    built.await.map_err(|failure| failure.reword(explain))
+        let fill = move |context: &mut BuildContext| {
+            append_text(context, "Dockerfile", dockerfile.as_bytes())?;
+            for folder in &folders {
+                context.append_dir_all("content", folder)?;
+            }
+            Ok(())
+        };
+        let built = docker.build_image(
+            name,
+            Builder::Classic,
+            "Dockerfile",
+            fill,
+            on_progress,
+            |_| (),
+        );
+        let explain = |answer| format!("Docker could not make an image of its packages: {answer}.");
+        built.await.map_err(|failure| failure.reword(explain))
+    }
 }
 
 /// The package's name, and what follows it.

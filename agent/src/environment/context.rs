@@ -3,154 +3,217 @@
 use std::{collections::HashMap, fs, io, sync::Arc};
 
 use futures::future::OptionFuture;
-use runyard_proto::{DockerBuild, EnvironmentSpec, Manifest};
+use runyard_client::Connection;
+use runyard_proto::{DockerBuild, EnvironmentSpec, Manifest, Work};
 
 use super::{
-    dockerfile::Dockerfile,
-    images, mirrors,
-    secrets::SecretServer,
-    site_image::{additions, site_image},
-    step::Diagnosis,
+    Images, Resolver, dockerfile::Dockerfile, mirrors, secrets::SecretServer,
+    site_image::additions, step::Diagnosis,
 };
 use crate::{
-    attempt::Attempt,
+    attempt_folder::Folder,
     cache::Cache,
     docker::{BuildContext, Builder, Docker},
+    egress::Egress,
     failure::{Failure, says_disk_is_full},
+    machine::host_network::HostNetworkConfig,
     mask::Mask,
+    reporter::Reporter,
+    run_log::RunLog,
 };
 
 const MAX_DOCKERFILE_BYTES: u64 = 1 << 20;
 
-/// Reads the Dockerfile, and puts the site's mirrors in its `FROM` lines.
-pub(super) async fn read_dockerfile(
-    attempt: &Attempt,
-    docker: &Docker,
-    build: &DockerBuild,
-) -> Result<Dockerfile, Failure> {
-    let node = &attempt.node;
-    let manifest = context_manifest(attempt, build).await?;
-    let file = manifest
-        .files
-        .into_iter()
-        .find(|file| file.path == build.dockerfile() && file.size <= MAX_DOCKERFILE_BYTES);
-    let file = file.ok_or_else(|| {
-        Failure::User(format!(
-            "The build context has no {} of up to 1 MiB.",
-            build.dockerfile()
-        ))
-    })?;
-    node.cache
-        .fetch(
-            &node.connection,
-            std::slice::from_ref(&file),
-            Arc::new(|_, _| ()),
-        )
-        .await?;
-
-    let dockerfile = Dockerfile::new(&fs::read(node.cache.blob(&file))?);
-    let dockerfile = dockerfile.with_images(|name| mirrors::image(name, &attempt.work));
-    let spec = attempt.work.environment.clone().unwrap_or_default();
-    let mut refreshed = HashMap::new();
-    for name in dockerfile.base_images() {
-        refreshed.insert(
-            name.clone(),
-            images::refreshed(attempt, docker, &spec, name).await?,
-        );
-    }
-    Ok(dockerfile.with_images(|name| refreshed.get(name).map_or(name, String::as_str).into()))
+/// Has Docker build a user's Dockerfile, with the node's network settings and the run's secrets.
+pub(crate) struct DockerfileBuilder<'a> {
+    pub cache: &'a Cache,
+    pub connection: &'a Connection,
+    pub folder: &'a Folder,
+    pub work: &'a Work,
+    pub reporter: &'a Reporter,
+    pub log: &'a RunLog,
+    pub images: Images<'a>,
+    pub host_network: &'a HostNetworkConfig,
+    pub egress: Egress<'a>,
 }
 
-pub(super) async fn build(
-    attempt: &Attempt,
-    docker: &Docker,
-    build: &DockerBuild,
-    key: &str,
-) -> Result<(), Failure> {
-    let node = &attempt.node;
-    let dockerfile = read_dockerfile(attempt, docker, build).await?;
-    require_usable_sources(attempt, docker, &dockerfile).await?;
+impl Resolver<'_> {
+    /// Reads the Dockerfile, and puts the site's mirrors in its `FROM` lines.
+    pub(super) async fn read_dockerfile(
+        &self,
+        docker: &Docker,
+        build: &DockerBuild,
+    ) -> Result<Dockerfile, Failure> {
+        let manifest = context_manifest(self.cache, self.connection, build).await?;
+        let file = manifest
+            .files
+            .into_iter()
+            .find(|file| file.path == build.dockerfile() && file.size <= MAX_DOCKERFILE_BYTES);
+        let file = file.ok_or_else(|| {
+            Failure::User(format!(
+                "The build context has no {} of up to 1 MiB.",
+                build.dockerfile()
+            ))
+        })?;
+        self.cache
+            .fetch(
+                self.connection,
+                std::slice::from_ref(&file),
+                Arc::new(|_, _| ()),
+            )
+            .await?;
 
-    let secret_server = if attempt.work.secrets.is_empty() {
-        None
-    } else {
-        Some(SecretServer::open(&attempt.work.secrets).await?)
-    };
-    let firewall = attempt.firewall().await?;
-    let ticket = secret_server
-        .as_ref()
-        .map(SecretServer::ticket)
-        .transpose()?;
-    let site_image = site_image(attempt, docker, ticket, firewall.as_ref()).await?;
-    let additions = additions(&site_image, firewall.is_some());
-    let dockerfile = dockerfile.with_additions(&additions);
-
-    // What the user reads should show the Dockerfile without Runyard's additions.
-    let as_written = |text: &str| {
-        text.replace(&additions.flags, "")
-            .replace(&additions.script, "")
-            .replace(&additions.wrapper, "")
-    };
-
-    let activity = attempt.reporter.activity("downloading the build context");
-    let manifest = context_manifest(attempt, build).await?;
-    node.cache
-        .fetch(&node.connection, &manifest.files, activity.on_progress())
-        .await?;
-    drop(activity);
-    let cache = node.cache.clone();
-    let path = build.dockerfile().to_owned();
-    let fill = move |context: &mut BuildContext| {
-        write_context(context, &cache, &manifest, &path, &dockerfile)
-    };
-
-    let mut mask = Mask::new(&attempt.hidden());
-    let log = |bytes: &[u8]| {
-        let shown = match str::from_utf8(bytes) {
-            Ok(text) => as_written(text).into_bytes(),
-            Err(_) => bytes.into(),
-        };
-        attempt.write_to_log(&mask.pass(&shown, false));
-    };
-    let name = docker.own_image("environment", key);
-    let activity = attempt
-        .reporter
-        .activity("sending the build context to Docker");
-    let builder = Builder::BuildKit {
-        ignores_cache: attempt
-            .work
-            .environment
-            .as_ref()
-            .is_some_and(|spec| spec.generation > 0),
-        workspace: &attempt.work.workspace,
-        owner: &attempt.work.owner,
-    };
-    let built = tokio::select! {
-        built = docker.build_image(&name, builder, build.dockerfile(), fill, activity.on_progress(), log) => built,
-        Some(never) = OptionFuture::from(secret_server.as_ref().map(SecretServer::serve)) => match never {},
-    };
-    attempt.write_to_log(&mask.pass(&[], true));
-
-    match built {
-        Err(Failure::User(answer) | Failure::DiskFull(answer)) => {
-            let answer = as_written(&answer);
-            let quoted = runyard_proto::text::shorten(&answer, 600);
-            let mut diagnosis = Diagnosis::of_build(&attempt.folder);
-            diagnosis.is_disk_full |= says_disk_is_full(&quoted);
-            attempt.log_system(format!("error: {answer}"));
-            Err(diagnosis.into_failure(&format!("The Dockerfile failed ({quoted})")))
+        let dockerfile = Dockerfile::new(&fs::read(self.cache.blob(&file))?);
+        let dockerfile = dockerfile.with_images(|name| mirrors::image(name, self.work));
+        let spec = self.work.environment.clone().unwrap_or_default();
+        let mut refreshed = HashMap::new();
+        for name in dockerfile.base_images() {
+            refreshed.insert(
+                name.clone(),
+                self.images.refreshed(docker, &spec, name).await?,
+            );
         }
-        built => built,
+        Ok(dockerfile.with_images(|name| refreshed.get(name).map_or(name, String::as_str).into()))
     }
 }
 
-async fn context_manifest(attempt: &Attempt, build: &DockerBuild) -> anyhow::Result<Manifest> {
+impl DockerfileBuilder<'_> {
+    pub(super) async fn build(
+        &self,
+        docker: &Docker,
+        build: &DockerBuild,
+        dockerfile: Dockerfile,
+        key: &str,
+    ) -> Result<(), Failure> {
+        self.require_usable_sources(docker, &dockerfile).await?;
+
+        let secret_server = if self.work.secrets.is_empty() {
+            None
+        } else {
+            Some(SecretServer::open(&self.work.secrets).await?)
+        };
+        let firewall = self.egress.firewall().await?;
+        let ticket = secret_server
+            .as_ref()
+            .map(SecretServer::ticket)
+            .transpose()?;
+        let site_image = self.site_image(docker, ticket, firewall.as_ref()).await?;
+        let additions = additions(&site_image, firewall.is_some());
+        let dockerfile = dockerfile.with_additions(&additions);
+
+        // What the user reads should show the Dockerfile without Runyard's additions.
+        let as_written = |text: &str| {
+            text.replace(&additions.flags, "")
+                .replace(&additions.script, "")
+                .replace(&additions.wrapper, "")
+        };
+
+        let activity = self.reporter.activity("downloading the build context");
+        let manifest = context_manifest(self.cache, self.connection, build).await?;
+        self.cache
+            .fetch(self.connection, &manifest.files, activity.on_progress())
+            .await?;
+        drop(activity);
+        let cache = self.cache.clone();
+        let path = build.dockerfile().to_owned();
+        let fill = move |context: &mut BuildContext| {
+            write_context(context, &cache, &manifest, &path, &dockerfile)
+        };
+
+        let built = self
+            .run_builder(docker, build, key, fill, as_written, secret_server.as_ref())
+            .await;
+        match built {
+            Err(Failure::User(answer) | Failure::DiskFull(answer)) => {
+                let answer = as_written(&answer);
+                let quoted = runyard_proto::text::shorten(&answer, 600);
+                let mut diagnosis = Diagnosis::of_build(self.folder);
+                diagnosis.is_disk_full |= says_disk_is_full(&quoted);
+                self.log.write_line(format!("error: {answer}"));
+                Err(diagnosis.into_failure(&format!("The Dockerfile failed ({quoted})")))
+            }
+            built => built,
+        }
+    }
+
+    /// Copies the builder's output to the log, and serves the secrets for as long as the builder runs.
+    async fn run_builder(
+        &self,
+        docker: &Docker,
+        build: &DockerBuild,
+        key: &str,
+        fill: impl FnOnce(&mut BuildContext) -> io::Result<()> + Send + 'static,
+        as_written: impl Fn(&str) -> String,
+        secret_server: Option<&SecretServer>,
+    ) -> Result<(), Failure> {
+        let mut mask = Mask::new(self.log.secrets());
+        let log = |bytes: &[u8]| {
+            let shown = match str::from_utf8(bytes) {
+                Ok(text) => as_written(text).into_bytes(),
+                Err(_) => bytes.into(),
+            };
+            self.log.write(&mask.pass(&shown, false));
+        };
+        let name = docker.own_image("environment", key);
+        let activity = self
+            .reporter
+            .activity("sending the build context to Docker");
+        let spec = self.work.environment.as_ref();
+        let builder = Builder::BuildKit {
+            ignores_cache: spec.is_some_and(|spec| spec.generation > 0),
+            workspace: &self.work.workspace,
+            owner: &self.work.owner,
+        };
+        let built = tokio::select! {
+            built = docker.build_image(&name, builder, build.dockerfile(), fill, activity.on_progress(), log) => built,
+            Some(never) = OptionFuture::from(secret_server.map(SecretServer::serve)) => match never {},
+        };
+        self.log.write(&mask.pass(&[], true));
+        built
+    }
+
+    /// Docker reads a Dockerfile's images and downloads itself, with the node's rights.
+    async fn require_usable_sources(
+        &self,
+        docker: &Docker,
+        dockerfile: &Dockerfile,
+    ) -> Result<(), Failure> {
+        let is_name = |name: &String| {
+            !name.is_empty()
+                && name
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c))
+        };
+        // A short word is a stage's name or number, although the engine would take it for the start of an id.
+        for name in dockerfile
+            .possible_images()
+            .into_iter()
+            .filter(|name| is_name(name) && name.len() > 3)
+        {
+            self.images
+                .require_usable(docker, &EnvironmentSpec::default(), &name)
+                .await?;
+        }
+        for url in dockerfile
+            .downloads()
+            .iter()
+            .filter_map(|url| url.parse().ok())
+        {
+            self.egress
+                .require_open_address(url, "the Dockerfile's ADD")
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+async fn context_manifest(
+    cache: &Cache,
+    connection: &Connection,
+    build: &DockerBuild,
+) -> anyhow::Result<Manifest> {
     let context = build.context.clone().unwrap_or_default();
-    attempt
-        .node
-        .cache
-        .manifest(&attempt.node.connection, context.manifest())
-        .await
+    cache.manifest(connection, context.manifest()).await
 }
 
 /// The manifest's files must be in the cache. `dockerfile` replaces the file at `dockerfile_path`.
@@ -174,38 +237,6 @@ fn write_context(
         let mode = if file.executable { 0o755 } else { 0o644 };
         let mut header = header(tar::EntryType::Regular, mode, file.size);
         context.append_data(&mut header, &file.path, fs::File::open(cache.blob(file))?)?;
-    }
-    Ok(())
-}
-
-/// Docker reads a Dockerfile's images and downloads itself, with the node's rights.
-async fn require_usable_sources(
-    attempt: &Attempt,
-    docker: &Docker,
-    dockerfile: &Dockerfile,
-) -> Result<(), Failure> {
-    let is_name = |name: &String| {
-        !name.is_empty()
-            && name
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c))
-    };
-    // A short word is a stage's name or number, although the engine would take it for the start of an id.
-    for name in dockerfile
-        .possible_images()
-        .into_iter()
-        .filter(|name| is_name(name) && name.len() > 3)
-    {
-        images::require_usable(attempt, docker, &EnvironmentSpec::default(), &name).await?;
-    }
-    for url in dockerfile
-        .downloads()
-        .iter()
-        .filter_map(|url| url.parse().ok())
-    {
-        attempt
-            .require_open_address(url, "the Dockerfile's ADD")
-            .await?;
     }
     Ok(())
 }

@@ -4,30 +4,31 @@ use std::{collections::BTreeSet, fs, io, path::PathBuf};
 
 use runyard_proto::blob;
 
-use crate::{attempt::Attempt, files};
+use crate::{cache::Cache, files};
 
 /// More differences than this, and it is another environment altogether.
 const MAX_CHANGES: usize = 12;
 
-fn folder(attempt: &Attempt) -> PathBuf {
-    attempt
-        .node
-        .cache
-        .path("recipes")
-        .join(blob::hash(attempt.work.workspace.as_bytes()))
+fn folder(cache: &Cache, workspace: &str) -> PathBuf {
+    cache.path("recipes").join(blob::hash(workspace.as_bytes()))
 }
 
-pub(super) fn record(attempt: &Attempt, key: &str, recipe: &[String]) -> io::Result<()> {
-    fs::create_dir_all(folder(attempt))?;
+pub(super) fn record(
+    cache: &Cache,
+    workspace: &str,
+    key: &str,
+    recipe: &[String],
+) -> io::Result<()> {
+    fs::create_dir_all(folder(cache, workspace))?;
     files::write_atomically(
-        &folder(attempt).join(key),
+        &folder(cache, workspace).join(key),
         shown(recipe).join("\n").as_bytes(),
         0o644,
     )
 }
 
-pub(super) fn explain(attempt: &Attempt, recipe: &[String]) -> String {
-    let earlier = fs::read_dir(folder(attempt))
+pub(super) fn explain(cache: &Cache, workspace: &str, recipe: &[String]) -> String {
+    let earlier = fs::read_dir(folder(cache, workspace))
         .into_iter()
         .flatten()
         .flatten();
@@ -78,4 +79,30 @@ fn shown(recipe: &[String]) -> Vec<String> {
         .iter()
         .map(|line| runyard_proto::text::without_secrets(line))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rebuild_is_compared_only_with_its_own_workspaces_builds() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::open(root.path().into(), None).unwrap();
+        record(
+            &cache,
+            "vision",
+            "key",
+            &["pip six".into(), "pip torch==1".into()],
+        )
+        .unwrap();
+
+        let next = ["pip six".into(), "pip torch==2".into()];
+        let explained = explain(&cache, "vision", &next);
+        assert!(explained.ends_with(":\n    - pip torch==1\n    + pip torch==2"));
+        assert_eq!(
+            explain(&cache, "speech", &next),
+            "==> Building a new environment"
+        );
+    }
 }

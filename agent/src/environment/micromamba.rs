@@ -4,9 +4,8 @@ use std::{env, io::Read, path::PathBuf};
 
 use anyhow::Context;
 
-use super::{images, mirrors};
+use super::{CondaBuilder, mirrors};
 use crate::{
-    attempt::Attempt,
     cache::Cache,
     docker::{ContainerSpec, Docker},
     failure::Failure,
@@ -32,38 +31,42 @@ pub(super) fn find(cache: &Cache) -> Option<PathBuf> {
         .ok()
 }
 
-pub(super) async fn obtain(attempt: &Attempt, docker: &Docker) -> Result<PathBuf, Failure> {
-    if let Some(program) = find(&attempt.node.cache) {
-        return Ok(program);
+impl CondaBuilder<'_> {
+    pub(super) async fn obtain_micromamba(&self, docker: &Docker) -> Result<PathBuf, Failure> {
+        if let Some(program) = find(self.cache) {
+            return Ok(program);
+        }
+        let name = mirrors::image(IMAGE, self.work);
+        self.log.write_line(format!(
+            "==> micromamba is not on the node's PATH, so it is taken from the image {name}"
+        ));
+        let explain =
+            |why| format!("A conda file needs micromamba. Install it on the node's PATH. {why}");
+        let image = self
+            .images
+            .ensure(docker, &name)
+            .await
+            .map_err(|failure| failure.reword(explain))?;
+
+        let container = &self.folder.name;
+        self.folder.note_image(&image)?;
+        let spec = ContainerSpec {
+            image,
+            command: vec![PATH_IN_IMAGE.into()],
+            ..ContainerSpec::default()
+        };
+        docker.create_container(container, spec).await?;
+        let archive = docker.copy_from_container(container, PATH_IN_IMAGE).await?;
+        let mut archive = tar::Archive::new(archive.as_slice());
+        let mut program = Vec::new();
+        archive
+            .entries()?
+            .next()
+            .context("the image has no micromamba")??
+            .read_to_end(&mut program)?;
+
+        let path = self.cache.path(PATH_IN_CACHE);
+        files::write_durably(&path, &program, 0o755)?;
+        Ok(path)
     }
-    let name = mirrors::image(IMAGE, &attempt.work);
-    attempt.log_system(format!(
-        "==> micromamba is not on the node's PATH, so it is taken from the image {name}"
-    ));
-    let explain =
-        |why| format!("A conda file needs micromamba. Install it on the node's PATH. {why}");
-    let image = images::ensure(attempt, docker, &name)
-        .await
-        .map_err(|failure| failure.reword(explain))?;
-
-    let container = &attempt.folder.name;
-    attempt.folder.note_image(&image)?;
-    let spec = ContainerSpec {
-        image,
-        command: vec![PATH_IN_IMAGE.into()],
-        ..ContainerSpec::default()
-    };
-    docker.create_container(container, spec).await?;
-    let archive = docker.copy_from_container(container, PATH_IN_IMAGE).await?;
-    let mut archive = tar::Archive::new(archive.as_slice());
-    let mut program = Vec::new();
-    archive
-        .entries()?
-        .next()
-        .context("the image has no micromamba")??
-        .read_to_end(&mut program)?;
-
-    let path = attempt.node.cache.path(PATH_IN_CACHE);
-    files::write_durably(&path, &program, 0o755)?;
-    Ok(path)
 }

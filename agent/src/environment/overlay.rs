@@ -9,20 +9,24 @@ use std::{
 
 use super::{bytecode, mounted_prefix};
 use crate::{
-    Node,
-    attempt::{Attempt, Folder},
+    attempt_folder::Folder,
+    cache::Cache,
     docker::{ContainerEnd, ContainerSpec, Docker, Mount, Overlay},
     failure::Failure,
     runtime::SHIM_MOUNT,
 };
 
-pub(super) fn of_environment(node: &Node, folder: &Folder, key: &str) -> std::io::Result<Overlay> {
+pub(super) fn of_environment(
+    cache: &Cache,
+    folder: &Folder,
+    key: &str,
+) -> std::io::Result<Overlay> {
     let mut lower = Vec::new();
-    let compiled = bytecode::layer(&node.cache, key);
+    let compiled = bytecode::layer(cache, key);
     if compiled.exists() {
         lower.push(compiled);
     }
-    lower.push(node.cache.environment(key));
+    lower.push(cache.environment(key));
     over(lower, &folder.overlay(), mounted_prefix(key).into())
 }
 
@@ -43,15 +47,14 @@ fn over(lower: Vec<PathBuf>, own: &Path, target: PathBuf) -> std::io::Result<Ove
 /// Whether overlays can be mounted depends on Docker's rights and on the file systems, so the node tries once, with
 /// any image.
 pub(super) async fn is_possible(
-    attempt: &Attempt,
     docker: &Docker,
+    cache: &Cache,
+    folder: &Folder,
     image: &str,
 ) -> Result<bool, Failure> {
-    let node = &attempt.node;
-    let folder = &attempt.folder;
     let try_out = async || {
         let overlay = over(
-            vec![node.cache.path("bin")],
+            vec![cache.path("bin")],
             &folder.overlay().join("trial"),
             "/trial".into(),
         )?;
@@ -63,7 +66,7 @@ pub(super) async fn is_possible(
             command: [SHIM_MOUNT, "create", "/trial/folder"]
                 .map(Into::into)
                 .into(),
-            mounts: vec![Mount::read_only(node.cache.shim()?, SHIM_MOUNT)],
+            mounts: vec![Mount::read_only(cache.shim()?, SHIM_MOUNT)],
             overlay: Some(overlay),
             ..ContainerSpec::default()
         };
@@ -81,7 +84,8 @@ pub(super) async fn is_possible(
         docker.remove_container(&folder.name).await?;
         Ok::<_, Failure>(ran.unwrap_or(false))
     };
-    node.can_mount_overlays
+    docker
+        .can_mount_overlays
         .get_or_try_init(try_out)
         .await
         .copied()

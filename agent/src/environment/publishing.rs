@@ -2,69 +2,67 @@
 
 use std::io;
 
-use runyard_proto::{Image, PodImage, RecordBuildRequest};
+use runyard_proto::{Image, PodImage};
 
-use super::{Plan, conda, mirrors, packages, sharing};
-use crate::{attempt::Attempt, docker::RequestError, failure::Failure, retry::retry_forever};
+use super::{EnvironmentBuilder, mirrors, packages};
+use crate::{docker::RequestError, failure::Failure};
 
-/// Returns a sentence on how it went.
-pub(crate) async fn publish(attempt: &Attempt) -> Result<&'static str, Failure> {
-    let node = &attempt.node;
-    let work = &attempt.work;
-    let spec = work
-        .environment
-        .as_ref()
-        .ok_or_else(|| anyhow::anyhow!("the build has no environment"))?;
-    let Some(docker) = &node.docker else {
-        return Err(Failure::User(format!(
-            "An image for Kubernetes needs Docker, and node {} has none. Give the Kubernetes compute a `build_compute` that has.",
-            node.identity.token.node
-        )));
-    };
-    if spec.needs_build() {
-        super::build(attempt).await?;
-    }
-    let ready = super::find(attempt)
-        .await?
-        .ok_or_else(|| anyhow::anyhow!("the environment has been removed"))?;
-
-    let (own, name) = if spec.needs_build() {
-        let own = docker.own_image("environment", &ready.key);
-        let _lock = node.cache.lock(&ready.key).await?;
-        if docker.image_id(&own).await?.is_none() {
-            let base = Plan::new(attempt, spec)
-                .await?
-                .base_of_packages(attempt, docker);
-            conda::make_image(attempt, docker, &ready.key, &base).await?;
+impl EnvironmentBuilder<'_> {
+    /// Returns a sentence on how it went.
+    pub async fn publish(&self) -> Result<&'static str, Failure> {
+        let work = self.work;
+        let spec = work
+            .environment
+            .as_ref()
+            .ok_or_else(|| anyhow::anyhow!("the build has no environment"))?;
+        let Some(docker) = self.docker else {
+            return Err(Failure::User(format!(
+                "An image for Kubernetes needs Docker, and node {} has none. Give the Kubernetes compute a `build_compute` that has.",
+                self.resolver.node_name
+            )));
+        };
+        if spec.needs_build() {
+            self.build().await?;
         }
+        let ready = self
+            .resolver
+            .find()
+            .await?
+            .ok_or_else(|| anyhow::anyhow!("the environment has been removed"))?;
 
-        let shared = sharing::hand_on(attempt, docker, &ready.key)
-            .await
-            .map_err(push_failure)?;
-        (own, shared.reference)
-    } else {
-        (ready.image, mirrors::image(&spec.image, work))
-    };
+        let (own, name) = if spec.needs_build() {
+            let own = docker.own_image("environment", &ready.key);
+            let _lock = self.cache.lock(&ready.key).await?;
+            if docker.image_id(&own).await?.is_none() {
+                let plan = self.resolver.plan(spec).await?;
+                let base = plan.base_of_packages(work, docker);
+                self.conda.make_image(docker, &ready.key, &base).await?;
+            }
 
-    let (command, folder) = docker.image_command(&own).await?;
-    let published = Some(PodImage {
-        image: Some(Image {
-            name,
-            ..Image::default()
-        }),
-        packages: packages::kept(&node.cache, &ready.key),
-        prefix: ready.prefix,
-        command,
-        folder,
-    });
-    let request = RecordBuildRequest {
-        id: Some(attempt.folder.id),
-        published,
-        ..RecordBuildRequest::default()
-    };
-    retry_forever(|| async { node.connection.agents().record_build(request.clone()).await })
-        .await?;
-    Ok("The image is ready for Kubernetes.")
+            let shared = self
+                .sharing
+                .hand_on(docker, &ready.key)
+                .await
+                .map_err(push_failure)?;
+            (own, shared.reference)
+        } else {
+            (ready.image, mirrors::image(&spec.image, work))
+        };
+
+        let (command, folder) = docker.image_command(&own).await?;
+        let published = PodImage {
+            image: Some(Image {
+                name,
+                ..Image::default()
+            }),
+            packages: packages::kept(self.cache, &ready.key),
+            prefix: ready.prefix,
+            command,
+            folder,
+        };
+        self.sharing.record_published(published).await?;
+        Ok("The image is ready for Kubernetes.")
+    }
 }
 
 fn push_failure(error: anyhow::Error) -> Failure {

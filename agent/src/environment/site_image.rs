@@ -8,15 +8,16 @@ use std::{fs, path::Path, sync::Arc};
 use runyard_proto::{blob, text::shell_word};
 
 use super::{
+    DockerfileBuilder,
     context::{append_text, header},
     dockerfile::Additions,
 };
 use crate::{
-    attempt::Attempt,
     cache::SHIM,
     docker::{BuildContext, Builder, Docker, NO_WORKSPACE},
     failure::Failure,
     firewall::Firewall,
+    machine::host_network::HostNetworkConfig,
     protocol::BEHIND_FIREWALL,
 };
 
@@ -35,73 +36,73 @@ pub(super) fn additions(image: &str, has_firewall: bool) -> Additions {
     additions
 }
 
-/// Builds the image unless Docker has it, and returns its name.
-pub(super) async fn site_image(
-    attempt: &Attempt,
-    docker: &Docker,
-    ticket: Option<String>,
-    firewall: Option<&Firewall>,
-) -> Result<String, Failure> {
-    let bundle = attempt
-        .node
-        .host_network
-        .ca_bundle
-        .as_ref()
-        .map(fs::read)
-        .transpose()?;
-    let needs_shim = ticket.is_some() || firewall.is_some();
-    let shim = if needs_shim {
-        SHIM.to_vec()
-    } else {
-        Vec::new()
-    };
-    let settings = settings(attempt, ticket.is_some(), firewall.is_some());
-    let firewall = firewall.map(Firewall::encode).unwrap_or_default();
-    let files = [
-        ("settings", settings.into_bytes()),
-        ("ca-bundle.crt", bundle.unwrap_or_default()),
-        ("ticket", ticket.unwrap_or_default().into_bytes()),
-        ("firewall", firewall.into_bytes()),
-        // So that no step of another workspace's is taken from the builder's cache.
-        ("workspace", attempt.work.workspace.clone().into_bytes()),
-        ("shim", shim),
-    ];
-
-    let hashes: String = files
-        .iter()
-        .map(|(_, content)| blob::hash(content))
-        .collect();
-    let key = blob::hash(hashes.as_bytes());
-    let name = docker.own_image("site", &key);
-    let _lock = attempt.node.cache.lock(&key[..16]).await?;
-    if attempt.node.cache.use_image(docker, &name).await?.is_none() {
-        let dockerfile = docker.own_dockerfile("scratch", "", "/", NO_WORKSPACE);
-        let fill = move |context: &mut BuildContext| {
-            append_text(context, "Dockerfile", dockerfile.as_bytes())?;
-            for (name, content) in files {
-                let mut header = header(tar::EntryType::Regular, 0o755, content.len() as u64);
-                context.append_data(&mut header, format!("content/{name}"), &content[..])?;
-            }
-            Ok(())
+impl DockerfileBuilder<'_> {
+    /// Builds the image unless Docker has it, and returns its name.
+    pub(super) async fn site_image(
+        &self,
+        docker: &Docker,
+        ticket: Option<String>,
+        firewall: Option<&Firewall>,
+    ) -> Result<String, Failure> {
+        let bundle = self
+            .host_network
+            .ca_bundle
+            .as_ref()
+            .map(fs::read)
+            .transpose()?;
+        let needs_shim = ticket.is_some() || firewall.is_some();
+        let shim = if needs_shim {
+            SHIM.to_vec()
+        } else {
+            Vec::new()
         };
-        docker
-            .build_image(
-                &name,
-                Builder::Classic,
-                "Dockerfile",
-                fill,
-                Arc::new(|_, _| ()),
-                |_| (),
-            )
-            .await?;
-        attempt.node.cache.own_image(docker, &name).await?;
+        let settings = settings(self.host_network, ticket.is_some(), firewall.is_some());
+        let firewall = firewall.map(Firewall::encode).unwrap_or_default();
+        let files = [
+            ("settings", settings.into_bytes()),
+            ("ca-bundle.crt", bundle.unwrap_or_default()),
+            ("ticket", ticket.unwrap_or_default().into_bytes()),
+            ("firewall", firewall.into_bytes()),
+            // So that no step of another workspace's is taken from the builder's cache.
+            ("workspace", self.work.workspace.clone().into_bytes()),
+            ("shim", shim),
+        ];
+
+        let hashes: String = files
+            .iter()
+            .map(|(_, content)| blob::hash(content))
+            .collect();
+        let key = blob::hash(hashes.as_bytes());
+        let name = docker.own_image("site", &key);
+        let _lock = self.cache.lock(&key[..16]).await?;
+        if self.cache.use_image(docker, &name).await?.is_none() {
+            let dockerfile = docker.own_dockerfile("scratch", "", "/", NO_WORKSPACE);
+            let fill = move |context: &mut BuildContext| {
+                append_text(context, "Dockerfile", dockerfile.as_bytes())?;
+                for (name, content) in files {
+                    let mut header = header(tar::EntryType::Regular, 0o755, content.len() as u64);
+                    context.append_data(&mut header, format!("content/{name}"), &content[..])?;
+                }
+                Ok(())
+            };
+            docker
+                .build_image(
+                    &name,
+                    Builder::Classic,
+                    "Dockerfile",
+                    fill,
+                    Arc::new(|_, _| ()),
+                    |_| (),
+                )
+                .await?;
+            self.cache.own_image(docker, &name).await?;
+        }
+        Ok(name)
     }
-    Ok(name)
 }
 
 /// The script that each step's shell reads first.
-fn settings(attempt: &Attempt, has_secrets: bool, has_firewall: bool) -> String {
-    let host_network = &attempt.node.host_network;
+fn settings(host_network: &HostNetworkConfig, has_secrets: bool, has_firewall: bool) -> String {
     let mut lines = Vec::new();
     if has_firewall {
         lines

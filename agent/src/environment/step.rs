@@ -2,15 +2,19 @@
 
 use std::path::PathBuf;
 
-use runyard_proto::text;
+use runyard_proto::{Work, text};
 
 use super::{CA_MOUNT, CONDA_MOUNT, mounted_prefix};
 use crate::{
-    attempt::{Attempt, Folder},
-    docker::{Docker, Mount},
+    attempt_folder::Folder,
+    cache::Cache,
+    docker::Mount,
+    egress::Egress,
     failure::{Failure, says_disk_is_full},
+    machine::host_network::HostNetworkConfig,
     protocol::Launch,
-    runtime::{Ending, Sandbox, SandboxSpec},
+    run_log::RunLog,
+    runtime::{Ending, Runtimes, Sandbox, SandboxSpec},
 };
 
 const MICROMAMBA_MOUNT: &str = "/runyard/micromamba";
@@ -19,7 +23,7 @@ const MISSING_PACKAGE: &str = "\nCheck its spelling, add its channel, or move it
 const QUOTED_LINES: usize = 10;
 
 #[derive(Clone, Default)]
-pub(super) struct Step<'a> {
+pub(super) struct Step {
     pub script: &'static str,
     pub arguments: Vec<String>,
     pub variables: Vec<(&'static str, String)>,
@@ -30,19 +34,29 @@ pub(super) struct Step<'a> {
     /// The key of what it builds.
     pub key: String,
     pub mounts: Vec<Mount>,
-    /// The engine and the image to run in. `None` runs on the node itself.
-    pub container: Option<(&'a Docker, String)>,
+    /// The image to run in. `None` runs on the node itself.
+    pub image: Option<String>,
 }
 
-impl Step<'_> {
+pub(crate) struct StepRunner<'a> {
+    pub runtimes: &'a Runtimes,
+    pub cache: &'a Cache,
+    pub folder: &'a Folder,
+    pub work: &'a Work,
+    pub host_network: &'a HostNetworkConfig,
+    pub egress: Egress<'a>,
+    pub log: &'a RunLog,
+}
+
+impl StepRunner<'_> {
     /// The script's variables. `mounts` gets the paths that they name.
     fn variables(
         &self,
-        attempt: &Attempt,
+        step: &Step,
         sandbox: &Sandbox<'_>,
         mounts: &mut Vec<Mount>,
     ) -> Vec<(String, String)> {
-        let host_network = &attempt.node.host_network;
+        let host_network = self.host_network;
         let ca_bundle = if sandbox.is_container() {
             host_network.any_ca_bundle()
         } else {
@@ -52,16 +66,16 @@ impl Step<'_> {
             .as_ref()
             .map(|bundle| sandbox.seen(bundle, CA_MOUNT));
         let mut variables = host_network.variables_for_builds(seen_bundle.as_deref());
-        variables.extend(attempt.work.secrets.clone());
-        for (name, value) in &self.variables {
+        variables.extend(self.work.secrets.clone());
+        for (name, value) in &step.variables {
             variables.push((name.to_string(), value.clone()));
         }
         let prefix = sandbox.seen(
-            &attempt.node.cache.environment(&self.key),
-            &mounted_prefix(&self.key),
+            &self.cache.environment(&step.key),
+            &mounted_prefix(&step.key),
         );
         variables.push(("BUILD_PREFIX".into(), prefix.display().to_string()));
-        variables.push(("BUILD_KEY".into(), self.key.clone()));
+        variables.push(("BUILD_KEY".into(), step.key.clone()));
 
         let mut share = |name: &str, mount: Mount| {
             let path = if sandbox.is_container() {
@@ -72,8 +86,8 @@ impl Step<'_> {
             variables.push((name.into(), path.display().to_string()));
             mounts.push(mount);
         };
-        share("BUILD_ROOT", Mount::writable(&self.root, CONDA_MOUNT));
-        if let Some(micromamba) = &self.micromamba {
+        share("BUILD_ROOT", Mount::writable(&step.root, CONDA_MOUNT));
+        if let Some(micromamba) = &step.micromamba {
             share("MICROMAMBA", Mount::read_only(micromamba, MICROMAMBA_MOUNT));
         }
         if let Some(ca_bundle) = ca_bundle {
@@ -83,38 +97,33 @@ impl Step<'_> {
     }
 
     /// The script starts in the attempt's working folder.
-    pub async fn run(self, attempt: &Attempt) -> Result<(), Failure> {
-        let node = &attempt.node;
-        let sandbox = Sandbox::new(
-            node,
-            &attempt.folder,
-            self.container.as_ref().map(|(docker, _)| *docker),
-        );
-        let mut mounts = self.mounts.clone();
-        let variables = self.variables(attempt, &sandbox, &mut mounts);
+    pub(super) async fn run(&self, step: Step) -> Result<(), Failure> {
+        let sandbox = self.runtimes.sandbox(self.folder, step.image.is_some());
+        let mut mounts = step.mounts.clone();
+        let variables = self.variables(&step, &sandbox, &mut mounts);
         let firewall = if sandbox.is_container() {
-            attempt.firewall().await?
+            self.egress.firewall().await?
         } else {
             None
         };
         let launch = Launch {
-            script: [include_str!("scripts/common.sh"), self.script].concat(),
-            arguments: self.arguments,
+            script: [include_str!("scripts/common.sh"), step.script].concat(),
+            arguments: step.arguments,
             folder: sandbox.job_folder().join("work").display().to_string(),
             variables,
             // What it leaves in the cache must belong to the agent.
             as_owner: true,
-            hidden: attempt.hidden(),
+            hidden: self.log.secrets().to_vec(),
             firewall: firewall
                 .map(|firewall| firewall.encode())
                 .unwrap_or_default(),
             ..Launch::default()
         };
-        let image = self.container.map(|(_, image)| image).unwrap_or_default();
+        let image = step.image.unwrap_or_default();
         let spec = SandboxSpec {
             image,
             mounts,
-            run_name: attempt.work.run_name.clone(),
+            run_name: self.work.run_name.clone(),
             ..SandboxSpec::default()
         };
         sandbox.create(launch, spec).await?;
@@ -130,8 +139,7 @@ impl Step<'_> {
             }
             Ending::Exited(exit) if !exit.terminated && exit.code == 0 => Ok(()),
             Ending::Exited(exit) if !exit.terminated => {
-                Err(Diagnosis::of_build(&attempt.folder)
-                    .into_failure("Installing its packages failed"))
+                Err(Diagnosis::of_build(self.folder).into_failure("Installing its packages failed"))
             }
             _ => Err(anyhow::anyhow!("the build was stopped from outside Runyard").into()),
         }

@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod gpus;
+pub(crate) mod host_network;
 pub(crate) mod mounts;
 pub(crate) mod network;
 
@@ -145,7 +146,7 @@ impl Monitor {
 }
 
 /// Machines cloned from one image share a machine-id, but not a host name. The id itself is not to be shown.
-fn machine_id() -> String {
+pub(crate) fn machine_id() -> String {
     let id = fs::read_to_string("/etc/machine-id").unwrap_or_default();
     let host = rustix::system::uname()
         .nodename()

@@ -42,10 +42,12 @@ pub(crate) struct Interface {
 pub(crate) fn interfaces() -> Vec<Interface> {
     let mut all = Vec::new();
     for (name, data) in Networks::new_with_refreshed_list().iter().flatten() {
+        let is_link_local =
+            |address| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
         let networks = data
             .ip_networks()
             .iter()
-            .filter(|network| !matches!(network.addr, IpAddr::V6(address) if address.is_unicast_link_local()));
+            .filter(|network| !is_link_local(network.addr));
         all.extend(networks.map(|network| Interface {
             name: name.to_string_lossy().into(),
             network: *network,

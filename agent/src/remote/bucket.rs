@@ -1,7 +1,7 @@
 //! Files in S3 and in Azure's storage.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     env,
     sync::Arc,
     time::Duration,
@@ -9,7 +9,7 @@ use std::{
 
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::{
-    GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder,
+    ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder,
     azure::MicrosoftAzureBuilder, path::Path as Key,
 };
 use percent_encoding::percent_decode_str;
@@ -17,12 +17,12 @@ use prost::Message;
 use runyard_proto::{File, Manifest, Port, blob, tree};
 use url::Url;
 
-use super::{Refused, Transfer, explain};
+use super::{Refused, explain};
 use crate::failure::Failure;
 
 const FILES_AT_ONCE: usize = 8;
 /// Beside an output's files: a Manifest without hashes, for its links, empty folders and modes.
-pub(super) const TREE_FILE: &str = ".runyard-tree";
+pub(crate) const TREE_FILE: &str = ".runyard-tree";
 
 /// With none of these on the node, and no credentials of a datastore's, a bucket is taken to be public. Left to
 /// itself, the library would ask the machine's metadata service.
@@ -37,7 +37,7 @@ const AZURE_DOMAINS: [&str; 3] = [
     ".blob.core.chinacloudapi.cn",
 ];
 
-pub(super) struct Bucket {
+pub(crate) struct Bucket {
     pub store: Arc<dyn ObjectStore>,
     pub key: Key,
     /// Tells this bucket from every other.
@@ -128,90 +128,13 @@ impl Bucket {
         })
     }
 
-    pub async fn download(
-        &self,
-        transfer: &Transfer<'_>,
-        is_file: bool,
-    ) -> anyhow::Result<Vec<File>> {
-        let mut objects = self.list(is_file).await?;
-        let (regular, others): (Vec<_>, Vec<_>) = self
-            .take_tree(&mut objects)
-            .await?
-            .into_iter()
-            .partition(File::is_regular);
-        let links: HashSet<_> = others
-            .iter()
-            .filter(|entry| entry.is_link())
-            .map(|link| link.path.as_str())
-            .collect();
-        objects.retain(|object| {
-            let path = self.path_of(object);
-            !tree::parents(path)
-                .chain([path])
-                .any(|path| links.contains(path))
-        });
-
-        let modes: HashMap<_, _> = regular
-            .iter()
-            .map(|file| (file.path.as_str(), file.permissions()))
-            .collect();
-        let file = |object: &ObjectMeta| {
-            let mut file = transfer.file(
-                self.path_of(object).into(),
-                object.size,
-                &self.version_of(object),
-            );
-            if let Some(mode) = modes.get(file.path.as_str()) {
-                file.set_permissions(*mode);
-                transfer.access.adjust(&mut file);
-            }
-            file
-        };
-        let files: Vec<_> = objects.iter().map(file).collect();
-        self.fetch_missing(transfer, &objects, &files).await?;
-        Ok([files, others].concat())
-    }
-
-    /// Each of `files` stands for the object at the same index.
-    async fn fetch_missing(
-        &self,
-        transfer: &Transfer<'_>,
-        objects: &[ObjectMeta],
-        files: &[File],
-    ) -> anyhow::Result<()> {
-        let missing: Vec<_> = (0..files.len())
-            .filter(|index| !transfer.cache.has(&files[*index]))
-            .collect();
-        let missing_files: Vec<_> = missing.iter().map(|index| &files[*index]).collect();
-        transfer.expect(&missing_files).await?;
-
-        let fetch = |index: usize| async move {
-            // What is kept under a version must be that version.
-            let options = GetOptions {
-                if_match: objects[index].e_tag.clone(),
-                ..GetOptions::default()
-            };
-            let content = self
-                .store
-                .get_opts(&objects[index].location, options)
-                .await?;
-            transfer.keep(&files[index], content.into_stream()).await?;
-            anyhow::Ok(())
-        };
-        stream::iter(missing)
-            .map(fetch)
-            .buffer_unordered(FILES_AT_ONCE)
-            .try_collect()
-            .await
-    }
-
-    fn path_of<'a>(&self, object: &'a ObjectMeta) -> &'a str {
+    pub fn path_of<'a>(&self, object: &'a ObjectMeta) -> &'a str {
         let below = blob::below(self.key.as_ref(), object.location.as_ref())
             .filter(|rest| !rest.is_empty());
         below.or(object.location.filename()).unwrap_or_default()
     }
 
-    fn version_of(&self, object: &ObjectMeta) -> String {
+    pub fn version_of(&self, object: &ObjectMeta) -> String {
         format!(
             "{} {} {:?} {}",
             self.identity, object.location, object.e_tag, object.last_modified
@@ -231,7 +154,7 @@ impl Bucket {
     }
 
     /// Takes the [`TREE_FILE`] out of the objects, and returns its entries.
-    async fn take_tree(&self, objects: &mut Vec<ObjectMeta>) -> anyhow::Result<Vec<File>> {
+    pub async fn take_tree(&self, objects: &mut Vec<ObjectMeta>) -> anyhow::Result<Vec<File>> {
         let Some(place) = objects
             .iter()
             .position(|object| self.path_of(object) == TREE_FILE)
@@ -259,7 +182,7 @@ impl Bucket {
     }
 
     /// What is below the key, or else the one object at it.
-    async fn list(&self, is_file: bool) -> anyhow::Result<Vec<ObjectMeta>> {
+    pub async fn list(&self, is_file: bool) -> anyhow::Result<Vec<ObjectMeta>> {
         let mut objects = Vec::new();
         if !is_file {
             objects = self
@@ -419,7 +342,7 @@ fn azure_settings(url: &Url, container: String) -> BTreeMap<String, String> {
 
 /// A bucket's answer that trying again would not change.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub(super) enum PermanentError {
+pub(crate) enum PermanentError {
     #[error(
         "access is denied. Check the credentials of its datastore, or add one with `runyard datastore create`. \
         The node's own credentials serve only datastores that an admin of the server has made"

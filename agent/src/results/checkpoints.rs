@@ -9,20 +9,25 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use runyard_proto::{File, Manifest, blob, text, tree::local_path};
+use runyard_client::Connection;
+use runyard_proto::{File, Manifest, Work, blob, text, tree::local_path};
 
 use super::{
+    Closings, Spool,
     code::Code,
     collector::{Collector, Condition},
     open_files::{self, Held, ask_shim},
+    outputs_of,
     upload_index::{Saved, Stamp, UploadIndex},
     walk::{Entry, Listing, Tree, Walker},
 };
 use crate::{
-    attempt::Attempt,
-    cache::{Access, Destination},
+    attempt_folder::Folder,
+    cache::{Access, Cache, Destination},
     files,
     protocol::{OpenFile, OpenFiles},
+    reporter::Reporter,
+    run_log::RunLog,
 };
 
 /// How long a save waits for a moment at which no file is being written.
@@ -36,60 +41,119 @@ const LOGS_BYTES_A_SECOND: u64 = 256 << 10;
 const RESTORED_AGE: Duration = Duration::from_secs(4);
 
 /// `./outputs`, `./logs` and the named outputs.
-pub(super) fn all_trees(attempt: &Attempt) -> Vec<Tree> {
+pub(super) fn all_trees(work: &Work) -> Vec<Tree> {
     let mut trees = vec![Tree::of_artifacts("outputs"), Tree::of_artifacts("logs")];
-    for output in attempt.outputs() {
+    for output in outputs_of(work) {
         trees.push(Tree::of_output(&output.name));
     }
     trees
 }
 
-/// Puts the last attempt's outputs in place, if the run resumes.
-pub(crate) async fn restore_outputs(attempt: &Attempt) -> anyhow::Result<()> {
-    let Attempt {
-        node, work, folder, ..
-    } = attempt;
-    if work.resumed.is_empty() {
-        return Ok(());
-    }
-    let activity = attempt
-        .reporter
-        .activity("downloading the last attempt's outputs");
-    let manifest = Arc::new(node.cache.manifest(&node.connection, &work.resumed).await?);
-    let job = folder.job();
-    // The code may have brought something of the same name.
-    for entry in manifest
-        .others
-        .iter()
-        .filter(|entry| entry.is_link())
-        .chain(&manifest.files)
-    {
-        files::remove_tree(&job.join(local_path(&entry.path)))?;
-    }
-    let to = Destination::new(job.clone(), Access::Private);
-    node.cache
-        .fetch_and_place(
-            &node.connection,
-            manifest.clone(),
-            to,
-            activity.on_progress(),
-        )
-        .await?;
+/// Saves a running command's files, and restores those of the attempt before.
+#[derive(Clone, Copy)]
+pub(crate) struct Checkpoints<'a> {
+    pub folder: &'a Folder,
+    pub work: &'a Work,
+    pub spool: &'a Arc<Spool>,
+    pub closings: &'a Closings,
+    pub reporter: &'a Reporter,
+    pub log: &'a RunLog,
+}
 
-    let count = text::counted(manifest.files.len(), "file");
-    let size = text::bytes(manifest.files.iter().map(|file| file.size).sum());
-    let order = work.resumed_order.clone();
-    let mut upload_index = UploadIndex::load(folder);
-    files::blocking(move || {
-        set_times_in_order(&job, &manifest, &order)?;
-        note_restored(&job, Arc::unwrap_or_clone(manifest), &mut upload_index)?;
-        upload_index.store()
-    })
-    .await?;
-    attempt.log_system(format!(
-        "It starts with the last attempt's outputs: {count}, {size}."
-    ));
-    Ok(())
+impl Checkpoints<'_> {
+    /// Puts the last attempt's outputs in place, if the run resumes.
+    pub async fn restore_outputs(
+        &self,
+        cache: &Cache,
+        connection: &Connection,
+    ) -> anyhow::Result<()> {
+        let Self { work, folder, .. } = *self;
+        if work.resumed.is_empty() {
+            return Ok(());
+        }
+        let activity = self
+            .reporter
+            .activity("downloading the last attempt's outputs");
+        let manifest = Arc::new(cache.manifest(connection, &work.resumed).await?);
+        let job = folder.job();
+        // The code may have brought something of the same name.
+        for entry in manifest
+            .others
+            .iter()
+            .filter(|entry| entry.is_link())
+            .chain(&manifest.files)
+        {
+            files::remove_tree(&job.join(local_path(&entry.path)))?;
+        }
+        let to = Destination::new(job.clone(), Access::Private);
+        cache
+            .fetch_and_place(connection, manifest.clone(), to, activity.on_progress())
+            .await?;
+
+        let count = text::counted(manifest.files.len(), "file");
+        let size = text::bytes(manifest.files.iter().map(|file| file.size).sum());
+        let order = work.resumed_order.clone();
+        let mut upload_index = UploadIndex::load(folder);
+        files::blocking(move || {
+            set_times_in_order(&job, &manifest, &order)?;
+            note_restored(&job, Arc::unwrap_or_clone(manifest), &mut upload_index)?;
+            upload_index.store()
+        })
+        .await?;
+        self.log.write_line(format!(
+            "It starts with the last attempt's outputs: {count}, {size}."
+        ));
+        Ok(())
+    }
+
+    /// Comes before the command starts, or as soon as an agent has adopted it.
+    pub fn watch_closings(&self) {
+        if self.work.save_seconds > 0
+            && let Ok(walker) = Walker::new(self.folder)
+        {
+            self.closings.start(
+                all_trees(self.work)
+                    .iter()
+                    .map(|tree| walker.root.join(&tree.folder)),
+            );
+        }
+    }
+
+    /// Keeps `./logs` up to date, and the outputs of a run that resumes. What fails here is tried again at the end.
+    pub async fn keep_saved(&self) -> Infallible {
+        if self.work.save_seconds == 0 {
+            return self.save_regularly(None).await;
+        }
+        let interval = Duration::from_secs(self.work.save_seconds.into());
+        tokio::select! {
+            never = self.save_regularly(Some(interval)) => never,
+            never = self.closings.keep_reading() => never,
+        }
+    }
+
+    async fn save_regularly(&self, interval: Option<Duration>) -> Infallible {
+        let mut last_save = Instant::now();
+        let mut logs_copied_at = HashMap::new();
+        loop {
+            tokio::time::sleep(interval.unwrap_or(LOGS_INTERVAL).min(LOGS_INTERVAL)).await;
+            // Copies must not pile up on the node while the scheduler is away.
+            self.spool.drained().await;
+            let Ok(saver) = Saver::new(self) else {
+                continue;
+            };
+            if let Some(interval) = interval
+                && last_save.elapsed() >= interval
+            {
+                if let Err(error) = saver.save_outputs(interval.min(MAX_WAIT)).await {
+                    self.log.write_line(format!(
+                        "Its outputs could not be saved this time: {error}."
+                    ));
+                }
+                last_save = Instant::now();
+            }
+            let _ = saver.save_logs(&mut logs_copied_at).await;
+        }
+    }
 }
 
 /// The times are made up, but in the order in which the files were written, since scripts look for the newest.
@@ -130,72 +194,33 @@ fn note_restored(job: &Path, manifest: Manifest, upload_index: &mut UploadIndex)
     Ok(())
 }
 
-/// Comes before the command starts, or as soon as an agent has adopted it.
-pub(crate) fn watch_closings(attempt: &Attempt) {
-    if attempt.work.save_seconds > 0
-        && let Ok(walker) = Walker::new(&attempt.folder)
-    {
-        attempt.closings.start(
-            all_trees(attempt)
-                .iter()
-                .map(|tree| walker.root.join(&tree.folder)),
-        );
-    }
-}
-
-/// Keeps `./logs` up to date, and the outputs of a run that resumes. What fails here is tried again at the end.
-pub(crate) async fn keep_saved(attempt: &Attempt) -> Infallible {
-    if attempt.work.save_seconds == 0 {
-        return save_regularly(attempt, None).await;
-    }
-    let interval = Duration::from_secs(attempt.work.save_seconds.into());
-    tokio::select! {
-        never = save_regularly(attempt, Some(interval)) => never,
-        never = attempt.closings.keep_reading() => never,
-    }
-}
-
-async fn save_regularly(attempt: &Attempt, interval: Option<Duration>) -> Infallible {
-    let mut last_save = Instant::now();
-    let mut logs_copied_at = HashMap::new();
-    loop {
-        tokio::time::sleep(interval.unwrap_or(LOGS_INTERVAL).min(LOGS_INTERVAL)).await;
-        // Copies must not pile up on the node while the scheduler is away.
-        attempt.spool.drained().await;
-        let Ok(saver) = Saver::new(attempt) else {
-            continue;
-        };
-        if let Some(interval) = interval
-            && last_save.elapsed() >= interval
-        {
-            if let Err(error) = saver.save_outputs(interval.min(MAX_WAIT)).await {
-                attempt.log_system(format!(
-                    "Its outputs could not be saved this time: {error}."
-                ));
-            }
-            last_save = Instant::now();
-        }
-        let _ = saver.save_logs(&mut logs_copied_at).await;
-    }
-}
-
 struct Saver<'a> {
-    attempt: &'a Attempt,
+    folder: &'a Folder,
+    work: &'a Work,
     collector: Arc<Collector>,
 }
 
 impl<'a> Saver<'a> {
-    fn new(attempt: &'a Attempt) -> io::Result<Self> {
+    fn new(checkpoints: &Checkpoints<'a>) -> io::Result<Self> {
+        let Checkpoints {
+            folder,
+            work,
+            spool,
+            reporter,
+            ..
+        } = *checkpoints;
+        let collector = Arc::new(Collector::new(folder, spool, reporter, false)?);
         Ok(Self {
-            attempt,
-            collector: Arc::new(Collector::new(attempt, false)?),
+            folder,
+            work,
+            collector,
         })
     }
 
     /// Lists the trees' files, the oldest first.
     async fn list(&self, trees: Vec<Tree>) -> io::Result<Listing> {
         let walker = self.collector.walker.clone();
-        let folder = self.attempt.folder.clone();
+        let folder = self.folder.clone();
         files::blocking(move || {
             let mut listing = walker.list(&trees);
             if !listing.entries.is_empty() {
@@ -217,7 +242,7 @@ impl<'a> Saver<'a> {
         if entries.is_empty() && !was_denied {
             return Ok(());
         }
-        let folder = self.attempt.folder.clone();
+        let folder = self.folder.clone();
         let upload_index = files::blocking(move || Ok(UploadIndex::load(&folder))).await?;
         entries.retain(|entry| {
             let rest = Duration::from_secs(entry.file.size / LOGS_BYTES_A_SECOND);
@@ -238,9 +263,9 @@ impl<'a> Saver<'a> {
                 .iter()
                 .map(|entry| (entry.source.clone(), Instant::now())),
         );
-        let open = ask_shim(self.attempt).await?;
-        let resumes = self.attempt.work.save_seconds > 0;
-        let held = Held::load(&self.attempt.folder);
+        let open = ask_shim(self.folder).await?;
+        let resumes = self.work.save_seconds > 0;
+        let held = Held::load(self.folder);
         let collector = self.collector.clone();
         files::blocking(move || {
             let Some(_pass) = collector.begin_pass() else {
@@ -259,13 +284,13 @@ impl<'a> Saver<'a> {
 
     /// A checkpoint is often several files, so it waits for a quiet moment, though not for files that stay open.
     async fn save_outputs(&self, max_wait: Duration) -> io::Result<()> {
-        let trees = all_trees(self.attempt);
-        let held = Held::load(&self.attempt.folder);
+        let trees = all_trees(self.work);
+        let held = Held::load(self.folder);
         let began = Instant::now();
         let (listing, open, is_same_tree) = loop {
             let before = self.list(trees.clone()).await?;
             tokio::time::sleep(QUIET).await;
-            let open = ask_shim(self.attempt).await?;
+            let open = ask_shim(self.folder).await?;
             let after = self.list(trees.clone()).await?;
             let counts = |entry: &&Entry| {
                 !held.has(entry)
@@ -286,10 +311,10 @@ impl<'a> Saver<'a> {
             tokio::time::sleep(QUIET).await;
         };
 
-        held.renew(&self.attempt.folder, &open)?;
+        held.renew(self.folder, &open)?;
         let problems = text::some_of(&listing.problems);
         let collector = self.collector.clone();
-        let folder = self.attempt.folder.clone();
+        let folder = self.folder.clone();
         files::blocking(move || {
             let Some(_pass) = collector.begin_pass() else {
                 return Ok(());
@@ -353,6 +378,7 @@ impl Save<'_> {
             SystemTime::now(),
         )
     }
+
     fn run(&mut self, trees: &[Tree], entries: &[Entry], mut is_whole: bool) -> io::Result<()> {
         let walker = &self.collector.walker;
         let mut copies = Vec::new();

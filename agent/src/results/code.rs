@@ -4,7 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     fs, io,
     path::PathBuf,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use prost::Message;
@@ -14,12 +14,10 @@ use super::{
     upload_index::Stamp,
     walk::{Entry, Listing},
 };
-use crate::attempt::Folder;
-
-const RECORD_FILE: &str = "code.pb";
-
-/// Old results that came with the code are this much older than the rest. Copying a file there with its time then shows.
-const EARLIER: Duration = Duration::from_secs(2);
+use crate::{
+    attempt_folder::Folder,
+    code_record::{EARLIER, RECORD_FILE, is_among_results},
+};
 
 /// What was laid out in the working folder.
 #[derive(Default)]
@@ -28,35 +26,6 @@ pub(super) struct Code {
     empty_folders: HashSet<PathBuf>,
     /// The stamp of the code's record, which has the files' mtime, and was written after them.
     stamp: Option<Stamp>,
-}
-
-/// The time for the code's files. No write that comes later can give a file the same.
-pub(crate) fn code_time() -> SystemTime {
-    SystemTime::now() - Duration::from_secs(2)
-}
-
-/// Records the code, once it is laid out with the time `modified`.
-pub(crate) fn note_code(
-    folder: &Folder,
-    manifest: &Manifest,
-    modified: SystemTime,
-) -> io::Result<()> {
-    for file in manifest
-        .files
-        .iter()
-        .filter(|file| is_among_results(&file.path))
-    {
-        let path = folder.working_folder().join(tree::local_path(&file.path));
-        // A resumed attempt's file may have taken its place, and its mode may close it.
-        if let Ok(file) = crate::files::open_without_following(&path)
-            && file.metadata()?.modified()? == modified
-        {
-            file.set_modified(modified - EARLIER)?;
-        }
-    }
-    let path = folder.root.join(RECORD_FILE);
-    fs::write(&path, manifest.encode_to_vec())?;
-    fs::File::open(path)?.set_modified(modified)
 }
 
 impl Code {
@@ -128,10 +97,6 @@ impl Code {
         };
         entry.stamp.changed < record.changed || hash().is_ok_and(|hash| hash == given.hash)
     }
-}
-
-fn is_among_results(path: &str) -> bool {
-    path.starts_with("outputs/") || path.starts_with("logs/")
 }
 
 fn is_at(entry: &Entry, path: &str) -> bool {

@@ -17,7 +17,7 @@ use super::{
     upload_index::{Saved, Stamp, UploadIndex},
     walk::{Entry, Walker, descriptor_path},
 };
-use crate::attempt::{Attempt, Reporter};
+use crate::{attempt_folder::Folder, reporter::Reporter};
 
 /// A smaller file that has grown is sent again whole.
 const MIN_BASE_BYTES: u64 = 64 << 10;
@@ -49,11 +49,16 @@ pub(super) struct Condition {
 }
 
 impl Collector {
-    pub fn new(attempt: &Attempt, is_final: bool) -> io::Result<Self> {
+    pub fn new(
+        folder: &Folder,
+        spool: &Arc<Spool>,
+        reporter: &Reporter,
+        is_final: bool,
+    ) -> io::Result<Self> {
         Ok(Self {
-            walker: Walker::new(&attempt.folder)?,
-            spool: attempt.spool.clone(),
-            reporter: attempt.reporter.clone(),
+            walker: Walker::new(folder)?,
+            spool: spool.clone(),
+            reporter: reporter.clone(),
             is_final,
             give_up: CancellationToken::new(),
         })

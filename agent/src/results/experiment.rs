@@ -6,6 +6,8 @@ use std::{fs, path::PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::files;
+
 /// The experiment that the script last looked up. It is kept in a file, since the agent may be replaced between the
 /// lookup and the check.
 #[derive(Default, Deserialize, Serialize)]
@@ -32,7 +34,7 @@ impl AskedExperiment {
 
     fn save(&self) {
         if let Ok(state) = serde_json::to_vec(self) {
-            let _ = crate::files::write_atomically(&self.file, &state, 0o600);
+            let _ = files::write_atomically(&self.file, &state, 0o600);
         }
     }
 

@@ -18,18 +18,20 @@ use std::{
 };
 
 use prost::Message;
-use runyard_client::{BlobSource, upload_blobs};
+use runyard_client::{BlobSource, Connection, upload_blobs};
 use runyard_proto::{File, HOME_UNSAVED, Manifest, SaveHomeRequest, blob, lock};
 use tempfile::TempPath;
 use walkdir::WalkDir;
 
-use super::{collector::Collector, open_files, upload_index::Stamp, walk};
+use super::{Spool, collector::Collector, open_files, upload_index::Stamp, walk};
 use crate::{
-    attempt::Attempt,
-    cache::{Access, Destination},
+    attempt_folder::Folder,
+    cache::{Access, Cache, Destination},
     failure::Failure,
     files,
+    reporter::Reporter,
     retry::retry_forever,
+    run_log::RunLog,
 };
 
 const INDEX: &str = "index";
@@ -75,22 +77,37 @@ struct Listing {
 }
 
 pub(crate) struct Home<'a> {
-    attempt: &'a Attempt,
+    cache: &'a Cache,
+    connection: &'a Connection,
+    folder: &'a Folder,
+    spool: &'a Arc<Spool>,
+    reporter: &'a Reporter,
+    log: &'a RunLog,
     /// `None` unless there is a home to save.
     settings: Option<&'a runyard_proto::Home>,
     saved: Mutex<Saved>,
 }
 
 impl<'a> Home<'a> {
-    pub fn of(attempt: &'a Attempt) -> Self {
+    pub fn new(
+        settings: Option<&'a runyard_proto::Home>,
+        cache: &'a Cache,
+        connection: &'a Connection,
+        folder: &'a Folder,
+        spool: &'a Arc<Spool>,
+        reporter: &'a Reporter,
+        log: &'a RunLog,
+    ) -> Self {
         Self {
-            attempt,
-            settings: attempt
-                .work
-                .home
-                .as_ref()
-                .filter(|home| home.folder.is_empty()),
-            saved: Default::default(),
+            cache,
+            connection,
+            folder,
+            spool,
+            reporter,
+            log,
+            // A home in a folder of the machine stays there, and needs no saving.
+            settings: settings.filter(|home| home.folder.is_empty()),
+            saved: Mutex::default(),
         }
     }
 
@@ -102,16 +119,12 @@ impl<'a> Home<'a> {
         else {
             return Ok(());
         };
-        let node = &self.attempt.node;
-        let folder = &self.attempt.folder;
+        let folder = self.folder;
         let by_hash = folder.root.join("saved-home");
-        let activity = self
-            .attempt
-            .reporter
-            .activity("downloading its home folder");
-        node.cache
+        let activity = self.reporter.activity("downloading its home folder");
+        self.cache
             .lay_out(
-                &node.connection,
+                self.connection,
                 saved,
                 Destination::new(by_hash.clone(), Access::Linked),
                 activity.on_progress(),
@@ -136,9 +149,9 @@ impl<'a> Home<'a> {
         };
         loop {
             tokio::time::sleep(Duration::from_secs(settings.save_seconds.max(1).into())).await;
-            let _ = open_files::ask_shim(self.attempt).await;
+            let _ = open_files::ask_shim(self.folder).await;
             if let Err(error) = self.save(false).await {
-                self.attempt.log_system(format!(
+                self.log.write_line(format!(
                     "Its home folder could not be saved this time: {error:#}."
                 ));
             }
@@ -154,11 +167,9 @@ impl<'a> Home<'a> {
             return Ok(());
         };
         let left_at = self
-            .attempt
-            .node
             .cache
-            .path(format!("unsaved-home-{}", self.attempt.folder.name));
-        let moved = fs::rename(self.attempt.folder.job().join("home"), &left_at);
+            .path(format!("unsaved-home-{}", self.folder.name));
+        let moved = fs::rename(self.folder.job().join("home"), &left_at);
         let place = moved.map_or(String::new(), |()| {
             format!(
                 " It is in {} on its machine, unless that is released.",
@@ -169,15 +180,10 @@ impl<'a> Home<'a> {
     }
 
     async fn save(&self, is_final: bool) -> anyhow::Result<()> {
-        let collector = Collector::new(self.attempt, is_final)?;
+        let collector = Collector::new(self.folder, self.spool, self.reporter, is_final)?;
         let before = lock(&self.saved).clone();
         let last_hash = before.manifest.clone();
-        let _activity = is_final.then(|| {
-            self.attempt
-                .reporter
-                .activity("saving its home folder")
-                .shown()
-        });
+        let _activity = is_final.then(|| self.reporter.activity("saving its home folder").shown());
         let listing = files::blocking(move || list(&collector, &before, is_final)).await?;
 
         let index = listing.index.encode_to_vec();
@@ -198,10 +204,10 @@ impl<'a> Home<'a> {
                 blobs.insert(blob::hash(&bytes), BlobSource::Memory(bytes.into()));
             }
             let request = SaveHomeRequest {
-                id: Some(self.attempt.folder.id),
+                id: Some(self.folder.id),
                 manifest: hash.clone(),
             };
-            let connection = &self.attempt.node.connection;
+            let connection = self.connection;
             retry_forever(|| upload_blobs(connection, &blobs, Arc::new(|_, _| ()))).await?;
             retry_forever(|| async { connection.agents().save_home(request.clone()).await })
                 .await?;
@@ -270,6 +276,7 @@ impl Listing {
             ..Manifest::default()
         }
     }
+
     /// A folder that cannot be read has been listed itself, and only its content is missing.
     fn keep_as_saved(&mut self, before: &Saved, home: &Path, unread: &Path) {
         let is_folder = unread.is_dir();

@@ -9,14 +9,18 @@ use std::{
 };
 
 use bytes::Bytes;
+use runyard_client::Connection;
 use runyard_proto::{AppendLogRequest, AppendLogResponse, blob::CHUNK_BYTES};
 use rustix::fs::{FallocateFlags, SeekFrom};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    attempt::{Attempt, Log},
+    attempt_folder::{Folder, Log},
     files, machine,
+    reporter::Reporter,
     retry::retry_forever,
+    run_log::RunLog,
+    watcher::Watcher,
 };
 
 /// Followers get bytes at once. This is only how long those may wait to be made durable.
@@ -27,80 +31,76 @@ const MIN_GAP: Duration = Duration::from_millis(10);
 const KEPT_BYTES: u64 = 16 << 20;
 const KEPT_ON_A_FULL_DISK: u64 = 256 << 10;
 
-/// Returns once `ended` is set and the whole log is stored.
-pub(crate) async fn ship_log(
-    attempt: &Attempt,
-    log: &Log,
-    ended: &CancellationToken,
-) -> anyhow::Result<()> {
-    let file = Arc::new(files::open_without_following(&log.path)?);
-    let stream = log.stream;
-    let rank = log.rank;
-    let mut changes = attempt
-        .node
-        .watcher
-        .watch(&attempt.folder.log_folder(stream));
-    let append = async |offset, data: Bytes, flush| {
-        let request = AppendLogRequest {
-            id: Some(attempt.folder.id),
-            stream: stream.into(),
-            rank,
-            offset,
-            data,
-            flush,
-        };
-        let call = || async {
-            attempt
-                .node
-                .connection
-                .agents()
-                .append_log(request.clone())
-                .await
-        };
-        retry_forever(call).await.map(tonic::Response::into_inner)
-    };
+pub(crate) struct LogShipper<'a> {
+    pub connection: &'a Connection,
+    pub watcher: &'a Watcher,
+    pub folder: &'a Folder,
+    pub reporter: &'a Reporter,
+    pub log: &'a RunLog,
+}
 
-    // An adopted log may have been shipped, and freed, in part.
-    let mut offsets = if file.metadata()?.len() > 0 {
-        append(0, Bytes::new(), false).await?
-    } else {
-        AppendLogResponse::default()
-    };
-    let mut unstored_since = None;
-    let mut freed = 0;
-    let mut reported_gap = 0;
-    loop {
-        free_stored_part(&file, &attempt.folder.root, offsets.stored, &mut freed);
-        let is_last_pass = ended.is_cancelled();
-        let length = file.metadata()?.len();
-        let kept_from = rustix::fs::seek(&*file, SeekFrom::Data(offsets.received)).unwrap_or(0);
-        if kept_from > offsets.received.max(reported_gap) {
-            reported_gap = kept_from;
-            let gap = format!("Bytes {} to {kept_from} of the log", offsets.received);
-            attempt.log_system(format!(
-                "{gap} read as zeros: the scheduler had stored them, and was then restored from a backup."
-            ));
-        }
+impl LogShipper<'_> {
+    /// Returns once `ended` is set and the whole log is stored.
+    pub async fn ship_log(&self, log: &Log, ended: &CancellationToken) -> anyhow::Result<()> {
+        let file = Arc::new(files::open_without_following(&log.path)?);
+        let stream = log.stream;
+        let rank = log.rank;
+        let mut changes = self.watcher.watch(&self.folder.log_folder(stream));
+        let append = async |offset, data: Bytes, flush| {
+            let request = AppendLogRequest {
+                id: Some(self.folder.id),
+                stream: stream.into(),
+                rank,
+                offset,
+                data,
+                flush,
+            };
+            let call = || async { self.connection.agents().append_log(request.clone()).await };
+            retry_forever(call).await.map(tonic::Response::into_inner)
+        };
 
-        let data = read(&file, offsets.received, length).await?;
-        let reaches_end = offsets.received + data.len() as u64 >= length;
-        let flush = (is_last_pass && reaches_end)
-            || unstored_since.is_some_and(|since: Instant| since.elapsed() >= FLUSH_AFTER);
-        if !data.is_empty() || (flush && offsets.stored < offsets.received) {
-            let stored_before = offsets.stored;
-            offsets = append(offsets.received, data, flush).await?;
-            if offsets.stored > stored_before {
-                attempt.reporter.note_headway();
-            }
-            unstored_since = (offsets.stored < offsets.received)
-                .then(|| unstored_since.unwrap_or_else(Instant::now));
-            if reaches_end {
-                ended.run_until_cancelled(tokio::time::sleep(MIN_GAP)).await;
-            }
-        } else if is_last_pass {
-            return Ok(());
+        // An adopted log may have been shipped, and freed, in part.
+        let mut offsets = if file.metadata()?.len() > 0 {
+            append(0, Bytes::new(), false).await?
         } else {
-            ended.run_until_cancelled(changes.next()).await;
+            AppendLogResponse::default()
+        };
+        let mut unstored_since = None;
+        let mut freed = 0;
+        let mut reported_gap = 0;
+        loop {
+            free_stored_part(&file, &self.folder.root, offsets.stored, &mut freed);
+            let is_last_pass = ended.is_cancelled();
+            let length = file.metadata()?.len();
+            let kept_from = rustix::fs::seek(&*file, SeekFrom::Data(offsets.received)).unwrap_or(0);
+            if kept_from > offsets.received.max(reported_gap) {
+                reported_gap = kept_from;
+                let gap = format!("Bytes {} to {kept_from} of the log", offsets.received);
+                self.log.write_line(format!(
+                    "{gap} read as zeros: the scheduler had stored them, and was then restored from a backup."
+                ));
+            }
+
+            let data = read(&file, offsets.received, length).await?;
+            let reaches_end = offsets.received + data.len() as u64 >= length;
+            let flush = (is_last_pass && reaches_end)
+                || unstored_since.is_some_and(|since: Instant| since.elapsed() >= FLUSH_AFTER);
+            if !data.is_empty() || (flush && offsets.stored < offsets.received) {
+                let stored_before = offsets.stored;
+                offsets = append(offsets.received, data, flush).await?;
+                if offsets.stored > stored_before {
+                    self.reporter.note_headway();
+                }
+                unstored_since = (offsets.stored < offsets.received)
+                    .then(|| unstored_since.unwrap_or_else(Instant::now));
+                if reaches_end {
+                    ended.run_until_cancelled(tokio::time::sleep(MIN_GAP)).await;
+                }
+            } else if is_last_pass {
+                return Ok(());
+            } else {
+                ended.run_until_cancelled(changes.next()).await;
+            }
         }
     }
 }

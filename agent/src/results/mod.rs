@@ -1,5 +1,6 @@
 //! Getting an attempt's logs, metrics and files to the scheduler. All wait on the node's disk until they are stored.
 
+mod bucket_upload;
 mod checkpoints;
 mod closings;
 mod code;
@@ -16,19 +17,35 @@ mod shares;
 mod spool;
 mod tracking;
 mod unfinished;
+mod unstored;
 mod upload_index;
 mod walk;
 mod workdir;
 
+use runyard_proto::{Port, Work};
+
 pub(crate) use self::{
-    checkpoints::{keep_saved, restore_outputs, watch_closings},
+    checkpoints::Checkpoints,
     closings::Closings,
-    code::{code_time, note_code},
+    forwarding::Forwarder,
     home::Home,
-    logs::ship_log,
-    outputs::collect_outputs,
-    publishing::{claim_places, clear_shares},
-    records::ship_records,
+    logs::LogShipper,
+    outputs::FinalUpload,
+    publishing::Publisher,
+    records::RecordShipper,
     spool::Spool,
     tracking::Tracking,
+    unstored::{Unstored, keep_unstored_files},
 };
+
+fn outputs_of(work: &Work) -> &[Port] {
+    work.command
+        .as_ref()
+        .map_or(&[], |command| &command.outputs)
+}
+
+fn node_count(work: &Work) -> u32 {
+    work.command
+        .as_ref()
+        .map_or(1, |command| command.layout().nodes)
+}

@@ -14,7 +14,7 @@ use super::{
     walk::{Entry, Walker},
 };
 use crate::{
-    attempt::{Attempt, Folder},
+    attempt_folder::Folder,
     files,
     protocol::{ANSWER_FILE, OpenFile, OpenFiles, QUESTION_FILE},
 };
@@ -27,13 +27,13 @@ const LONG_OPEN: Duration = Duration::from_secs(600);
 const HELD_FILE: &str = "held.json";
 
 /// Asks the shim which files are open. The shim also makes the outputs readable for the agent.
-pub(super) async fn ask_shim(attempt: &Attempt) -> io::Result<OpenFiles> {
-    let question = attempt.folder.control().join(QUESTION_FILE);
+pub(super) async fn ask_shim(folder: &Folder) -> io::Result<OpenFiles> {
+    let question = folder.control().join(QUESTION_FILE);
     files::write_atomically(&question, b"", 0o644)?;
     while question.exists() {
         tokio::time::sleep(ANSWER_POLL_INTERVAL).await;
     }
-    let answer = attempt.folder.read_from_shim(ANSWER_FILE);
+    let answer = folder.read_from_shim(ANSWER_FILE);
     Ok(OpenFiles::decode(&answer.unwrap_or_default()))
 }
 

@@ -2,88 +2,176 @@
 
 use std::{fs, io, path::PathBuf, sync::Arc};
 
-use runyard_proto::{Outcome, OutcomeKind, Port, record::Record, text, tree::local_path};
+use runyard_proto::{Outcome, OutcomeKind, Port, Work, record::Record, text, tree::local_path};
 
 use super::{
+    Closings, Publisher, Spool, Unstored,
     checkpoints::all_trees,
     code::Code,
     collector::{Collector, Condition},
-    publishing,
+    node_count, outputs_of,
     unfinished::Unfinished,
     upload_index::UploadIndex,
     walk::{Entry, Listing, Tree},
     workdir::Workdir,
 };
-use crate::{attempt::Attempt, failure::Failure, files};
+use crate::{
+    assignment::Assigned, attempt_folder::Folder, cache::Cache, failure::Failure, files,
+    reporter::Reporter, run_log::RunLog,
+};
 
-/// Collects the command's files, however it ended. An error names what could not be kept as the command wrote it.
-pub(crate) async fn collect_outputs(attempt: &Attempt, outcome: &Outcome) -> Result<(), Failure> {
-    // Its folders may hold only a part of what it was to start with.
-    if !attempt.folder.has_started() && !attempt.folder.is_build() {
-        publishing::withdraw(attempt, attempt.may_be_resumed(outcome)).await;
-        return Ok(());
-    }
-    let has_succeeded = outcome.kind() == OutcomeKind::Succeeded;
-    let is_sent_from_here =
-        |tree: &Tree| has_succeeded && publishing::goes_straight_to_bucket(attempt, &tree.output);
-    let (for_buckets, own): (Vec<_>, Vec<_>) =
-        all_trees(attempt).into_iter().partition(is_sent_from_here);
-    let unfinished =
-        (!has_succeeded && attempt.may_be_resumed(outcome)).then(|| Unfinished::after(attempt));
-
-    let mut kept = keep(attempt, own, unfinished, attempt.work.keep_workdir).await;
-    if kept.is_ok() && has_succeeded && !attempt.outputs().is_empty() {
-        warn_of_empty_outputs(attempt);
-        attempt.spool.append(vec![Record::OutputsCollected(true)])?;
-        kept = publishing::publish(attempt).await;
-    }
-    if kept.is_err() || !has_succeeded {
-        publishing::withdraw(attempt, attempt.may_be_resumed(outcome)).await;
-    }
-    if kept.is_err() && !for_buckets.is_empty() {
-        // A bucket's outputs are kept with the run instead. Their problems have been named already.
-        let _ = keep(attempt, for_buckets, None, 0).await;
-    }
-    kept
+/// The last pass over a command's files.
+pub(crate) struct FinalUpload<'a> {
+    pub cache: &'a Cache,
+    pub folder: &'a Folder,
+    pub work: &'a Work,
+    pub spool: &'a Arc<Spool>,
+    pub closings: &'a Arc<Closings>,
+    pub reporter: &'a Reporter,
+    pub log: &'a RunLog,
+    pub assigned: &'a Assigned,
+    pub unstored: Unstored<'a>,
+    pub publisher: Publisher<'a>,
 }
 
-async fn keep(
-    attempt: &Attempt,
-    trees: Vec<Tree>,
-    unfinished: Option<Unfinished>,
-    workdir: u64,
-) -> Result<(), Failure> {
-    let collector = Collector::new(attempt, true)?;
-    let give_up = collector.give_up.clone().drop_guard();
-    let folder = attempt.folder.clone();
-    let refuge = attempt.refuge();
-    let collect = move || {
-        // Waits for a pass that is under way, and keeps any later pass from running.
-        drop(collector.begin_pass());
-        let mut pass = FinalPass {
-            code: Code::of(&folder),
-            upload_index: UploadIndex::load(&folder),
-            collector: Arc::new(collector),
-            refuge,
-            findings: Findings::default(),
-        };
-        pass.keep_trees(&trees, unfinished)?;
-        if workdir > 0 {
-            pass.keep_workdir(workdir);
+impl FinalUpload<'_> {
+    /// Collects the command's files, however it ended. An error names what could not be kept as the command wrote it.
+    pub async fn collect_outputs(&self, outcome: &Outcome) -> Result<(), Failure> {
+        // Its folders may hold only a part of what it was to start with.
+        if !self.folder.has_started() && !self.folder.is_build() {
+            self.publisher.withdraw(self.may_be_resumed(outcome)).await;
+            return Ok(());
         }
-        Ok(pass.findings)
-    };
+        let has_succeeded = outcome.kind() == OutcomeKind::Succeeded;
+        let is_sent_from_here =
+            |tree: &Tree| has_succeeded && self.publisher.goes_straight_to_bucket(&tree.output);
+        let (for_buckets, own): (Vec<_>, Vec<_>) = all_trees(self.work)
+            .into_iter()
+            .partition(is_sent_from_here);
+        let mut unfinished = None;
+        if !has_succeeded && self.may_be_resumed(outcome) {
+            let has_gpus = !self.assigned.gpu_uuids().is_empty();
+            unfinished = Some(Unfinished::after(self.folder, self.closings, has_gpus));
+        }
 
-    let give_up_when_stopped = async {
-        attempt.stop_requested().await;
-        drop(give_up);
-        std::future::pending().await
-    };
-    let findings = tokio::select! {
-        findings = files::blocking(collect) => findings?,
-        never = give_up_when_stopped => never,
-    };
-    findings.report(attempt)
+        let mut kept = self.keep(own, unfinished, self.work.keep_workdir).await;
+        if kept.is_ok() && has_succeeded && !outputs_of(self.work).is_empty() {
+            self.warn_of_empty_outputs();
+            self.spool.append(vec![Record::OutputsCollected(true)])?;
+            kept = self.publisher.publish().await;
+        }
+        if kept.is_err() || !has_succeeded {
+            self.publisher.withdraw(self.may_be_resumed(outcome)).await;
+        }
+        if kept.is_err() && !for_buckets.is_empty() {
+            // A bucket's outputs are kept with the run instead. Their problems have been named already.
+            let _ = self.keep(for_buckets, None, 0).await;
+        }
+        kept
+    }
+
+    /// Whether another attempt may resume from this one's outputs. In a pod, TERM comes before the notice of a preemption.
+    fn may_be_resumed(&self, outcome: &Outcome) -> bool {
+        let may_be_evicted =
+            self.folder.is_in_pod && outcome.kind() == OutcomeKind::PlatformFailure;
+        may_be_evicted || self.work.save_seconds > 0 || self.assigned.is_preempted()
+    }
+
+    async fn keep(
+        &self,
+        trees: Vec<Tree>,
+        unfinished: Option<Unfinished>,
+        workdir: u64,
+    ) -> Result<(), Failure> {
+        let collector = Collector::new(self.folder, self.spool, self.reporter, true)?;
+        let give_up = collector.give_up.clone().drop_guard();
+        let folder = self.folder.clone();
+        let kept_folder = self.unstored.kept_folder();
+        let collect = move || {
+            // Waits for a pass that is under way, and keeps any later pass from running.
+            drop(collector.begin_pass());
+            let mut pass = FinalPass {
+                code: Code::of(&folder),
+                upload_index: UploadIndex::load(&folder),
+                collector: Arc::new(collector),
+                kept_folder,
+                findings: Findings::default(),
+            };
+            pass.keep_trees(&trees, unfinished)?;
+            if workdir > 0 {
+                pass.keep_workdir(workdir);
+            }
+            Ok(pass.findings)
+        };
+
+        let give_up_when_stopped = async {
+            self.assigned.stop_requested().await;
+            drop(give_up);
+            std::future::pending().await
+        };
+        let findings = tokio::select! {
+            findings = files::blocking(collect) => findings?,
+            never = give_up_when_stopped => never,
+        };
+        self.report(findings)
+    }
+
+    fn report(&self, findings: Findings) -> Result<(), Failure> {
+        if !findings.set_aside.is_empty() {
+            let names = text::some_of(findings.set_aside);
+            self.log.write_line(format!(
+                "Kept under other names, since they may be half written: {names}."
+            ));
+        }
+        if !findings.passed_over.is_empty() {
+            self.log.write_line(format!(
+                "Not kept of its working folder: {}.",
+                text::some_of(findings.passed_over)
+            ));
+        }
+        if findings.is_cut {
+            self.unstored.leave_all_files();
+        }
+        let mut place = String::new();
+        if findings.has_left_files || findings.is_cut {
+            self.cache.request_eviction();
+            place = format!(" {}", self.unstored.describe(&self.assigned.node_name()));
+        }
+        if !findings.workdir_warnings.is_empty() {
+            self.spool.warn(
+                self.log,
+                "working folder",
+                format!("{}{place}", findings.workdir_warnings.join(" ")),
+            );
+        }
+        if findings.problems.is_empty() {
+            return Ok(());
+        }
+        let problems = text::some_of(findings.problems);
+        Err(Failure::User(format!(
+            "Its outputs are not whole: {problems}. Write regular files there, or remove these.{place}"
+        )))
+    }
+
+    /// The script has probably saved its model somewhere else. A step or one rank may have had nothing to write.
+    fn warn_of_empty_outputs(&self) {
+        if self.work.caches_outputs || node_count(self.work) > 1 {
+            return;
+        }
+        for Port { name, .. } in outputs_of(self.work)
+            .iter()
+            .filter(|port| port.external.is_none())
+        {
+            let folder = self.folder.shared.join(Tree::of_output(name).folder);
+            if fs::read_dir(folder).is_ok_and(|mut files| files.next().is_none()) {
+                let warning = format!(
+                    "The output {name} is empty: the command wrote nothing to ${{{{outputs.{name}}}}}."
+                );
+                self.spool
+                    .warn(self.log, &format!("empty output {name}"), warning);
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -99,50 +187,12 @@ struct Findings {
     is_cut: bool,
 }
 
-impl Findings {
-    fn report(self, attempt: &Attempt) -> Result<(), Failure> {
-        if !self.set_aside.is_empty() {
-            let names = text::some_of(self.set_aside);
-            attempt.log_system(format!(
-                "Kept under other names, since they may be half written: {names}."
-            ));
-        }
-        if !self.passed_over.is_empty() {
-            attempt.log_system(format!(
-                "Not kept of its working folder: {}.",
-                text::some_of(self.passed_over)
-            ));
-        }
-        if self.is_cut {
-            attempt.leave_all_files();
-        }
-        let mut place = String::new();
-        if self.has_left_files || self.is_cut {
-            attempt.node.cache.request_eviction();
-            place = format!(" {}", attempt.describe_refuge());
-        }
-        if !self.workdir_warnings.is_empty() {
-            attempt.warn(
-                "working folder",
-                format!("{}{place}", self.workdir_warnings.join(" ")),
-            );
-        }
-        if self.problems.is_empty() {
-            return Ok(());
-        }
-        let problems = text::some_of(self.problems);
-        Err(Failure::User(format!(
-            "Its outputs are not whole: {problems}. Write regular files there, or remove these.{place}"
-        )))
-    }
-}
-
 struct FinalPass {
     collector: Arc<Collector>,
     code: Code,
     upload_index: UploadIndex,
     /// For files that cannot be stored.
-    refuge: PathBuf,
+    kept_folder: PathBuf,
     findings: Findings,
 }
 
@@ -255,7 +305,10 @@ impl FinalPass {
         let folder = entry
             .output
             .trim_start_matches(runyard_proto::WORKDIR_OUTPUT);
-        let target = self.refuge.join(folder).join(local_path(&entry.file.path));
+        let target = self
+            .kept_folder
+            .join(folder)
+            .join(local_path(&entry.file.path));
         self.findings.has_left_files |= files::link_or_copy(&entry.source, &target).is_ok();
     }
 
@@ -271,25 +324,5 @@ impl FinalPass {
 
     fn open_up(&self) {
         runyard_client::tree::open_up(&self.collector.walker.root.join("job"), 0o500);
-    }
-}
-
-/// The script has probably saved its model somewhere else. A step or one rank may have had nothing to write.
-fn warn_of_empty_outputs(attempt: &Attempt) {
-    if attempt.work.caches_outputs || attempt.nodes() > 1 {
-        return;
-    }
-    for Port { name, .. } in attempt
-        .outputs()
-        .iter()
-        .filter(|port| port.external.is_none())
-    {
-        let folder = attempt.folder.shared.join(Tree::of_output(name).folder);
-        if fs::read_dir(folder).is_ok_and(|mut files| files.next().is_none()) {
-            let warning = format!(
-                "The output {name} is empty: the command wrote nothing to ${{{{outputs.{name}}}}}."
-            );
-            attempt.warn(&format!("empty output {name}"), warning);
-        }
     }
 }

@@ -11,24 +11,20 @@ use std::{
 use runyard_proto::{ClaimPlaceRequest, Port, tree};
 use walkdir::WalkDir;
 
-use super::publishing::claim;
-use crate::{
-    attempt::{Attempt, on_shares},
-    failure::Failure,
-    files,
-};
+use super::{Publisher, outputs_of};
+use crate::{failure::Failure, files, share_access::on_shares};
 
 pub(super) struct Share<'a> {
-    attempt: &'a Attempt,
+    publisher: &'a Publisher<'a>,
     output: &'a Port,
     path: PathBuf,
 }
 
 impl<'a> Share<'a> {
-    pub fn all_of(attempt: &'a Attempt) -> Vec<Self> {
-        on_shares(attempt.outputs())
+    pub fn all_of(publisher: &'a Publisher<'a>) -> Vec<Self> {
+        on_shares(outputs_of(publisher.work))
             .map(|(output, place)| Self {
-                attempt,
+                publisher,
                 output,
                 path: place.shown().into(),
             })
@@ -46,7 +42,11 @@ impl<'a> Share<'a> {
             newest_change: newest,
             ..ClaimPlaceRequest::default()
         };
-        let until = claim(self.attempt, self.output, request).await?.stale_until;
+        let until = self
+            .publisher
+            .claim(self.output, request)
+            .await?
+            .stale_until;
         if until == 0 || newest.is_none() {
             return Ok(());
         }
@@ -69,7 +69,7 @@ impl<'a> Share<'a> {
             )));
         }
         if aside.symlink_metadata().is_ok() {
-            self.attempt.log_system(format!(
+            self.publisher.log.write_line(format!(
                 "What was in the output {} has been moved to {}.",
                 self.output.name,
                 shown(&aside)
@@ -96,12 +96,15 @@ impl<'a> Share<'a> {
         let is_own_path = self
             .path
             .iter()
-            .any(|step| *step == *self.attempt.work.run_name);
+            .any(|step| *step == *self.publisher.work.run_name);
         if self.output.merges || (is_own_path && !self.has_earlier_result()) {
             return Ok(());
         }
         if self.has_earlier_result() {
-            let answer = claim(self.attempt, self.output, ClaimPlaceRequest::default()).await?;
+            let answer = self
+                .publisher
+                .claim(self.output, ClaimPlaceRequest::default())
+                .await?;
             if answer.was_earlier_result {
                 self.run_shim("drop-replaced", &self.earlier_result(), "")
                     .await?;
@@ -117,7 +120,7 @@ impl<'a> Share<'a> {
             is_written: true,
             ..ClaimPlaceRequest::default()
         };
-        claim(self.attempt, self.output, request).await?;
+        self.publisher.claim(self.output, request).await?;
         Ok(())
     }
 
@@ -135,7 +138,7 @@ impl<'a> Share<'a> {
             )
             .await
         {
-            Ok(true) => self.attempt.log_system(format!(
+            Ok(true) => self.publisher.log.write_line(format!(
                 "The output {} is as it was before. Whatever this attempt wrote there is in {}.",
                 self.output.name,
                 shown(&failed)
@@ -154,11 +157,12 @@ impl<'a> Share<'a> {
         let warning = format!(
             "What an earlier run or attempt had left in the output {name} has been moved to {aside}."
         );
-        self.attempt.warn(&format!("stale output {name}"), warning);
+        self.publisher
+            .warn(&format!("stale output {name}"), warning);
     }
 
     fn earlier_result(&self) -> PathBuf {
-        self.beside(&format!("before-{}", self.attempt.work.run_name))
+        self.beside(&format!("before-{}", self.publisher.work.run_name))
     }
 
     fn failed(&self) -> PathBuf {
@@ -168,7 +172,7 @@ impl<'a> Share<'a> {
     fn attempt_name(&self) -> String {
         format!(
             "{}-{}",
-            self.attempt.work.run_name, self.attempt.folder.id.number
+            self.publisher.work.run_name, self.publisher.folder.id.number
         )
     }
 
@@ -182,8 +186,9 @@ impl<'a> Share<'a> {
     /// Returns whether it succeeded.
     async fn run_shim(&self, step: &str, aside: &Path, detail: &str) -> Result<bool, Failure> {
         let parent = self.path.parent().unwrap_or(&self.path);
-        let rights = self.attempt.rights_over(&[&self.path, aside]);
-        self.attempt
+        let rights = self.publisher.shares.rights_over(&[&self.path, aside]);
+        self.publisher
+            .shares
             .work_on_share(
                 parent,
                 rights,

@@ -14,11 +14,11 @@ use std::{
 };
 
 use prost::Message;
-use runyard_proto::{MetricPoint, Record, lock, record};
+use runyard_proto::{KeyValue, MetricPoint, Record, lock, record};
 use tempfile::{NamedTempFile, TempPath};
 use tokio::sync::watch;
 
-use crate::attempt::Folder;
+use crate::{attempt_folder::Folder, run_log::RunLog};
 
 /// Far more than any one record.
 const BATCH_BYTES: usize = 512 << 10;
@@ -75,7 +75,7 @@ fn open_or_create(path: &Path) -> io::Result<File> {
 
 impl Summary {
     fn note(&mut self, record: record::Record) {
-        let mut put = |labels: &mut BTreeMap<String, String>, label: runyard_proto::KeyValue| {
+        let mut put = |labels: &mut BTreeMap<String, String>, label: KeyValue| {
             let key_bytes = label.key.len();
             self.label_bytes += key_bytes + label.value.len();
             self.label_bytes -= labels
@@ -218,6 +218,18 @@ impl Spool {
         Ok(())
     }
 
+    /// Adds to the run's warnings, and to its log. A later warning with the same key replaces this one.
+    pub fn warn(&self, log: &RunLog, key: &str, warning: String) {
+        log.write_line(&warning);
+        let warning = KeyValue {
+            key: key.into(),
+            value: log.without_secrets(&warning),
+        };
+        if let Err(error) = self.append(vec![record::Record::Warning(warning)]) {
+            tracing::warn!(%error, "cannot record a warning");
+        }
+    }
+
     /// Some whole records between the two offsets, and the offset after them.
     pub(super) fn read(&self, start: u64, end: u64) -> io::Result<(Vec<Record>, u64)> {
         let mut bytes = vec![0; (end - start).min(BATCH_BYTES as u64) as usize];
@@ -282,7 +294,6 @@ impl Spool {
 
 #[cfg(test)]
 mod tests {
-    use runyard_proto::KeyValue;
 
     use super::*;
 

@@ -32,17 +32,8 @@ use serde_json::{Value, json};
 use tempfile::TempPath;
 use tokio::net::UnixListener;
 
-use super::{
-    Spool,
-    experiment::AskedExperiment,
-    forwarding::{forward, respond},
-};
-use crate::{
-    Node,
-    attempt::{Attempt, Folder},
-    files,
-    protocol::TRACKING_SOCKET,
-};
+use super::{Forwarder, Spool, experiment::AskedExperiment, node_count};
+use crate::{attempt_folder::Folder, files, protocol::TRACKING_SOCKET};
 
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
 /// How long to wait for the scheduler's view of the run, before the spool's will do.
@@ -51,7 +42,7 @@ const SCHEDULER_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_BODY_BYTES: usize = MAX_MESSAGE_BYTES - (1 << 20);
 
 pub(crate) struct Tracking {
-    node: Arc<Node>,
+    forwarder: Forwarder,
     work: Work,
     folder: Folder,
     token: blake3::Hash,
@@ -69,21 +60,22 @@ pub(crate) struct Tracking {
 }
 
 impl Tracking {
-    pub fn new(attempt: &Attempt) -> io::Result<Self> {
+    pub fn new(
+        work: &Work,
+        folder: &Folder,
+        spool: &Arc<Spool>,
+        forwarder: Forwarder,
+    ) -> io::Result<Self> {
         Ok(Self {
-            node: attempt.node.clone(),
-            work: attempt.work.clone(),
-            folder: attempt.folder.clone(),
-            token: blake3::hash(format!("Bearer {}", attempt.folder.token()?).as_bytes()),
+            forwarder,
+            work: work.clone(),
+            folder: folder.clone(),
+            token: blake3::hash(format!("Bearer {}", folder.token()?).as_bytes()),
             started_at: unix_millis(),
-            spool: attempt.spool.clone(),
-            asked: AskedExperiment::load(attempt.folder.root.join("experiment")).into(),
+            spool: spool.clone(),
+            asked: AskedExperiment::load(folder.root.join("experiment")).into(),
             has_linked: false.into(),
-            has_peers: attempt
-                .work
-                .command
-                .as_ref()
-                .is_some_and(|command| command.layout().nodes > 1),
+            has_peers: node_count(work) > 1,
             is_scheduler_away: false.into(),
             parameter_lock: Default::default(),
         })
@@ -170,9 +162,9 @@ impl Tracking {
             return Ok(Json(answer).into_response());
         }
 
-        let reply = forward(&self.node, &self.spool, call, None).await?;
+        let reply = self.forwarder.forward(&self.spool, call, None).await?;
         self.note_forwarded(&route, is_own, &reply);
-        respond(&self.node, reply).await
+        self.forwarder.respond(reply).await
     }
 
     /// Remembers what a call that the scheduler has answered means for later calls.
@@ -227,7 +219,7 @@ impl Tracking {
     }
 
     async fn ask(&self, call: MlflowCall) -> Option<MlflowReply> {
-        self.unless_away(forward(&self.node, &self.spool, call, None))
+        self.unless_away(self.forwarder.forward(&self.spool, call, None))
             .await?
             .ok()
     }
@@ -383,8 +375,11 @@ impl Tracking {
                 file: Some(file),
                 ..call
             };
-            let reply = forward(&self.node, &self.spool, call, Some(&staged)).await?;
-            return respond(&self.node, reply).await;
+            let reply = self
+                .forwarder
+                .forward(&self.spool, call, Some(&staged))
+                .await?;
+            return self.forwarder.respond(reply).await;
         };
         self.spool.keep_staged(&file.hash, staged)?;
         let record = FileRecord {

@@ -10,14 +10,15 @@ use std::{
 use runyard_proto::{UNFINISHED_SUFFIX, blob, tree};
 
 use super::{
-    closings::{Closing, Closings},
+    Closings,
+    closings::Closing,
     open_files::{self, Held},
     upload_index::UploadIndex,
     walk::{Entry, Walker},
 };
 use crate::{
-    attempt::Attempt,
-    protocol::{EXIT_FILE, Exit, OpenFiles, UNFINISHED_FILE},
+    attempt_folder::Folder,
+    protocol::{EXIT_FILE, Exit, OpenFile, OpenFiles, UNFINISHED_FILE},
 };
 
 /// How long after the kernel has closed a dead process's files the shim hears of its death.
@@ -36,18 +37,17 @@ pub(super) struct Unfinished {
 }
 
 impl Unfinished {
-    pub fn after(attempt: &Attempt) -> Self {
-        let folder = &attempt.folder;
+    pub fn after(folder: &Folder, closings: &Arc<Closings>, has_gpus: bool) -> Self {
         let suspect_since = match folder
             .read_from_shim(EXIT_FILE)
             .and_then(|text| Exit::decode(&text))
         {
             None => Some(SystemTime::now() - LONG_DEATH_DELAY),
             Some(exit) if exit.memory_kills > Some(0) || (exit.code > 128 && !exit.terminated) => {
-                let delay = if attempt.gpu_uuids().is_empty() {
-                    DEATH_DELAY
-                } else {
+                let delay = if has_gpus {
                     LONG_DEATH_DELAY
+                } else {
+                    DEATH_DELAY
                 };
                 let died_at = if exit.failed_at > 0 {
                     SystemTime::UNIX_EPOCH + Duration::from_millis(exit.failed_at as u64)
@@ -61,13 +61,13 @@ impl Unfinished {
 
         let signalled_at = fs::symlink_metadata(folder.control().join(UNFINISHED_FILE))
             .and_then(|metadata| metadata.modified());
-        attempt.closings.catch_up();
+        closings.catch_up();
         Self {
             open: OpenFiles::decode(&folder.read_from_shim(UNFINISHED_FILE).unwrap_or_default()),
             signalled_at: signalled_at.unwrap_or(SystemTime::UNIX_EPOCH),
             held: Held::load(folder),
             suspect_since,
-            closings: attempt.closings.clone(),
+            closings: closings.clone(),
         }
     }
 
@@ -133,7 +133,7 @@ impl Unfinished {
             Closing::At(time) => time > since,
             Closing::Unknown => entry.stamp.modified_at() > since,
         };
-        let open = crate::protocol::OpenFile {
+        let open = OpenFile {
             inode: entry.stamp.inode,
             is_read_write: false,
         };

@@ -14,7 +14,7 @@ use runyard_proto::{File, FileRecord, blob, record::Record};
 use serde::{Deserialize, Serialize};
 
 use super::walk::{Entry, Tree};
-use crate::{attempt::Folder, files};
+use crate::{attempt_folder::Folder, files};
 
 /// A file whose stamp is unchanged is unchanged. Times are in nanoseconds.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -18,7 +18,7 @@ use rustix::fs::{Mode, OFlags};
 use walkdir::{DirEntry, WalkDir};
 
 use super::upload_index::Stamp;
-use crate::attempt::Folder;
+use crate::attempt_folder::Folder;
 
 /// A folder to keep, and where its files go among the run's.
 #[derive(Clone)]

@@ -8,16 +8,68 @@ use runyard_proto::pod::{
 };
 use runyard_python::{PROGRAMS, SDK_V1};
 
+use super::{Ending, Runtime, SandboxSpec, shim};
 use crate::{
-    attempt::Folder,
+    attempt_folder::Folder,
     cache::SHIM,
     files,
-    protocol::{ALIVE_FILE, START_FILE, STOP_FILE, USAGE_FILE},
+    protocol::{ALIVE_FILE, Launch, START_FILE, STOP_FILE, USAGE_FILE},
+    reporter::Reporter,
     usage::Usage,
+    watcher::{Changes, Watcher},
 };
 
 /// The agent cannot kill the command. It stops waiting, and the pod's deletion does the rest.
 const GIVEN_UP_FILE: &str = "given-up";
+
+pub(super) struct PodRuntime;
+
+#[tonic::async_trait]
+impl Runtime for PodRuntime {
+    fn is_container(&self) -> bool {
+        true
+    }
+
+    /// The limits and mounts are the pod's, and the command has the agent's own user.
+    fn configure(&self, launch: &mut Launch, _spec: &SandboxSpec) {
+        launch.contained = true;
+    }
+
+    async fn await_container(&self, folder: &Folder, watcher: &Watcher, reporter: &Reporter) {
+        if container_has_started(folder) {
+            return;
+        }
+        let _activity = reporter
+            .activity("waiting for Kubernetes to pull its image and start it")
+            .shown();
+        let mut changes = watcher.watch(&folder.control());
+        while !container_has_started(folder) {
+            changes.next().await;
+        }
+    }
+
+    async fn start(&self, folder: &Folder) -> anyhow::Result<()> {
+        let path = folder.control().join(START_FILE);
+        Ok(files::write_atomically(&path, b"", 0o644)?)
+    }
+
+    async fn wait(&self, folder: &Folder, changes: Changes) -> Ending {
+        shim::wait(folder, changes, shim_is_alive).await
+    }
+
+    async fn signal(&self, folder: &Folder, force: bool) -> anyhow::Result<()> {
+        let path = if force {
+            folder.root.join(GIVEN_UP_FILE)
+        } else {
+            folder.control().join(STOP_FILE)
+        };
+        Ok(files::write_atomically(&path, b"", 0o644)?)
+    }
+
+    async fn usage(&self, folder: &Folder) -> Option<Usage> {
+        Usage::decode(&folder.read_from_shim(USAGE_FILE)?)
+    }
+}
 
 /// Puts in place all that Docker's containers get as mounts, before the job's container starts.
 pub fn init_pod(node_folder: &Path) -> io::Result<()> {
@@ -44,28 +96,11 @@ pub fn init_pod(node_folder: &Path) -> io::Result<()> {
     files::write_atomically(&shared.join("shim"), SHIM, 0o755)
 }
 
-pub(super) fn container_has_started(folder: &Folder) -> bool {
+fn container_has_started(folder: &Folder) -> bool {
     folder.control().join(ALIVE_FILE).exists()
 }
 
-pub(super) fn shim_is_alive(folder: &Folder) -> bool {
+fn shim_is_alive(folder: &Folder) -> bool {
     files::is_locked(&folder.control().join(ALIVE_FILE))
         && !folder.root.join(GIVEN_UP_FILE).exists()
-}
-
-pub(super) fn start(folder: &Folder) -> io::Result<()> {
-    files::write_atomically(&folder.control().join(START_FILE), b"", 0o644)
-}
-
-pub(super) fn stop(folder: &Folder, force: bool) -> io::Result<()> {
-    let path = if force {
-        folder.root.join(GIVEN_UP_FILE)
-    } else {
-        folder.control().join(STOP_FILE)
-    };
-    files::write_atomically(&path, b"", 0o644)
-}
-
-pub(super) fn usage(folder: &Folder) -> Option<Usage> {
-    Usage::decode(&folder.read_from_shim(USAGE_FILE)?)
 }

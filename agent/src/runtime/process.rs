@@ -1,15 +1,19 @@
 //! The shim as a plain process. It holds a lock for as long as it lives, which is how any agent can tell.
 
-use std::{fs, io::Read, process::Stdio, time::Duration};
+use std::{fs, process::Stdio, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use rustix::process::{Pid, Signal, kill_process};
 
+use super::{Ending, Runtime, SandboxSpec, shim};
 use crate::{
-    attempt::Folder,
+    attempt_folder::Folder,
+    cache::Cache,
     files,
-    protocol::PID_FILE,
+    machine::Monitor,
+    protocol::Launch,
     usage::{self, Usage},
+    watcher::Changes,
 };
 
 /// Out of a container's reach, or a job could pass any process of the machine off as its shim, and have it killed.
@@ -32,7 +36,60 @@ const NOTEBOOK_VARIABLES: [&str; 4] = [
     "JPY_PARENT_PID",
 ];
 
-pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<()> {
+pub(super) struct ProcessRuntime {
+    pub cache: Cache,
+    pub machine: Arc<Monitor>,
+}
+
+#[tonic::async_trait]
+impl Runtime for ProcessRuntime {
+    fn is_container(&self) -> bool {
+        false
+    }
+
+    fn configure(&self, launch: &mut Launch, spec: &SandboxSpec) {
+        launch.memory_limit = spec.memory.unwrap_or(0);
+        launch.cpu_count = spec.cpus.map_or(0, |cpus| cpus.ceil() as u64);
+        launch.cpu_claims = self.cache.path("locks").display().to_string();
+        if self.machine.gpus.has_driver() {
+            let devices = spec.gpu_uuids.join(",");
+            launch
+                .variables
+                .push(("CUDA_VISIBLE_DEVICES".into(), devices));
+        }
+    }
+
+    async fn start(&self, folder: &Folder) -> anyhow::Result<()> {
+        spawn_shim(&self.cache.shim()?, folder)
+    }
+
+    fn is_starting(&self, folder: &Folder) -> bool {
+        shim_is_alive(folder)
+    }
+
+    async fn wait(&self, folder: &Folder, changes: Changes) -> Ending {
+        let ending = shim::wait(folder, changes, shim_is_alive).await;
+        if !matches!(ending, Ending::Exited(_)) {
+            kill_all(folder).await;
+        }
+        ending
+    }
+
+    async fn signal(&self, folder: &Folder, force: bool) -> anyhow::Result<()> {
+        if let Some(pid) = live_shim_pid(folder) {
+            kill_process(pid, if force { Signal::KILL } else { Signal::INT })?;
+        }
+        Ok(())
+    }
+
+    async fn usage(&self, folder: &Folder) -> Option<Usage> {
+        let shim = live_shim_pid(folder)?;
+        let measure = move || Ok(Usage::of(process_tree(shim).into_iter().map(number)));
+        files::blocking(measure).await.ok()
+    }
+}
+
+fn spawn_shim(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<()> {
     // Taken before the shim exists and handed over as its standard input, the lock has no gap.
     let path = folder.root.join(LOCK_FILE);
     let _ = fs::remove_file(&path);
@@ -65,38 +122,17 @@ pub(super) fn start(shim: &std::path::Path, folder: &Folder) -> anyhow::Result<(
     Ok(())
 }
 
-pub(super) fn shim_is_alive(folder: &Folder) -> bool {
+fn shim_is_alive(folder: &Folder) -> bool {
     files::is_locked(&folder.root.join(LOCK_FILE))
 }
 
-pub(super) fn shim_pid(folder: &Folder) -> Option<Pid> {
-    let mut text = String::new();
-    files::open_without_following(&folder.control().join(PID_FILE))
-        .ok()?
-        .take(32)
-        .read_to_string(&mut text)
-        .ok()?;
-    let pid: i32 = text.strip_suffix('\n')?.parse().ok()?;
-    if pid > 0 { Pid::from_raw(pid) } else { None }
-}
-
 fn live_shim_pid(folder: &Folder) -> Option<Pid> {
-    let pid = shim_pid(folder)?;
+    let pid = shim::pid(folder)?;
     shim_is_alive(folder).then_some(pid)
 }
 
-pub(super) fn signal_shim(folder: &Folder, force: bool) -> anyhow::Result<()> {
-    match live_shim_pid(folder) {
-        Some(pid) => Ok(kill_process(
-            pid,
-            if force { Signal::KILL } else { Signal::INT },
-        )?),
-        None => Ok(()),
-    }
-}
-
 /// Kills whatever is left of an attempt's plain processes, the shim last.
-pub(crate) async fn kill_all(folder: &Folder) {
+pub(super) async fn kill_all(folder: &Folder) {
     if !folder.root.join(LOCK_FILE).exists() {
         return;
     }
@@ -129,13 +165,6 @@ pub(crate) async fn kill_all(folder: &Folder) {
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
-}
-
-pub(super) async fn usage(folder: &Folder) -> Option<Usage> {
-    let shim = live_shim_pid(folder)?;
-    files::blocking(move || Ok(Usage::of(process_tree(shim).into_iter().map(number))))
-        .await
-        .ok()
 }
 
 fn number(pid: Pid) -> u32 {

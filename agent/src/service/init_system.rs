@@ -12,6 +12,7 @@ use anyhow::{Context, ensure};
 use runyard_proto::{blob, text::shell_word};
 
 use super::{LOG, START};
+use crate::daemon::joining;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum InitSystem {
@@ -38,7 +39,7 @@ fn unit_name(folder: &Path) -> String {
     if is_root() {
         name_of(folder)
     } else {
-        format!("{}-{}", name_of(folder), crate::joining::host_name())
+        format!("{}-{}", name_of(folder), joining::host_name())
     }
 }
 

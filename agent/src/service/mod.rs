@@ -17,13 +17,12 @@ use rustix::process::{Flock, FlockType, Signal};
 
 pub use self::init_system::InitSystem;
 use crate::{
-    Options,
     cache::Cache,
+    daemon::{self, Options, joining},
     docker::Docker,
     files,
-    identity::{self, Identity},
-    joining,
     machine::Monitor,
+    node::identity::{self, Identity},
 };
 
 const PROGRAM: &str = "runyard";
@@ -87,7 +86,7 @@ async fn join(options: &Options) -> anyhow::Result<String> {
             .is_some_and(|installation| installation == &old.token.installation)
     {
         // The node was removed while its agent was away.
-        crate::clear(&options.folder, Some(&old), &cache).await?;
+        daemon::clear(&options.folder, Some(&old), &cache).await?;
         lock = identity::lock_folder(&options.folder)?;
     }
     let identity = joining::become_node(options, &Monitor::discover(&options.gpus)?).await?;
@@ -128,7 +127,7 @@ pub async fn uninstall(options: &Options) -> anyhow::Result<Vec<PathBuf>> {
     let _lock = identity::lock_folder(folder)?;
     let cache = Cache::open(options.cache.clone(), Some(0))?;
     let identity = Identity::load(folder)?;
-    crate::clear(folder, identity.as_ref(), &cache).await?;
+    daemon::clear(folder, identity.as_ref(), &cache).await?;
     let docker = match identity {
         Some(identity) => identity.docker(),
         None => Some(Docker::new(

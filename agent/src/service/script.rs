@@ -5,7 +5,7 @@ use std::path::Path;
 use runyard_proto::text::shell_word;
 
 use super::PROGRAM;
-use crate::{Options, identity::IDENTITY_FILE};
+use crate::{daemon::Options, node::identity::IDENTITY_FILE};
 
 /// A service has no login's variables, and these say where things are on this machine.
 const KEPT_VARIABLES: [&str; 14] = [

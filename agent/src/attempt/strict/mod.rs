@@ -10,8 +10,7 @@ use std::{fs, io::Read, path::Path};
 
 use runyard_proto::text;
 
-use super::Folder;
-use crate::files;
+use crate::{attempt_folder::Folder, files};
 
 const FUNCTIONS: &str = include_str!("functions.sh");
 /// In the attempt's folder: the script as it was written.

@@ -42,7 +42,10 @@ pub(super) fn add_checks(script: &str) -> Option<String> {
         .iter()
         .flat_map(|list| &list.0)
         .collect();
-    let is_plain = |pipeline: &Pipeline| matches!(&pipeline.seq[..], [command @ Command::Simple(_)] if !words_of(command).is_empty());
+    let is_plain = |pipeline: &Pipeline| match &pipeline.seq[..] {
+        [command @ Command::Simple(_)] => !words_of(command).is_empty(),
+        _ => false,
+    };
     if let [CompoundListItem(only, SeparatorOperator::Sequence)] = statements[..]
         && only.iter().all(|(_, pipeline)| is_plain(pipeline))
     {

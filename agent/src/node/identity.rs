@@ -10,40 +10,32 @@ use std::{
 
 use anyhow::{Context, bail};
 use runyard_client::{Connection, Target};
-use runyard_proto::{AGENT_LOCK_FILE, JoinToken, lock};
+use runyard_proto::{AGENT_LOCK_FILE, AttemptId, JoinToken, lock};
 use rustix::fs::FlockOperation;
 use serde::{Deserialize, Serialize};
 
-use crate::{docker::Docker, files};
+use crate::{
+    attempt_folder::Folder,
+    docker::{self, Docker},
+    files,
+    runtime::RuntimeKind,
+};
 
 pub(crate) const IDENTITY_FILE: &str = "node.json";
 
 pub(crate) struct Identity {
     pub token: JoinToken,
-    pub runtime: Runtime,
+    pub runtime: RuntimeKind,
     path: PathBuf,
     /// Addresses beside the token's, which the scheduler has named since.
     learned: Mutex<Vec<String>>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Runtime {
-    Docker { address: String },
-    Process { why: String },
-    Pod,
-}
-
 #[derive(Serialize, Deserialize)]
 struct Stored {
     token: String,
-    runtime: Runtime,
+    runtime: RuntimeKind,
     addresses: Vec<String>,
-}
-
-/// Marks what a node runs. A name would not do: a restored backup beside its original has the same names and ids.
-pub(crate) fn owner_id(token: &JoinToken) -> String {
-    runyard_proto::blob::hash(format!("owner {}", token.secret).as_bytes())[..12].into()
 }
 
 /// The lock is held for as long as the returned file stays open.
@@ -110,7 +102,7 @@ impl Identity {
         })
     }
 
-    pub fn new(folder: &Path, token: JoinToken, runtime: Runtime) -> Self {
+    pub fn new(folder: &Path, token: JoinToken, runtime: RuntimeKind) -> Self {
         Self {
             token,
             runtime,
@@ -160,10 +152,15 @@ impl Identity {
         })
     }
 
+    pub fn attempt_folder(&self, node_folder: &Path, id: AttemptId) -> Folder {
+        let is_in_pod = matches!(self.runtime, RuntimeKind::Pod);
+        Folder::new(node_folder, &docker::owner_id(&self.token), id, is_in_pod)
+    }
+
     pub fn docker(&self) -> Option<Docker> {
         match &self.runtime {
-            Runtime::Docker { address } => Some(Docker::new(address.clone(), &self.token)),
-            Runtime::Process { .. } | Runtime::Pod => None,
+            RuntimeKind::Docker { address } => Some(Docker::new(address.clone(), &self.token)),
+            RuntimeKind::Process { .. } | RuntimeKind::Pod => None,
         }
     }
 }

@@ -14,11 +14,11 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
+use super::supervisor::Supervisor;
 use crate::{
-    Node,
-    housekeeping::Condition,
-    identity::Runtime,
-    supervisor::{Reports, Supervisor},
+    node::{Condition, Node},
+    reporter::Reports,
+    runtime::RuntimeKind,
 };
 
 /// For finding the leader, and for its first message.
@@ -213,9 +213,9 @@ impl<'a> Uplink<'a> {
 fn describe(node: &Node) -> Machine {
     let mut machine = node.machine.describe(&node.folder);
     machine.runtime = match &node.identity.runtime {
-        Runtime::Docker { .. } => "docker".into(),
-        Runtime::Pod => runyard_proto::pod::RUNTIME.into(),
-        Runtime::Process { why } => {
+        RuntimeKind::Docker { .. } => "docker".into(),
+        RuntimeKind::Pod => runyard_proto::pod::RUNTIME.into(),
+        RuntimeKind::Process { why } => {
             machine.warnings.push(format!(
                 "{why}, so jobs run as plain processes, and nothing isolates them"
             ));

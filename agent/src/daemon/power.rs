@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use runyard_proto::Phase;
 use tokio::{sync::watch, time::timeout};
 
-use crate::{housekeeping::Condition, supervisor::Reports};
+use crate::{node::Condition, reporter::Reports};
 
 /// The shortest notice that clouds give is 30 seconds.
 const NOTICE_INTERVAL: Duration = Duration::from_secs(1);
@@ -75,7 +75,8 @@ pub(crate) async fn watch_for_eviction(
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .kill_on_drop(true);
-        let is_evicted = matches!(timeout(NOTICE_TIMEOUT, check.status()).await, Ok(Ok(status)) if status.success());
+        let answer = timeout(NOTICE_TIMEOUT, check.status()).await;
+        let is_evicted = matches!(answer, Ok(Ok(status)) if status.success());
         let has_changed = condition.send_if_modified(|condition| {
             std::mem::replace(&mut condition.is_evicted, is_evicted) != is_evicted
         });

@@ -1,6 +1,7 @@
 //! An attempt's latest state, for the session to pass on.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -12,7 +13,7 @@ use runyard_proto::{
 };
 use tokio::sync::watch;
 
-use crate::supervisor::Reports;
+pub(crate) type Reports = HashMap<AttemptId, AttemptReport>;
 
 /// Also how long something takes before it is worth showing.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);

@@ -2,17 +2,17 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use runyard_proto::{Assignment, AttemptId, AttemptReport, lock};
+use runyard_proto::{Assignment, AttemptId, lock};
 use tokio::{sync::watch, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::{
-    Node,
-    attempt::{self, Folder, Reporter},
+    attempt,
+    attempt_folder::Folder,
+    node::Node,
+    reporter::{Reporter, Reports},
 };
-
-pub(crate) type Reports = HashMap<AttemptId, AttemptReport>;
 
 pub(crate) struct Supervisor {
     node: Arc<Node>,

@@ -10,22 +10,20 @@ use std::{
 
 use runyard_proto::{Command, External, Port, UnixAccount, blob};
 
-use super::Attempt;
-use crate::{docker::Mount, failure::Failure, files, results, runtime::Sandbox};
+use crate::{
+    attempt_folder::Folder,
+    docker::Mount,
+    failure::Failure,
+    files,
+    run_log::RunLog,
+    share_access::{Rights, ShareAccess, on_shares},
+};
 
 #[derive(Default)]
-pub(super) struct Shares {
+pub(crate) struct Shares {
     pub mounts: Vec<Mount>,
     /// Folders that the agent has made for the command's user.
     pub handed_over: Vec<String>,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Rights {
-    /// The rights of the command's user.
-    Command,
-    /// Root's rights in a container.
-    Node,
 }
 
 /// An input or an output in a folder datastore.
@@ -175,32 +173,20 @@ fn inspect(real_root: &Path, path: &Path) -> io::Result<Found> {
     })
 }
 
-impl Attempt {
-    /// The command's user in a container, unless that is root. In a pod, both containers have it from the start.
-    pub(super) fn account_in(&self, sandbox: &Sandbox<'_>) -> Option<&UnixAccount> {
-        if !sandbox.is_container() || self.folder.is_in_pod {
-            return None;
-        }
-        self.work.setting.as_ref()?.account.as_ref()
-    }
+/// Checks and prepares the places on shares that a command names.
+pub(crate) struct ShareMounts<'a> {
+    pub access: ShareAccess<'a>,
+    pub folder: &'a Folder,
+    pub run_name: &'a str,
+    pub log: &'a RunLog,
+}
 
-    fn is_stand_in(&self) -> bool {
-        self.work
-            .setting
-            .as_ref()
-            .is_some_and(|setting| setting.is_stand_in)
-    }
-
+impl ShareMounts<'_> {
     /// `image` is for the containers that look with the command's rights.
-    pub(super) async fn open_shares(
-        &self,
-        command: &Command,
-        sandbox: &Sandbox<'_>,
-        image: &str,
-    ) -> Result<Shares, Failure> {
-        let account = self.account_in(sandbox);
+    pub async fn open(&self, command: &Command, image: &str) -> Result<Shares, Failure> {
+        let account = self.access.account();
         let (inputs, outputs) = Place::of_command(command, account.is_some())?;
-        let run = &self.work.run_name;
+        let run = self.run_name;
         let mut shares = Shares::default();
         if !image.is_empty() && inputs.len() + outputs.len() > 0 {
             self.folder.note_image(image)?;
@@ -226,39 +212,41 @@ impl Attempt {
             shares.mounts.push(Mount::writable(source, output.folder()));
         }
 
-        results::clear_shares(self).await?;
-        if self.folder.id.rank == 0
-            && let Some(account) = account
-        {
-            // A merge or a resumed attempt starts from the files that are there.
-            for output in outputs.iter().filter(|output| output.is_private) {
-                let private = output.private_path(run);
-                self.move_on_share(output, &output.path, &private, account)
-                    .await?;
-                // A node that is lost cannot move it back.
-                self.log_system(format!(
-                    "Until the command ends, the output {} is at {}.",
-                    output.port,
-                    private.display()
-                ));
-            }
-        }
         Ok(shares)
     }
 
-    /// Moves private outputs into place, once the command has ended in any way or will not start.
-    pub(super) async fn close_shares(
-        &self,
-        command: &Command,
-        sandbox: &Sandbox<'_>,
-    ) -> Result<(), Failure> {
-        let Some(account) = self.account_in(sandbox) else {
+    /// Moves what is at a private output's path into its private folder. A merge or a resumed attempt starts from that.
+    pub async fn move_to_private_folders(&self, command: &Command) -> Result<(), Failure> {
+        let Some(account) = self.access.account() else {
             return Ok(());
         };
         if self.folder.id.rank > 0 {
             return Ok(());
         }
-        let run = &self.work.run_name;
+        let (_, outputs) = Place::of_command(command, true)?;
+        for output in outputs.iter().filter(|output| output.is_private) {
+            let private = output.private_path(self.run_name);
+            self.move_on_share(output, &output.path, &private, account)
+                .await?;
+            // A node that is lost cannot move the output back.
+            self.log.write_line(format!(
+                "Until the command ends, the output {} is at {}.",
+                output.port,
+                private.display()
+            ));
+        }
+        Ok(())
+    }
+
+    /// Moves private outputs into place, once the command has ended in any way or will not start.
+    pub async fn close(&self, command: &Command) -> Result<(), Failure> {
+        let Some(account) = self.access.account() else {
+            return Ok(());
+        };
+        if self.folder.id.rank > 0 {
+            return Ok(());
+        }
+        let run = self.run_name;
         let (_, outputs) = Place::of_command(command, true)?;
         for output in outputs.iter().filter(|output| output.is_private) {
             self.move_on_share(output, &output.private_path(run), &output.path, account)
@@ -282,6 +270,7 @@ impl Attempt {
             (_, Some(account)) => {
                 let step = ["reach".as_ref(), &*input.path, &input.root, "".as_ref()];
                 let is_reached = self
+                    .access
                     .work_on_share(&input.root, Rights::Command, step)
                     .await?;
                 if is_reached {
@@ -315,17 +304,18 @@ impl Attempt {
             // folders that belong to no particular user.
             let is_common = found.owner == agent || found.owner == output.root.metadata()?.uid();
             if found.exists {
-                return Ok(self.is_stand_in()
+                return Ok(self.access.is_stand_in()
                     && found.owner == agent
                     && found.is_empty_folder
                     && folder != output.root);
             }
-            if self.is_stand_in() && is_common && fs::create_dir_all(folder).is_ok() {
+            if self.access.is_stand_in() && is_common && fs::create_dir_all(folder).is_ok() {
                 return Ok(true);
             }
         }
         let step = ["create".as_ref(), folder, &output.root, "".as_ref()];
         let is_created = self
+            .access
             .work_on_share(&output.root, Rights::Command, step)
             .await?;
         if is_created {
@@ -350,7 +340,8 @@ impl Attempt {
         }
         let step = ["move".as_ref(), from, to, "".as_ref()];
         let is_moved = self
-            .work_on_share(output.folder(), self.rights_over(&[from, to]), step)
+            .access
+            .work_on_share(output.folder(), self.access.rights_over(&[from, to]), step)
             .await?;
         if is_moved {
             Ok(())
@@ -358,67 +349,4 @@ impl Attempt {
             Err(output.denied(account, "replace"))
         }
     }
-
-    /// A stand-in's own files lie in folders that it cannot change, so the node moves them for it.
-    pub fn rights_over(&self, paths: &[&Path]) -> Rights {
-        let uid = self
-            .work
-            .setting
-            .as_ref()
-            .and_then(|setting| Some(setting.account.as_ref()?.uid));
-        let is_own = |path: &&Path| match path.symlink_metadata() {
-            // The node itself has made the hidden folder beside an output, for this run.
-            Ok(found) => Some(found.uid()) == uid || is_made_for(path, &self.work.run_name),
-            Err(error) => error.kind() == io::ErrorKind::NotFound,
-        };
-        if self.is_stand_in() && paths.iter().all(is_own) {
-            Rights::Node
-        } else {
-            Rights::Command
-        }
-    }
-
-    /// One of the shim's `share` steps, which sees the folder `within`. Returns whether it succeeded.
-    pub async fn work_on_share(
-        &self,
-        within: &Path,
-        rights: Rights,
-        step: [&Path; 4],
-    ) -> Result<bool, Failure> {
-        let mut arguments = vec!["share".to_owned()];
-        arguments.extend(step.map(|word| word.to_string_lossy().into_owned()));
-        let Some(docker) = self.container_docker() else {
-            let mut shim = tokio::process::Command::new(self.node.cache.shim()?);
-            return Ok(shim.args(arguments).status().await?.success());
-        };
-
-        let account = self
-            .work
-            .setting
-            .as_ref()
-            .and_then(|setting| setting.account.as_ref());
-        if let (Rights::Command, Some(account)) = (rights, account) {
-            arguments.push(account.uid.to_string());
-            arguments.push(account.gid.to_string());
-            arguments.extend(account.groups.iter().map(u32::to_string));
-        }
-        let mount = Mount::writable(within, within);
-        Ok(self
-            .folder
-            .run_shim_in_container(docker, &self.node.cache, arguments, mount)
-            .await?)
-    }
-}
-
-fn is_made_for(path: &Path, run: &str) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    name.starts_with('.') && name.ends_with(&format!(".before-{run}"))
-}
-
-/// The ports whose data lies in a folder datastore, each with its place there.
-pub(crate) fn on_shares(ports: &[Port]) -> impl Iterator<Item = (&Port, &External)> {
-    ports.iter().filter_map(|port| {
-        let external = port.external.as_ref()?;
-        external.url.is_empty().then_some((port, external))
-    })
 }

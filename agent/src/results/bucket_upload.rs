@@ -13,25 +13,24 @@ use runyard_proto::{
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{
-    Refused,
-    bucket::{Bucket, PermanentError, TREE_FILE},
-    explain, url_of,
+use crate::{
+    failure::Failure,
+    remote::{Bucket, PermanentError, Refused, TREE_FILE, explain, url_of},
+    reporter::Reporter,
 };
-use crate::{attempt::Reporter, failure::Failure};
 
 const FILES_AT_ONCE: usize = 4;
 /// S3 allows 10,000.
 const MAX_PARTS: u64 = 9000;
 const MIN_PART_BYTES: u64 = 8 << 20;
 
-pub(crate) struct Upload<'a> {
+pub(super) struct Upload<'a> {
     port: &'a Port,
     bucket: Bucket,
 }
 
 /// The objects that an output becomes.
-pub(crate) struct Plan {
+pub(super) struct Plan {
     /// With links followed, so that any program can read them.
     objects: Vec<(Key, File)>,
     /// For the next job, if the tree has more than a bucket can hold.
@@ -39,7 +38,7 @@ pub(crate) struct Plan {
 }
 
 /// The objects that were at an output's place before it.
-pub(crate) struct Earlier(Vec<ObjectMeta>);
+pub(super) struct Earlier(Vec<ObjectMeta>);
 
 impl<'a> Upload<'a> {
     pub fn new(port: &'a Port) -> Result<Self, Failure> {

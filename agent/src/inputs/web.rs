@@ -7,10 +7,11 @@ use reqwest::{Client, Response, StatusCode, header, redirect::Policy};
 use runyard_proto::{File, blob};
 use url::Url;
 
-use super::{Refused, Transfer};
+use super::download::Transfer;
 use crate::{
-    attempt::allows_url,
+    egress::allows_url,
     firewall::{CLOSED_ADDRESS, Firewall},
+    remote::Refused,
 };
 
 const TRIES: u32 = 4;

@@ -11,13 +11,10 @@ use runyard_client::{Backoff, Connection, is_transient};
 use runyard_proto::{GetTimeRequest, JoinRequest, JoinToken, RenewRequest, blob};
 use tonic::{Code, Status};
 
+use super::Options;
 use crate::{
-    Options,
-    attempt::Folder,
-    docker::Docker,
-    docker_last_seen, files,
-    identity::{Identity, Runtime},
-    machine::Monitor,
+    attempt_folder::Folder, docker::Docker, docker_last_seen, files, machine::Monitor,
+    node::identity::Identity, runtime::RuntimeKind,
 };
 
 /// Long enough for a standby to take over, and short enough for a person who has mistyped.
@@ -106,9 +103,9 @@ async fn resume_node(
         identity.token.addresses = given.addresses;
     }
 
-    if matches!(identity.runtime, Runtime::Process { .. }) && Folder::list(folder)?.is_empty() {
+    if matches!(identity.runtime, RuntimeKind::Process { .. }) && Folder::list(folder)?.is_empty() {
         identity.runtime = choose_runtime(&identity.token, options).await;
-        has_changed |= matches!(identity.runtime, Runtime::Docker { .. });
+        has_changed |= matches!(identity.runtime, RuntimeKind::Docker { .. });
     }
     require_visible(&identity, options).await?;
     if has_changed {
@@ -182,16 +179,16 @@ async fn retry<T, F: Future<Output = Result<T, Status>>>(
     }
 }
 
-async fn choose_runtime(token: &JoinToken, options: &Options) -> Runtime {
+async fn choose_runtime(token: &JoinToken, options: &Options) -> RuntimeKind {
     if options.is_in_pod {
-        return Runtime::Pod;
+        return RuntimeKind::Pod;
     }
     let address = Docker::configured_address();
     match Docker::new(address.clone(), token).check().await {
-        Err(why) if !docker_last_seen::is_fresh(&options.cache) => Runtime::Process {
+        Err(why) if !docker_last_seen::is_fresh(&options.cache) => RuntimeKind::Process {
             why: why.to_string(),
         },
-        _ => Runtime::Docker { address },
+        _ => RuntimeKind::Docker { address },
     }
 }
 

@@ -3,22 +3,25 @@
 use std::{collections::BTreeMap, fs, io, path::PathBuf, sync::Arc};
 
 use prost::Message;
+use runyard_client::Connection;
 use runyard_proto::{Command, Port, Template, blob, piece::Piece, tree::local_path};
 
-use super::{Attempt, shares::Shares};
+use super::{Downloader, shares::Shares};
 use crate::{
-    Node,
-    cache::{self, Access, Destination},
+    attempt_folder::Folder,
+    cache::{self, Access, Cache, Destination},
+    code_record,
     docker::Mount,
     failure::Failure,
-    files, remote, results,
+    files,
+    reporter::Reporter,
     runtime::Sandbox,
 };
 
-pub(super) const INPUTS_MOUNT: &str = "/runyard/inputs";
+pub(crate) const INPUTS_MOUNT: &str = "/runyard/inputs";
 
 #[derive(Default)]
-pub(super) struct Paths {
+pub(crate) struct Paths {
     pub shares: Shares,
     /// Inputs that a container has at paths of their own.
     moved: Vec<Mount>,
@@ -27,25 +30,29 @@ pub(super) struct Paths {
     secrets: BTreeMap<String, String>,
 }
 
-impl Attempt {
-    pub(super) async fn stage(
-        &self,
-        command: &Command,
-        sandbox: &Sandbox<'_>,
-    ) -> Result<Paths, Failure> {
+pub(crate) struct Staging<'a> {
+    pub cache: &'a Cache,
+    pub connection: &'a Connection,
+    pub folder: &'a Folder,
+    pub reporter: &'a Reporter,
+    pub downloader: Downloader<'a>,
+    pub secrets: &'a BTreeMap<String, String>,
+    /// The command runs in a container as a user other than root and the agent's.
+    pub has_account: bool,
+}
+
+impl Staging<'_> {
+    /// Makes a fresh working folder, with the code in it.
+    pub async fn stage_working_folder(&self, command: &Command) -> Result<(), Failure> {
         require_valid_names(command)?;
         self.remove_stale_files().await?;
         self.stage_code(command).await?;
-        self.create_working_folder(command)?;
-        results::restore_outputs(self).await?;
-        let paths = self.stage_ports(command, sandbox).await?;
-        results::claim_places(self).await?;
-        Ok(paths)
+        Ok(self.create_working_folder(command)?)
     }
 
     /// An earlier agent may have got half way.
     async fn remove_stale_files(&self) -> io::Result<()> {
-        let folder = &self.folder;
+        let folder = self.folder;
         // In a pod the upper folders are mounted, and must stay the same ones.
         let stale = if folder.is_in_pod {
             [folder.working_folder(), folder.job().join("outputs")]
@@ -64,23 +71,17 @@ impl Attempt {
             return Ok(());
         }
         let activity = self.reporter.activity("downloading its code");
-        let modified = results::code_time();
+        let modified = code_record::code_time();
         let to = Destination {
             folder: self.folder.working_folder(),
             access: Access::Private,
             modified,
         };
         let code = self
-            .node
             .cache
-            .lay_out(
-                &self.node.connection,
-                &command.code,
-                to,
-                activity.on_progress(),
-            )
+            .lay_out(self.connection, &command.code, to, activity.on_progress())
             .await?;
-        Ok(results::note_code(&self.folder, &code, modified)?)
+        Ok(code_record::note_code(self.folder, &code, modified)?)
     }
 
     fn create_working_folder(&self, command: &Command) -> io::Result<()> {
@@ -98,18 +99,18 @@ impl Attempt {
     }
 
     /// Downloads the inputs, and creates the outputs' folders.
-    async fn stage_ports(
+    pub async fn stage_ports(
         &self,
         command: &Command,
         sandbox: &Sandbox<'_>,
     ) -> Result<Paths, Failure> {
         let mut paths = Paths {
-            secrets: self.work.secrets.clone(),
+            secrets: self.secrets.clone(),
             ..Paths::default()
         };
         let access = if !sandbox.is_container() {
             Access::Private
-        } else if self.account_in(sandbox).is_some() {
+        } else if self.has_account {
             Access::LinkedForOthers
         } else {
             Access::Linked
@@ -165,14 +166,17 @@ impl Attempt {
         sandbox: &Sandbox<'_>,
         access: Access,
     ) -> Result<PathBuf, Failure> {
-        let Node {
-            cache, connection, ..
-        } = &*self.node;
+        let cache = self.cache;
+        let connection = self.connection;
         let activity = self
             .reporter
             .activity(format!("downloading the input {}", input.name));
         let manifest = Arc::new(match input.external {
-            Some(_) => remote::download(self, input, access, activity.on_progress()).await?,
+            Some(_) => {
+                self.downloader
+                    .download(input, access, activity.on_progress())
+                    .await?
+            }
             None => cache.manifest(connection, &input.manifest).await?,
         });
 

@@ -27,7 +27,8 @@ use tokio::{
 };
 use tonic::Status;
 
-use crate::{Node, attempt::Folder, protocol::DOOR_SOCKET, runtime::Sandbox};
+use super::Node;
+use crate::{attempt_folder::Folder, protocol::DOOR_SOCKET};
 
 const OFFERS: usize = 8;
 /// The command can replace the shim's socket with one that never answers.
@@ -208,12 +209,9 @@ impl TunnelTarget {
     }
 
     async fn activity(&self, node: &Node) -> Activity {
-        let docker = if self.is_container {
-            node.docker.as_ref()
-        } else {
-            None
-        };
-        let usage = Sandbox::new(node, &self.folder, docker)
+        let usage = node
+            .runtimes
+            .sandbox(&self.folder, self.is_container)
             .usage()
             .await
             .unwrap_or_default();

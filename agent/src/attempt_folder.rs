@@ -18,24 +18,16 @@ use std::{
     io::{self, Read},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
-use anyhow::Context;
 use runyard_proto::{AttemptId, Framework, Layout, LogStream, pod};
 
 use crate::{
-    cache::Cache,
-    docker::{ContainerEnd, ContainerSpec, Docker, Mount},
-    environment, files,
-    identity::{self, Identity, Runtime},
-    protocol::{EXIT_FILE, LOG_FILE, MPI_LOG_FILE, log_file},
-    runtime::{self, JOB_MOUNT, SHIM_MOUNT},
+    files,
+    protocol::{LOG_FILE, MPI_LOG_FILE, log_file},
 };
 
 const ATTEMPTS: &str = "attempts";
-/// For a container whose shim has ended. Removing it before the engine has noticed makes the engine kill it as well.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 pub(crate) struct Folder {
@@ -62,10 +54,11 @@ fn create_if_missing(path: &Path) -> io::Result<()> {
 }
 
 impl Folder {
-    pub fn new(node_folder: &Path, identity: &Identity, id: AttemptId) -> Self {
-        let name = format!("runyard-{}-{id}", identity::owner_id(&identity.token));
+    /// `owner` tells the node from every other on the machine.
+    pub fn new(node_folder: &Path, owner: &str, id: AttemptId, is_in_pod: bool) -> Self {
+        let name = format!("runyard-{owner}-{id}");
         let root = node_folder.join(ATTEMPTS).join(id.to_string());
-        let is_in_pod = matches!(identity.runtime, Runtime::Pod);
+
         let shared = if is_in_pod {
             node_folder.join(pod::SHARED_FOLDER)
         } else {
@@ -228,7 +221,7 @@ impl Folder {
         fs::write(self.root.join("image"), image)
     }
 
-    fn image(&self) -> Option<String> {
+    pub fn image(&self) -> Option<String> {
         Self::image_at(&self.root)
     }
 
@@ -250,101 +243,4 @@ impl Folder {
         }
         fs::read_to_string(path)
     }
-
-    /// Kills whatever of the attempt is running, and removes its container.
-    pub async fn end_processes(&self, docker: Option<&Docker>) -> anyhow::Result<()> {
-        let has_exited = self.control().join(EXIT_FILE).exists();
-        if !has_exited {
-            runtime::kill_all(self).await;
-        }
-        let Some(docker) = docker else {
-            return Ok(());
-        };
-        if self.image().is_none() {
-            return Ok(());
-        }
-        if has_exited {
-            let _ = tokio::time::timeout(EXIT_TIMEOUT, docker.wait_for_container(&self.name)).await;
-        }
-        docker.remove_container(&self.name).await
-    }
-
-    /// Does what a shim that was killed could not: gives an agent that is not root what the job wrote as root.
-    pub async fn reclaim(&self, docker: &Docker, cache: &Cache) -> anyhow::Result<()> {
-        if self.image().is_none() || rustix::process::geteuid().is_root() {
-            return Ok(());
-        }
-        let mount = Mount::writable(self.root.clone(), JOB_MOUNT);
-        let arguments = vec!["reclaim".into(), JOB_MOUNT.into()];
-        self.run_shim_in_container(docker, cache, arguments, mount)
-            .await?;
-        Ok(())
-    }
-
-    /// For work that needs the rights that the command had in its container. Returns whether it succeeded.
-    pub async fn run_shim_in_container(
-        &self,
-        docker: &Docker,
-        cache: &Cache,
-        mut arguments: Vec<String>,
-        mount: Mount,
-    ) -> anyhow::Result<bool> {
-        let image = self.image().context("the attempt has had no container")?;
-        let mounts = vec![Mount::read_only(cache.shim()?, SHIM_MOUNT), mount];
-        arguments.insert(0, SHIM_MOUNT.into());
-        let name = format!("{}-reclaim", self.name);
-        let spec = ContainerSpec {
-            image,
-            command: arguments,
-            mounts,
-            ..ContainerSpec::default()
-        };
-        docker.create_container(&name, spec).await?;
-        let started = docker.start_container(&name).await;
-        let end = docker.wait_for_container(&name).await;
-        started.and(docker.remove_container(&name).await)?;
-        Ok(matches!(end, ContainerEnd::Exited { code: 0, .. }))
-    }
-
-    /// Works however far the attempt got, and can be repeated.
-    pub async fn remove(&self, docker: Option<&Docker>, cache: &Cache) -> anyhow::Result<()> {
-        self.end_processes(docker).await?;
-        if self.is_build() {
-            environment::sweep(cache).await?;
-        }
-        let remove = {
-            let folder = self.clone();
-            let cache = cache.clone();
-            move || remove_files(&folder, &cache)
-        };
-        let mut removed = files::blocking(remove.clone()).await;
-        if let (Err(_), Some(docker)) = (&removed, docker) {
-            self.reclaim(docker, cache).await?;
-            removed = files::blocking(remove).await;
-        }
-        removed.with_context(|| format!("cannot remove {}", self.root.display()))?;
-        cache.unpin(self);
-        Ok(())
-    }
-}
-
-fn remove_files(folder: &Folder, cache: &Cache) -> io::Result<()> {
-    for seal in fs::read_dir(folder.seals()).into_iter().flatten().flatten() {
-        let _ = cache.keep_spare(&folder.inputs().join(seal.file_name()), &seal.path());
-    }
-    let _ = cache.return_copy(&folder.receipt());
-    // The kernel leaves these to root, empty and closed.
-    for work in ["work/work", "trial/work/work"] {
-        let _ = fs::remove_dir(folder.overlay().join(work));
-    }
-    // The root goes last, since it names the image that can remove what the job wrote as root.
-    for path in [
-        folder.job(),
-        folder.control(),
-        folder.overlay(),
-        folder.root.clone(),
-    ] {
-        files::remove_tree(&path)?;
-    }
-    Ok(())
 }

@@ -1,0 +1,41 @@
+//! Containers that the agent runs for itself, and not for an attempt.
+
+use std::{collections::BTreeSet, sync::Mutex};
+
+use runyard_proto::lock;
+
+/// The names that are in use, which the sweep for stray containers must spare.
+#[derive(Default)]
+pub(crate) struct OwnContainers(Mutex<BTreeSet<String>>);
+
+/// Once this guard is dropped, a container of that name is a stray.
+pub(crate) struct OwnName<'a> {
+    containers: &'a OwnContainers,
+    name: String,
+}
+
+impl OwnContainers {
+    pub fn names(&self) -> BTreeSet<String> {
+        lock(&self.0).clone()
+    }
+
+    pub fn register(&self, name: String) -> OwnName<'_> {
+        lock(&self.0).insert(name.clone());
+        OwnName {
+            containers: self,
+            name,
+        }
+    }
+}
+
+impl OwnName<'_> {
+    pub fn as_str(&self) -> &str {
+        &self.name
+    }
+}
+
+impl Drop for OwnName<'_> {
+    fn drop(&mut self) {
+        lock(&self.containers.0).remove(&self.name);
+    }
+}
