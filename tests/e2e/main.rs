@@ -53,6 +53,7 @@ mod reuse;
 mod schedules;
 mod secrets;
 mod settings;
+mod snapshots;
 mod spark;
 mod spending;
 mod ssh;

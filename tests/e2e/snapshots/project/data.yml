@@ -1,0 +1,6 @@
+name: prices
+version: 1
+type: uri_file
+path: table/prices.csv
+description: Prices by size
+tags: {unit: euro}

@@ -1,0 +1,4 @@
+name: plain
+compute: azureml:pool
+command: echo hello
+environment: host
