@@ -6,7 +6,8 @@
 //! 2. `grammar` checks the tree against the tables of keys in `grammar/keys/`.
 //! 3. `read` turns the checked tree into a message.
 //!
-//! So a new YAML key goes into its table in `grammar/keys/`, and into its reader in `read/`.
+//! So a new YAML key goes into its table in `grammar/keys/`, and into its reader in `read/`. A job's key also goes into
+//! [`view`], which shows a message under the same key names.
 //!
 //! The public modules work on messages and plain text, and the scheduler uses them too: [`check`] validates a message,
 //! and [`command`] turns a job into the script that an agent runs.
@@ -25,6 +26,7 @@ pub mod sizes;
 pub mod spark;
 mod template;
 pub mod uri;
+pub mod view;
 mod yaml;
 
 pub mod deployment {

@@ -11,6 +11,7 @@ use console::{Term, style};
 use runyard_proto::{
     ComputeOverview, GetOverviewRequest, GpuState, Node, Overview, QueuedRun, UserShare, text,
 };
+use runyard_spec::view::summary;
 use serde_json::{Value, json};
 
 use super::{DONE, Exit};
@@ -99,7 +100,7 @@ fn as_json(overview: &Overview) -> Value {
 }
 
 fn queued(run: &QueuedRun) -> Value {
-    let settings = json::queue_settings(run.queue_settings.unwrap_or_default());
+    let settings = summary::QueueSettings::new(run.queue_settings.unwrap_or_default());
     json!({"name": run.name, "owner": run.owner, "queue_settings": settings, "request": run.request, "reason": run.reason})
 }
 

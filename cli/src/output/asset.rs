@@ -1,9 +1,10 @@
 //! The JSON of assets. Programs rely on these fields, so they are only ever added to.
 
 use runyard_proto::*;
+use runyard_spec::view::summary::{self, data_path};
 use serde_json::{Value, json};
 
-use super::json::{data_path, optional, time};
+use super::json::{optional, time};
 
 pub fn asset(asset: &Asset) -> Value {
     let details = match &asset.spec {
@@ -44,7 +45,7 @@ fn data_spec(asset: &Asset, data: &DataSpec) -> Value {
     let content = data.content.clone().unwrap_or_default();
     json!({
         "type": data.r#type().name(),
-        "path": data_path(&asset.source, &content),
+        "path": data_path(&asset.source, Some(&content)),
         "content_hash": optional(content.manifest()),
         "job_name": optional(&asset.run),
     })
@@ -66,23 +67,6 @@ fn component_spec(component: &ComponentSpec) -> Value {
     filled_from(json!({"type": component.r#type}), definition)
 }
 
-pub(super) fn environment_spec(spec: &EnvironmentSpec) -> Value {
-    let conda_file = |conda: &CondaSpec| {
-        let shown = |lines: &[String]| {
-            lines
-                .iter()
-                .map(|line| json!(text::without_secrets(line)))
-                .collect::<Vec<_>>()
-        };
-        let mut dependencies = shown(&conda.dependencies);
-        if !conda.pip.is_empty() {
-            dependencies.push(json!({"pip": shown(&conda.pip)}));
-        }
-        json!({"channels": shown(&conda.channels), "dependencies": dependencies})
-    };
-    json!({
-        "image": optional(&spec.image),
-        "conda_file": spec.conda.as_ref().map(conda_file),
-        "build": spec.build.as_ref().map(|build| json!({"dockerfile_path": build.dockerfile()})),
-    })
+fn environment_spec(spec: &EnvironmentSpec) -> Value {
+    json!(summary::EnvironmentSpec::new(spec))
 }

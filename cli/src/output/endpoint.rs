@@ -1,9 +1,10 @@
 //! Endpoints and deployments as JSON. Their `settings` are also files that describe them.
 
 use runyard_proto::{deployment::Kind, *};
+use runyard_spec::view::summary;
 use serde_json::{Value, json};
 
-use super::json::{enum_name, input, job_environment, merged, optional, time};
+use super::json::{enum_name, merged, optional, time};
 
 pub fn settings(endpoint: &Endpoint) -> Value {
     let Endpoint {
@@ -131,9 +132,9 @@ fn batch(settings: &BatchSettings, resources: &JobResources) -> Value {
 }
 
 pub fn deployment(deployment: &Deployment) -> Value {
-    let model = |model: DataInput| match &model.asset {
+    let model = |model: &DataInput| match &model.asset {
         Some(asset) => json!(format!("azureml:{asset}")),
-        None => input(&model.into()),
+        None => json!(summary::DataInput::new(model)),
     };
     let replica = |replica: &Replica| {
         let state = enum_name(replica.state().as_str_name());
@@ -153,10 +154,10 @@ pub fn deployment(deployment: &Deployment) -> Value {
         "reason": optional(&deployment.reason),
         "replicas": deployment.online().map(|_| deployment.replicas.iter().map(replica).collect::<Value>()),
         "requests_last_hour": deployment.requests.as_ref().and_then(|requests| requests.total).map(counts),
-        "model": deployment.model.clone().map(model),
+        "model": deployment.model.as_ref().map(model),
         "component": component.map(|asset| format!("azureml:{asset}")),
         "code_configuration": (!deployment.scoring_script.is_empty()).then(|| json!({"scoring_script": deployment.scoring_script})),
-        "environment": deployment.environment.as_ref().map(job_environment),
+        "environment": deployment.environment.as_ref().map(summary::Environment::new),
         "owner": deployment.owner,
         "created_at": time(deployment.created_at),
     });

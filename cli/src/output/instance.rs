@@ -1,10 +1,11 @@
 //! A compute instance as JSON.
 
 use runyard_proto::{Instance, Mount, PowerSchedule};
+use runyard_spec::view::summary;
 use serde_json::{Value, json};
 
 use super::{
-    json::{enum_name, job_environment, merged, optional, time},
+    json::{enum_name, merged, optional, time},
     schedule::trigger,
 };
 
@@ -46,7 +47,7 @@ pub fn json(instance: &Instance) -> Value {
         "reason": optional(&instance.reason),
         "run": optional(&instance.run),
         "workspace": instance.workspace,
-        "environment": instance.environment.as_ref().map(job_environment),
+        "environment": instance.environment.as_ref().map(summary::Environment::new),
         "created_at": time(instance.created_at),
     });
     merged(first, settings(instance))

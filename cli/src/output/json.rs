@@ -1,9 +1,8 @@
 //! The JSON that commands print. Programs rely on these fields, so they are only ever added to.
 
 use runyard_proto::*;
+use runyard_spec::view::{cpus, summary};
 use serde_json::{Map, Value, json};
-
-use super::asset::environment_spec;
 
 pub fn time(unix_millis: i64) -> Value {
     if unix_millis <= 0 {
@@ -17,122 +16,59 @@ pub fn optional(text: &str) -> Value {
     (!text.is_empty()).then_some(text).into()
 }
 
-/// `2`, not `2.0`.
-fn cpus(count: f64) -> Value {
-    if count.fract() == 0.0 {
-        json!(count as u64)
-    } else {
-        json!(count)
-    }
-}
-
 pub fn run(run: &Run) -> Value {
-    let job = run.job.clone().unwrap_or_default();
-    let command = job.template().cloned().unwrap_or_default();
-    let board = run.board.clone().unwrap_or_default();
-    let mut tags = job.tags.clone();
+    let no_job = JobSpec::default();
+    let job = run.job.as_ref().unwrap_or(&no_job);
+    let summary::Job {
+        display_name,
+        experiment_name,
+        description,
+        objective,
+        search_space,
+        command,
+        tags,
+        properties,
+    } = summary::Job::new(job, &run.registered);
+    let mut tags = tags.clone();
     tags.extend(run.logged_tags.clone());
-    let inputs: Map<_, _> = job
-        .inputs()
-        .iter()
-        .map(|(name, value)| (name.clone(), input(value)))
-        .collect();
-    let outputs: Map<_, _> = job
-        .outputs()
-        .iter()
-        .map(|(name, value)| (name.clone(), output(value, run.registered.get(name))))
-        .collect();
-    let children: Option<Value> = run
-        .board
-        .as_ref()
-        .map(|board| board.rows.iter().map(super::board::json).collect());
-    let objective = job.objective().map(|objective| {
-        let goal = if objective.minimize {
-            "minimize"
-        } else {
-            "maximize"
-        };
-        json!({"primary_metric": objective.primary_metric, "goal": goal})
-    });
-    let search_space = job
-        .command()
-        .map(|command| &command.search_space)
-        .filter(|values| !values.is_empty());
+    let board = run.board.as_ref();
+    let children: Option<Value> =
+        board.map(|board| board.rows.iter().map(super::board::json).collect());
 
-    json!({
+    let state = json!({
         "name": run.name,
         "id": format!("azureml:{}", run.name),
-        "display_name": job.display_name,
+        "display_name": display_name,
         "type": run.r#type().name(),
         "status": run.status().name(),
         "reason": run.reason,
         "exit_code": run.exit_code,
         "compute": run.compute,
-        "experiment_name": optional(&job.experiment_name),
-        "description": optional(&job.description),
+        "experiment_name": experiment_name,
+        "description": description,
         "workspace": run.workspace,
         "owner": run.owner,
         "parent_job_name": optional(&run.parent),
         "archived": run.archived,
         "reused": run.reused,
         "reuse_reason": optional(&run.reuse_reason),
-        "best_child": optional(&board.best_child),
+        "best_child": board.map(|board| optional(&board.best_child)),
         "children": children,
         "objective": objective,
         "search_space": search_space,
         "created_at": time(run.created_at),
         "ended_at": time(run.ended_at),
-        "command": optional(&command.command),
-        "spark": command.spark.as_ref().map(spark),
-        "environment": command.environment.as_ref().map(job_environment),
-        "inputs": inputs,
-        "outputs": outputs,
-        "resources": resources(&command.resources.clone().unwrap_or_default()),
-        "distribution": distribution(&command),
-        "queue_settings": command.queue_settings.map(queue_settings),
-        "retries": (command.retries > 0).then_some(command.retries),
-        "used": used(run, &command, &job.properties),
+    });
+    let history = json!({
+        "used": used(run, job),
         "parameters": run.parameters,
         "tags": tags,
-        "properties": job.properties,
+        "properties": properties,
         "warnings": run.warnings,
         "attempts": run.attempts.iter().map(attempt).collect::<Value>(),
         "timeline": run.timeline.iter().map(stage).collect::<Value>(),
-    })
-}
-
-fn resources(resources: &JobResources) -> Value {
-    let gpus = (resources.gpus > 0).then(|| match resources.gpu_thousandths {
-        0 => json!(resources.gpus),
-        part => json!(f64::from(part) / 1000.0),
     });
-    json!({
-        "cpu": (resources.cpus > 0.0).then(|| cpus(resources.cpus)),
-        "memory": (resources.memory > 0).then_some(resources.memory),
-        "gpu": gpus,
-        "gpu_model": optional(&resources.gpu_model),
-        "gpu_memory": (resources.gpu_memory > 0).then_some(resources.gpu_memory),
-        "instance_count": (resources.instance_count > 1).then_some(resources.instance_count),
-    })
-}
-
-fn distribution(command: &CommandJob) -> Option<Value> {
-    let framework = command.distribution?.framework().as_str_name();
-    let name = framework.trim_start_matches("FRAMEWORK_").to_lowercase();
-    Some(json!({"type": name, "processes": command.layout().processes()}))
-}
-
-fn spark(spark: &Spark) -> Value {
-    json!({
-        "entry": {"file": optional(&spark.entry_file), "class_name": optional(&spark.entry_class)},
-        "args": optional(&spark.args),
-        "py_files": spark.py_files,
-        "jars": spark.jars,
-        "files": spark.files,
-        "archives": spark.archives,
-        "conf": spark.conf,
-        "runtime_version": optional(&spark.runtime_version),
-    })
+    merged(merged(state, json!(command)), history)
 }
 
 pub fn stage_name(stage: &Stage) -> String {
@@ -145,10 +81,6 @@ pub fn stage_name(stage: &Stage) -> String {
 
 fn stage(stage: &Stage) -> Value {
     json!({"stage": stage_name(stage), "attempt": stage.attempt, "began_at": time(stage.began_at), "ended_at": time(stage.ended_at)})
-}
-
-pub fn queue_settings(settings: QueueSettings) -> Value {
-    json!({"priority": settings.priority().name(), "job_tier": if settings.spot { "spot" } else { "standard" }})
 }
 
 fn attempt(attempt: &Attempt) -> Value {
@@ -167,54 +99,10 @@ fn attempt(attempt: &Attempt) -> Value {
     })
 }
 
-pub fn input(input: &Input) -> Value {
-    match &input.value {
-        Some(input::Value::Literal(text)) => json!(text),
-        Some(input::Value::Data(data)) => {
-            let content = data.content.clone().unwrap_or_default();
-            json!({
-                "type": data.r#type().name(),
-                "asset": data.asset.as_ref().map(AssetRef::to_string),
-                "path": data_path(&data.source, &content),
-                "content_hash": optional(content.manifest()),
-            })
-        }
-        None => Value::Null,
-    }
-}
-
-/// The path as it was written, or else where the content is kept outside the scheduler.
-pub(super) fn data_path(source: &str, content: &Content) -> Option<String> {
-    if source.is_empty() {
-        content.external().map(External::shown)
-    } else {
-        Some(source.into())
-    }
-}
-
-fn output(output: &Output, registered: Option<&AssetRef>) -> Value {
-    let path = match &output.external {
-        Some(external) => Some(external.shown()),
-        None if output.built_in_path.is_empty() => None,
-        None => Some(format!(
-            "azureml://datastores/{}/paths/{}",
-            runyard_spec::uri::DEFAULT_DATASTORE,
-            output.built_in_path
-        )),
-    };
-    json!({
-        "type": output.r#type().name(),
-        "path": path,
-        "asset": registered.map(AssetRef::to_string),
-    })
-}
-
 /// What `job rerun` repeats, beside the inputs.
-fn used(
-    run: &Run,
-    command: &CommandJob,
-    properties: &std::collections::BTreeMap<String, String>,
-) -> Value {
+fn used(run: &Run, job: &JobSpec) -> Value {
+    let properties = &job.properties;
+    let code = job.template().and_then(|command| command.code.as_ref());
     let UsedEnvironment {
         image,
         base,
@@ -235,21 +123,12 @@ fn used(
         json!({"conda": conda, "pip": packages.pip})
     });
     json!({
-        "code_hash": command.code.as_ref().map(Content::manifest),
+        "code_hash": code.map(Content::manifest),
         "git": commit,
         "image": image.map(shown),
         "base_image": base.map(shown),
         "packages": packages,
     })
-}
-
-pub fn job_environment(environment: &JobEnvironment) -> Value {
-    match (&environment.asset, &environment.spec) {
-        (Some(asset), _) => json!(asset.to_string()),
-        _ if !environment.curated.is_empty() => json!(environment.curated),
-        (None, Some(spec)) => environment_spec(spec),
-        (None, None) => json!("host"),
-    }
 }
 
 pub fn compute(compute: &Compute) -> Value {
