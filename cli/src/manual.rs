@@ -6,7 +6,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser, error::ErrorKind};
-use runyard_spec::{Draft, Paths};
+use runyard_spec::{DiagnosticKind, Draft, Paths};
 
 use crate::Arguments;
 
@@ -207,17 +207,13 @@ fn every_whole_file_that_is_shown_is_valid() {
         let Ok(Ok(kind)) = kind else {
             return Some(Some(kind.err()?.summary()));
         };
-        let fault = draft
-            .unwrap()
-            .validate(kind, Paths::Unchecked)
-            .err()
-            .map(|fault| fault.summary());
-        let is_a_part =
-            |fault: &String| fault.contains("does not exist") || fault.contains(" needs `");
-        if fault.as_ref().is_some_and(is_a_part) {
-            None
-        } else {
-            Some(fault)
+        let Err(fault) = draft.unwrap().validate(kind, Paths::Unchecked) else {
+            return Some(None);
+        };
+        match fault.kind {
+            // The block is a part of a file, or of a project.
+            DiagnosticKind::MissingKey | DiagnosticKind::MissingFile => None,
+            _ => Some(Some(fault.summary())),
         }
     };
     assert_all_hold(5, |page| page.blocks_of("yaml").filter_map(check).collect());

@@ -26,10 +26,23 @@ pub(crate) struct Span {
 
 #[derive(Clone, Debug)]
 pub struct Diagnostic {
+    pub kind: DiagnosticKind,
     pub message: String,
     pub hint: Option<String>,
     span: Span,
     has_excerpt: bool,
+}
+
+/// The problems that a caller may treat specially, without reading the message.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum DiagnosticKind {
+    /// A mapping lacks a key that it requires.
+    MissingKey,
+    /// A local file or folder does not exist.
+    MissingFile,
+    /// An input or an output is named, but the job does not have it.
+    UnknownPort,
+    Other,
 }
 
 impl Span {
@@ -49,6 +62,7 @@ impl Span {
 
     pub fn error(&self, message: impl Into<String>) -> Diagnostic {
         Diagnostic {
+            kind: DiagnosticKind::Other,
             message: message.into(),
             hint: None,
             span: self.clone(),
@@ -58,6 +72,10 @@ impl Span {
 }
 
 impl Diagnostic {
+    pub(crate) fn with_kind(self, kind: DiagnosticKind) -> Self {
+        Self { kind, ..self }
+    }
+
     pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
         Self {
             hint: Some(hint.into()),

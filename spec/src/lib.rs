@@ -43,7 +43,7 @@ use runyard_proto::{
 
 use crate::{diagnostic::Result, grammar::Registered, yaml::Node};
 pub use crate::{
-    diagnostic::{Diagnostic, nearest, suggest},
+    diagnostic::{Diagnostic, DiagnosticKind, nearest, suggest},
     grammar::{Paths, RESTRICTING_KEYS, Restriction, key_reference},
     kind::{Kind, looks_like_azure_ml},
     read::curated::for_notebooks as notebook_environment,

@@ -9,7 +9,7 @@ use runyard_proto::{Content, content::Location};
 
 use super::{Registered, Restriction, slips};
 use crate::{
-    diagnostic::{Diagnostic, Result, Span},
+    diagnostic::{Diagnostic, DiagnosticKind, Result, Span},
     names,
     yaml::{self, Entry, Node},
 };
@@ -282,11 +282,11 @@ fn require_existing(span: &Span, path: &Path) -> Result<()> {
     let Err(error) = path.metadata() else {
         return Ok(());
     };
-    let message = match error.kind() {
-        std::io::ErrorKind::NotFound => format!("{} does not exist", path.display()),
-        _ => format!("cannot read {}: {error}", path.display()),
+    let diagnostic = match error.kind() {
+        std::io::ErrorKind::NotFound => span
+            .error(format!("{} does not exist", path.display()))
+            .with_kind(DiagnosticKind::MissingFile),
+        _ => span.error(format!("cannot read {}: {error}", path.display())),
     };
-    Err(span
-        .error(message)
-        .with_hint("a path is relative to the file that holds it"))
+    Err(diagnostic.with_hint("a path is relative to the file that holds it"))
 }

@@ -2,7 +2,7 @@
 
 use super::{Context, Restriction, slips};
 use crate::{
-    diagnostic::{Result, suggest},
+    diagnostic::{DiagnosticKind, Result, suggest},
     names,
     yaml::{Node, Value},
 };
@@ -143,6 +143,7 @@ impl Object {
         if let Some(missing) = required.find(|name| node.get(name).is_none()) {
             return Err(node
                 .error(format!("{} needs `{missing}`", self.title))
+                .with_kind(DiagnosticKind::MissingKey)
                 .with_hint(format!("add a line `{missing}: …`")));
         }
         self.check_values(context, node, |_| true)?;
@@ -327,6 +328,7 @@ pub(crate) fn check_tagged(
         (None, None) => {
             return Err(node
                 .error(format!("this needs `{tag}`"))
+                .with_kind(DiagnosticKind::MissingKey)
                 .with_hint(suggest("", names)));
         }
     };

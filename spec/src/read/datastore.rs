@@ -7,7 +7,7 @@ use runyard_proto::{Datastore, DatastoreType, blob};
 use super::{fields::Fields, refuse_type};
 use crate::{
     Definition, check,
-    diagnostic::{Diagnostic, Result},
+    diagnostic::{Diagnostic, DiagnosticKind, Result},
     grammar::{
         self, Context, Object, Shape,
         keys::datastore::{AZURE_CREDENTIALS, BLOB, FOLDER, LAKE, S3, S3_CREDENTIALS, UNUSABLE},
@@ -30,6 +30,7 @@ const TYPES: &[&str] = &[
 pub(crate) fn read(context: &mut Context, root: &Node) -> Result<Definition> {
     let missing = || {
         root.error("a datastore needs `type`")
+            .with_kind(DiagnosticKind::MissingKey)
             .with_hint(format!("use one of: {}", TYPES[..4].join(", ")))
     };
     root.entries()?;

@@ -7,7 +7,7 @@ use runyard_proto::{
 use super::{conda, curated, data, fields::Fields};
 use crate::{
     Paths,
-    diagnostic::Result,
+    diagnostic::{DiagnosticKind, Result},
     grammar::{
         Context,
         keys::asset::AN_ENVIRONMENT,
@@ -94,7 +94,9 @@ fn read_spec(context: &mut Context, node: &Node, fields: &Fields) -> Result<Envi
     let image_or_conda = fields.get("image").or(fields.get("conda_file"));
     match (fields.get("build"), image_or_conda) {
         (None, None) => {
-            let error = node.error("an environment needs `image`, `conda_file` or `build`");
+            let error = node
+                .error("an environment needs `image`, `conda_file` or `build`")
+                .with_kind(DiagnosticKind::MissingKey);
             Err(error.with_hint("add a line such as `conda_file: conda.yml`"))
         }
         (Some(_), Some(other)) => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    diagnostic::Result,
+    diagnostic::{DiagnosticKind, Result},
     grammar::{Context, Object},
     yaml::{Entry, Node},
 };
@@ -35,7 +35,11 @@ impl<'a> Fields<'a> {
 
     /// `example` is a value to suggest.
     pub fn require(&self, key: &str, example: &str) -> Result<&'a Node> {
-        let missing = || self.node.error(format!("{} needs `{key}`", self.title));
+        let missing = || {
+            self.node
+                .error(format!("{} needs `{key}`", self.title))
+                .with_kind(DiagnosticKind::MissingKey)
+        };
         self.get(key)
             .ok_or_else(|| missing().with_hint(format!("add a line such as `{key}: {example}`")))
     }

@@ -5,7 +5,7 @@ use runyard_proto::{CommandJob, text};
 
 use crate::{
     command,
-    diagnostic::suggest,
+    diagnostic::{DiagnosticKind, suggest},
     grammar::{Context, keys::pipeline::is_step_key},
     macros,
     template::{expressions, whole_expression},
@@ -43,9 +43,11 @@ pub(crate) fn check_added_ports(
         let refers_to_port =
             |inside: &str| inside.trim_start_matches("parent.") == format!("{kind}s.{key}");
         if !job.has_text(&|text| expressions(text).any(refers_to_port)) {
-            let error = span.error(format!(
-                "the job has no {kind} `{key}`, and does not use one"
-            ));
+            let error = span
+                .error(format!(
+                    "the job has no {kind} `{key}`, and does not use one"
+                ))
+                .with_kind(DiagnosticKind::UnknownPort);
             let hint = suggest(key, own.iter().map(|port| port.key.as_str()));
             context.refuse_at_submit(error.with_hint(hint));
         }
@@ -118,9 +120,11 @@ pub(crate) fn check_optional_parts(context: &mut Context, script: &Node, job: &C
     };
     for name in used.iter().filter(|name| !job.inputs.contains_key(**name)) {
         if let Some(meant) = unused().find(|given| strsim::damerau_levenshtein(given, name) == 1) {
-            let error = script.error(format!(
-                "the job has no input `{name}`, and the command does not use `{meant}`"
-            ));
+            let error = script
+                .error(format!(
+                    "the job has no input `{name}`, and the command does not use `{meant}`"
+                ))
+                .with_kind(DiagnosticKind::UnknownPort);
             context.refuse_at_submit(error.with_hint(format!("did you mean `{meant}`?")));
         }
     }

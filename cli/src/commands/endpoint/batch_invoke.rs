@@ -6,7 +6,7 @@ use clap::Args;
 use runyard_proto::{
     DEPLOYMENT_PROPERTY, ENDPOINT_PROPERTY, InvokeBatchRequest, JobSpec, ListRunsRequest, Run,
 };
-use runyard_spec::{Definition, Kind};
+use runyard_spec::{Definition, DiagnosticKind, Kind};
 use serde_json::{Value, json};
 
 use crate::{
@@ -100,7 +100,7 @@ fn read_job(arguments: &Arguments) -> anyhow::Result<JobSpec> {
     // The deployment says which inputs and outputs there are.
     document
         .unsupported
-        .retain(|error| !error.message.starts_with("the job has no "));
+        .retain(|error| error.kind != DiagnosticKind::UnknownPort);
     load::accept(&document)?;
     let Definition::Job(job) = document.definition else {
         unreachable!("it was validated as a job")

@@ -1,7 +1,7 @@
 //! What several kinds of job, step and component share.
 
 use crate::{
-    diagnostic::Result,
+    diagnostic::{DiagnosticKind, Result},
     grammar::{
         Context, ValueKind, reference,
         shape::{
@@ -187,6 +187,7 @@ fn check_input(context: &mut Context, node: &Node) -> Result<()> {
     if node.get("type").is_some() && only_declares {
         context.refuse_at_submit(
             node.error("an input needs `path`")
+                .with_kind(DiagnosticKind::MissingKey)
                 .with_hint("add it, or give `--set inputs.NAME.path=…`"),
         );
         return Ok(());

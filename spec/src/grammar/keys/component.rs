@@ -2,7 +2,7 @@
 
 use super::{common::*, parallel, pipeline, spark};
 use crate::{
-    diagnostic::Result,
+    diagnostic::{DiagnosticKind, Result},
     grammar::{
         Context, reference,
         shape::{
@@ -181,6 +181,7 @@ pub(crate) fn check_file(context: &mut Context, root: &Node) -> Result<&'static 
     let type_name = check_unnamed(context, root)?;
     let name = root.get("name").ok_or_else(|| {
         root.error("a component needs `name`")
+            .with_kind(DiagnosticKind::MissingKey)
             .with_hint("add a line such as `name: train`")
     })?;
     reference::name(name, names::component)?;

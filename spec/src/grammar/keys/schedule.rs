@@ -2,7 +2,7 @@
 
 use super::{common::*, pipeline};
 use crate::{
-    diagnostic::Result,
+    diagnostic::{DiagnosticKind, Result},
     grammar::{
         Context, ValueKind, reference,
         shape::{
@@ -154,6 +154,7 @@ pub(crate) fn check(context: &mut Context, root: &Node) -> Result<&'static str> 
         "",
         "a schedule needs `create_job`",
         "add a line such as `create_job: ./job.yml`",
-    )?;
+    )
+    .map_err(|error| error.with_kind(DiagnosticKind::MissingKey))?;
     Ok("job")
 }

@@ -7,7 +7,7 @@ use runyard_proto::{AutoMlJob, CommandJob, DataType, Input, Objective, Output, T
 
 use super::{binding, count, decimal, flag};
 use crate::{
-    diagnostic::Result,
+    diagnostic::{DiagnosticKind, Result},
     grammar::{Context, choose},
     read::{curated, fields::Fields, job},
     yaml::Node,
@@ -96,9 +96,11 @@ pub(super) fn read(context: &mut Context, node: &Node, is_serverless: bool) -> R
 fn read_inputs(context: &mut Context, job: &Node) -> Result<BTreeMap<String, Input>> {
     let inputs = binding::read_inputs(context, job)?;
     if !inputs.contains_key(DATA[0]) || inputs.values().any(|input| input.data().is_none()) {
-        let error = job.error(
-            "an AutoML job needs `training_data`, and its data must have a `type` and a `path`",
-        );
+        let error = job
+            .error(
+                "an AutoML job needs `training_data`, and its data must have a `type` and a `path`",
+            )
+            .with_kind(DiagnosticKind::MissingKey);
         return Err(
             error.with_hint("write it as `training_data: {type: uri_file, path: ./train.csv}`")
         );
