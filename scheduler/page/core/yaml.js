@@ -28,12 +28,8 @@ function lines(value) {
 
 export const toYaml = (value) => `${lines(value).join("\n")}\n`;
 
-/** Without the keys whose values say nothing. Of those in `exact`, 0 and false say something. */
-export function sparse(mapping, ...exact) {
+/** Without the keys whose values say nothing. */
+export function sparse(mapping) {
   const isFilled = (value) => (value && typeof value === "object" ? hasItems(value) : Boolean(value));
-  const saysSomething = ([key, value]) => isFilled(value) || (exact.includes(key) && (value === 0 || value === false));
-  return Object.fromEntries(Object.entries(mapping).filter(saysSomething));
+  return Object.fromEntries(Object.entries(mapping).filter(([, value]) => isFilled(value)));
 }
-
-export const mapValues = (mapping, change) =>
-  Object.fromEntries(Object.entries(mapping ?? {}).map(([key, value]) => [key, change(value, key)]));

@@ -6,7 +6,7 @@ import { bytes, counted, parameter, withoutSecrets, word } from "../core/format.
 import { address } from "../core/route.js";
 import { toYaml } from "../core/yaml.js";
 import { files } from "../parts/files.js";
-import { jobFile, parametersOf } from "../parts/job-file.js";
+import { parametersOf } from "../parts/job-file.js";
 import { lineage } from "../parts/lineage.js";
 import { Log } from "../parts/log.js";
 import { Metrics } from "../parts/metrics.js";
@@ -64,12 +64,14 @@ const TABS = {
   files: (context, live, about) => ({ element: files(context, live, about) }),
   job(context) {
     const element = h("div", { class: "halves" });
-    const show = (run) =>
+    const show = async (run, _explanation, signal) => {
+      const { json } = await call("Views/ReadJobFile", { workspace: context.workspace, run: run.name }, signal);
       patch(
         element,
-        panel("YAML, as it ran", h("pre", { tabindex: 0 }, withoutSecrets(toYaml(jobFile(run.job))))),
+        panel("YAML, as it ran", h("pre", { tabindex: 0 }, withoutSecrets(toYaml(JSON.parse(json))))),
         h("div", { class: "stack" }, lineage(context, run)),
       );
+    };
     return { element, show };
   },
 };
@@ -117,7 +119,7 @@ export function runView(context) {
       run.status === "RUN_STATUS_QUEUED" ? await call("Runs/ExplainRun", { workspace, name }, signal) : null;
     document.title = `${run.job.display_name} · ${status(run.status).textContent} · Runyard`;
     drawHead();
-    tab.show?.(run, explanation);
+    await tab.show?.(run, explanation, signal);
     if (before && before !== attempt()) live.readAll();
   });
   const clock = setInterval(

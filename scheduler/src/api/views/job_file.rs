@@ -17,6 +17,15 @@ impl Leader {
         &self,
         request: ReadJobFileRequest,
     ) -> Result<ReadJobFileResponse, Status> {
+        if !request.run.is_empty() {
+            let mut run = self.stored_run(&request.workspace, &request.run).await?;
+            let job = self.view_run(&mut run).await?.job.unwrap_or_default();
+            return Ok(ReadJobFileResponse {
+                json: runyard_spec::view::file::to_json(&job).to_string(),
+                ..ReadJobFileResponse::default()
+            });
+        }
+
         let workspace = self.workspace(&request.workspace).await?;
         let content = request.content;
         if content.len() > MAX_FILE_BYTES {
