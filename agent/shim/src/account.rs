@@ -13,13 +13,7 @@ pub fn prepare(launch: &Launch) -> io::Result<()> {
     let [uid, gid, ..] = launch.account[..] else {
         return Ok(());
     };
-    let variable = |wanted| {
-        launch
-            .variables
-            .iter()
-            .find(|(name, _)| name == wanted)
-            .map_or("", |(_, value)| value)
-    };
+
     let job = Path::new(&launch.reclaim);
     fs::create_dir_all(job.join("home"))?;
     fs::set_permissions(job, fs::Permissions::from_mode(0o755))?;
@@ -28,29 +22,31 @@ pub fn prepare(launch: &Launch) -> io::Result<()> {
         // Some shares have no owners to set, and let everyone write.
         let _ = chown(folder, Some(uid), Some(gid));
     }
+
     // PyTorch and ssh, among others, fail for a uid that has no name.
-    let name = variable("USER").replace([':', '\n'], "_");
-    let _ = add_entry(
-        "/etc/passwd",
-        uid,
-        &format!("{name}:x:{uid}:{gid}::{}/home:/bin/sh", job.display()),
-    );
-    let _ = add_entry("/etc/group", gid, &format!("{name}:x:{gid}:"));
+    let user_variable = launch.variables.iter().find(|(name, _)| name == "USER");
+    let name = user_variable
+        .map_or("", |(_, value)| value)
+        .replace([':', '\n'], "_");
+    let user = format!("{name}:x:{uid}:{gid}::{}/home:/bin/sh", job.display());
+    let group = format!("{name}:x:{gid}:");
+    let _ = add_entry("/etc/passwd", uid, &user);
+    let _ = add_entry("/etc/group", gid, &group);
     Ok(())
 }
 
-fn add_entry(path: &str, id: u32, line: &str) -> io::Result<()> {
-    let known = fs::read_to_string(path).unwrap_or_default();
-    if known
+/// Does nothing if the file already has an entry with this id.
+fn add_entry(path: &str, id: u32, entry: &str) -> io::Result<()> {
+    let id = id.to_string();
+    let entries = fs::read_to_string(path).unwrap_or_default();
+    if entries
         .lines()
-        .any(|line| line.split(':').nth(2) == Some(&id.to_string()))
+        .any(|line| line.split(':').nth(2) == Some(&id))
     {
         return Ok(());
     }
-    writeln!(
-        fs::File::options().create(true).append(true).open(path)?,
-        "{line}"
-    )
+    let mut file = fs::File::options().create(true).append(true).open(path)?;
+    writeln!(file, "{entry}")
 }
 
 pub fn create_folder(path: &Path) -> io::Result<()> {

@@ -5,16 +5,14 @@ use std::{
     fs,
     io::{self, Write},
     net::TcpStream,
-    os::unix::{
-        ffi::OsStrExt,
-        process::{ExitStatusExt, parent_id},
-    },
+    os::unix::{ffi::OsStrExt, process::parent_id},
     path::Path,
     process::Command,
 };
 
 use crate::{
     firewall::{CLOSED_ADDRESS, Firewall},
+    processes,
     protocol::BEHIND_FIREWALL,
     seccomp,
 };
@@ -25,30 +23,36 @@ pub fn fetch_secret(ticket: &Path) -> io::Result<()> {
     let (address, password) = ticket.split_once(' ').unwrap_or_default();
     let mut stream = TcpStream::connect(address)?;
     stream.write_all(password.as_bytes())?;
-    io::copy(&mut stream, &mut io::stdout()).map(drop)
+    io::copy(&mut stream, &mut io::stdout())?;
+    Ok(())
 }
 
-/// With no command, that of the step's shell, which has called the shim before it did anything else.
+/// With no `command`, it runs the command line of its parent: the step's shell, which calls the shim before anything else.
 pub fn run_behind_firewall(rules: &Path, command: &[OsString]) -> io::Result<u8> {
-    let mut words = command.to_vec();
-    if command.is_empty() {
-        let line = fs::read(format!("/proc/{}/cmdline", parent_id()))?;
-        let line = line.strip_suffix(b"\0").unwrap_or(&line);
-        words = line
-            .split(|byte| *byte == 0)
-            .map(|word| OsStr::from_bytes(word).into())
-            .collect();
-    }
+    let reruns_parent = command.is_empty();
+    let words = if reruns_parent {
+        parent_command_line()?
+    } else {
+        command.to_vec()
+    };
     seccomp::enforce(Firewall::decode(&fs::read_to_string(rules)?))?;
-    let marker = command.is_empty().then_some((BEHIND_FIREWALL, "1"));
-    let status = Command::new(&words[0])
-        .args(&words[1..])
-        .envs(marker)
-        .status()?;
+
+    let mut step = Command::new(&words[0]);
+    step.args(&words[1..]);
+    if reruns_parent {
+        step.env(BEHIND_FIREWALL, "1");
+    }
+    let status = step.status()?;
+
     if let Some(address) = seccomp::last_refused() {
         eprintln!("The step could not connect to {address}: {CLOSED_ADDRESS}.");
     }
-    Ok(status
-        .code()
-        .unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
+    Ok(processes::exit_code(status))
+}
+
+fn parent_command_line() -> io::Result<Vec<OsString>> {
+    let line = fs::read(format!("/proc/{}/cmdline", parent_id()))?;
+    let line = line.strip_suffix(b"\0").unwrap_or(&line);
+    let words = line.split(|byte| *byte == 0);
+    Ok(words.map(|word| OsStr::from_bytes(word).into()).collect())
 }

@@ -24,20 +24,20 @@ pub struct Children<'a> {
     control: &'a Path,
     launch: &'a Launch,
     tracking_port: Option<u16>,
-    members: BTreeMap<u32, ChildProcess>,
-    /// The processes that MPI has not asked for yet, by their places.
+    /// By process id.
+    running: BTreeMap<u32, ChildProcess>,
+    /// The processes that MPI has not asked for yet, by their index in [`Launch::processes`].
     unstarted: BTreeMap<usize, Process>,
-    requests: Option<Receiver<(Request, TcpStream)>>,
-    /// Connections that ask for a shell.
-    visitors: Option<Receiver<UnixStream>>,
+    mpi_requests: Option<Receiver<(Request, TcpStream)>>,
+    shell_requests: Option<Receiver<UnixStream>>,
     pub copiers: Vec<Copier>,
 }
 
 struct ChildProcess {
     log: String,
-    /// The node has done its part only once this has ended.
+    /// The node's work is not done until this process has ended.
     is_awaited: bool,
-    /// Whoever has asked for it waits for its exit code.
+    /// The connection over which MPI asked for this process, and waits for its exit code.
     caller: Option<TcpStream>,
 }
 
@@ -48,35 +48,33 @@ impl<'a> Children<'a> {
         } else {
             launch.processes.clone()
         };
+        let tracking_port = if launch.tracking {
+            Some(relay::start(control)?)
+        } else {
+            None
+        };
+        let uses_mpi = !launch.mpi_address.is_empty();
+        let mpi_requests = if uses_mpi {
+            Some(mpi::listen(launch)?)
+        } else {
+            None
+        };
         let mut children = Self {
             control,
             launch,
-            tracking_port: launch.tracking.then(|| relay::start(control)).transpose()?,
-            members: BTreeMap::new(),
+            tracking_port,
+            running: BTreeMap::new(),
             unstarted: processes.into_iter().enumerate().collect(),
-            requests: (!launch.mpi_address.is_empty())
-                .then(|| mpi::listen(launch))
-                .transpose()?,
+            mpi_requests,
             // Some file systems hold no sockets, and the command matters more.
-            visitors: control_socket::open(control).ok(),
+            shell_requests: control_socket::open(control).ok(),
             copiers: Vec::new(),
         };
-        if children.requests.is_none() {
-            for (place, process) in std::mem::take(&mut children.unstarted) {
-                let member = ChildProcess {
-                    log: log_file(place),
-                    is_awaited: !process.is_server,
-                    caller: None,
-                };
-                children.spawn(&launch.script, &process.variables, member)?;
-            }
+
+        if !uses_mpi {
+            children.start_all_processes()?;
         } else if !launch.mpi_script.is_empty() {
-            let member = ChildProcess {
-                log: MPI_LOG_FILE.into(),
-                is_awaited: true,
-                caller: None,
-            };
-            children.spawn(&launch.mpi_script, &mpi::variables(launch)?, member)?;
+            children.start_mpirun()?;
         }
         for script in &launch.helpers {
             children
@@ -88,80 +86,112 @@ impl<'a> Children<'a> {
         Ok(children)
     }
 
-    /// It is done on the thread that reaps, since a failed start waits for its child.
-    pub fn attend_visitors(&self) {
-        for mut client in self.visitors.iter().flat_map(Receiver::try_iter) {
-            let start = || {
-                let mut command = self.prepare(
-                    &format!("exec {} attend", command::own_path(self.launch)?),
-                    &[],
-                )?;
-                command
-                    .stdin(OwnedFd::from(client.try_clone()?))
-                    .stdout(Stdio::null())
-                    .stderr(Stdio::null())
-                    .spawn()
+    fn start_all_processes(&mut self) -> io::Result<()> {
+        for (index, process) in std::mem::take(&mut self.unstarted) {
+            let child = ChildProcess {
+                log: log_file(index),
+                is_awaited: !process.is_server,
+                caller: None,
             };
-            if let Err(error) = start() {
-                let said = [
-                    Message::Errors(format!("cannot start a shell: {error}\r\n").into()),
-                    Message::Exit(127),
+            self.spawn(&self.launch.script, &process.variables, child)?;
+        }
+        Ok(())
+    }
+
+    fn start_mpirun(&mut self) -> io::Result<()> {
+        let child = ChildProcess {
+            log: MPI_LOG_FILE.into(),
+            is_awaited: true,
+            caller: None,
+        };
+        self.spawn(
+            &self.launch.mpi_script,
+            &mpi::variables(self.launch)?,
+            child,
+        )
+    }
+
+    /// Must run on the thread that reaps, since a failed start waits for its child.
+    pub fn serve_shell_requests(&self) {
+        let Some(requests) = &self.shell_requests else {
+            return;
+        };
+        for mut client in requests.try_iter() {
+            if let Err(error) = self.start_shell(&client) {
+                let reply = [
+                    Message::Errors(format!("cannot start a shell: {error}\r\n").into()).encode(),
+                    Message::Exit(127).encode(),
                 ];
-                let _ = client.write_all(&said.map(|message| message.encode()).concat());
+                let _ = client.write_all(&reply.concat());
             }
         }
     }
 
-    /// Starts what MPI has asked for meanwhile.
-    pub fn serve_requests(&mut self) -> io::Result<()> {
-        while let Some((request, caller)) = self
-            .requests
-            .as_ref()
-            .and_then(|requests| requests.try_recv().ok())
-        {
-            let (launch, caller) = (self.launch, Some(caller));
+    fn start_shell(&self, client: &UnixStream) -> io::Result<()> {
+        let script = format!("exec {} attend", command::own_path(self.launch)?);
+        self.prepare(&script, &[])?
+            .stdin(OwnedFd::from(client.try_clone()?))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(())
+    }
+
+    /// Starts what MPI has asked for since the last call.
+    pub fn serve_mpi_requests(&mut self) -> io::Result<()> {
+        while let Some((request, caller)) = self.next_mpi_request() {
             match request {
-                Request::Daemon { script } => {
-                    self.spawn(
-                        &script,
-                        &mpi::variables(launch)?,
-                        ChildProcess {
-                            log: MPI_LOG_FILE.into(),
-                            is_awaited: false,
-                            caller,
-                        },
-                    )?;
-                }
+                Request::Daemon { script } => self.start_mpi_daemon(&script, caller)?,
                 Request::Process { rank, variables } => {
-                    let asked = self
-                        .unstarted
-                        .extract_if(.., |_, process| process.rank == rank)
-                        .next();
-                    let (place, process) = asked.ok_or_else(|| {
-                        io::Error::other(format!("MPI put rank {rank} on the wrong node"))
-                    })?;
-                    let member = ChildProcess {
-                        log: log_file(place),
-                        is_awaited: true,
-                        caller,
-                    };
-                    self.spawn(
-                        &launch.script,
-                        &[variables, process.variables].concat(),
-                        member,
-                    )?;
+                    self.start_mpi_process(rank, variables, caller)?
                 }
             }
         }
         Ok(())
     }
 
+    fn next_mpi_request(&self) -> Option<(Request, TcpStream)> {
+        self.mpi_requests.as_ref()?.try_recv().ok()
+    }
+
+    fn start_mpi_daemon(&mut self, script: &str, caller: TcpStream) -> io::Result<()> {
+        let child = ChildProcess {
+            log: MPI_LOG_FILE.into(),
+            is_awaited: false,
+            caller: Some(caller),
+        };
+        self.spawn(script, &mpi::variables(self.launch)?, child)
+    }
+
+    fn start_mpi_process(
+        &mut self,
+        rank: u32,
+        mut variables: Vec<(String, String)>,
+        caller: TcpStream,
+    ) -> io::Result<()> {
+        let requested = self
+            .unstarted
+            .extract_if(.., |_, process| process.rank == rank)
+            .next();
+        let Some((index, process)) = requested else {
+            return Err(io::Error::other(format!(
+                "MPI put rank {rank} on the wrong node"
+            )));
+        };
+        variables.extend(process.variables);
+        let child = ChildProcess {
+            log: log_file(index),
+            is_awaited: true,
+            caller: Some(caller),
+        };
+        self.spawn(&self.launch.script, &variables, child)
+    }
+
     fn prepare(&self, script: &str, variables: &[(String, String)]) -> io::Result<Command> {
         let mut command = command::prepare(self.control, self.launch, script, variables)?;
-        command.envs(
-            self.tracking_port
-                .map(|port| ("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{port}"))),
-        );
+        if let Some(port) = self.tracking_port {
+            command.env("MLFLOW_TRACKING_URI", format!("http://127.0.0.1:{port}"));
+        }
         Ok(command)
     }
 
@@ -169,39 +199,38 @@ impl<'a> Children<'a> {
         &mut self,
         script: &str,
         variables: &[(String, String)],
-        member: ChildProcess,
+        child: ChildProcess,
     ) -> io::Result<()> {
         let mut command = self.prepare(script, variables)?;
-        let (copier, pipe) = Copier::start(
-            &self.control.join(&member.log),
-            Mask::new(&self.launch.hidden),
-        )?;
+        let log = self.control.join(&child.log);
+        let (copier, pipe) = Copier::start(&log, Mask::new(&self.launch.hidden))?;
         self.copiers.push(copier);
-        // Otherwise its user could not open /dev/stderr.
-        self.launch
-            .account
-            .first()
-            .iter()
-            .try_for_each(|uid| std::os::unix::fs::fchown(&pipe, Some(**uid), None))?;
+        if let Some(uid) = self.launch.account.first() {
+            // Otherwise the command's user could not open /dev/stderr.
+            std::os::unix::fs::fchown(&pipe, Some(*uid), None)?;
+        }
+
         let pid = command.stdout(pipe.try_clone()?).stderr(pipe).spawn()?.id();
         // Where memory runs out, the kernel should choose the job and not the shim or the agent.
         let _ = std::fs::write(format!("/proc/{pid}/oom_score_adj"), "500");
-        self.members.insert(pid, member);
+        self.running.insert(pid, child);
         Ok(())
     }
 
-    /// Returns the name of its log, if the shim had started it.
+    /// Returns the name of the process's log, or `None` for a process that has no log of its own.
     pub fn note_exit(&mut self, pid: u32, code: i32) -> Option<String> {
-        let ChildProcess { log, caller, .. } = self.members.remove(&pid)?;
-        let _ = caller.map(|mut caller| caller.write_all(&[code as u8]));
-        Some(log)
+        let child = self.running.remove(&pid)?;
+        if let Some(mut caller) = child.caller {
+            let _ = caller.write_all(&[code as u8]);
+        }
+        Some(child.log)
     }
 
-    pub fn is_at_work(&self) -> bool {
-        !self.unstarted.is_empty() || self.members.values().any(|member| member.is_awaited)
+    pub fn has_work_left(&self) -> bool {
+        !self.unstarted.is_empty() || self.running.values().any(|child| child.is_awaited)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.members.is_empty()
+        self.running.is_empty()
     }
 }

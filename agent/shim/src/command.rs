@@ -11,26 +11,20 @@ use crate::{protocol::Launch, sys};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Packages set variables such as `JAVA_HOME` in these. The script then gets a shell of its own, so that its
-/// line numbers and errors are not mixed up with this.
+/// Runs conda's activation hooks, in which packages set variables such as `JAVA_HOME`. The user's script then gets a
+/// shell of its own, so that its line numbers and errors are not mixed up with the hooks'.
 const ACTIVATE: &str = r#"for hook in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ -f "$hook" ] && . "$hook"; done; exec "$@""#;
 
-/// The job's own variables override `beneath`.
+/// The job's own variables override `base_variables`.
 pub fn prepare(
     control: &Path,
     launch: &Launch,
     script: &str,
-    beneath: &[(String, String)],
+    base_variables: &[(String, String)],
 ) -> io::Result<Command> {
-    let inherited = env::var("PATH").unwrap_or(DEFAULT_PATH.into());
-    let (mut command, shell) = match (script, &launch.arguments[..]) {
-        ("", [program, arguments @ ..]) if launch.prefix.is_empty() => {
-            let mut command = Command::new(program);
-            command.args(arguments);
-            (command, None)
-        }
-        _ => find_shell(&inherited).map(|shell| (Command::new(&shell), Some(shell)))?,
-    };
+    let inherited_path = env::var("PATH").unwrap_or(DEFAULT_PATH.into());
+    let mut command = command_line(launch, script, &inherited_path)?;
+
     if !launch.prefix.is_empty() && !launch.contained {
         // The node's own Python packages would shadow the environment's.
         command
@@ -38,60 +32,17 @@ pub fn prepare(
             .env_remove("PYTHONHOME")
             .env("PYTHONNOUSERSITE", "1");
     }
-    command.envs(
-        beneath
-            .iter()
-            .chain(&launch.variables)
-            .map(|(name, value)| (name, value)),
-    );
+    for (name, value) in base_variables.iter().chain(&launch.variables) {
+        command.env(name, value);
+    }
     if !launch.python_path.is_empty() {
-        let given = command
-            .get_envs()
-            .find(|(name, _)| *name == "PYTHONPATH")
-            .map(|(_, value)| value.map(Into::into));
-        let mut folders = given
-            .unwrap_or_else(|| env::var_os("PYTHONPATH"))
-            .unwrap_or_default();
-        folders.push(if folders.is_empty() { "" } else { ":" });
-        folders.push(&launch.python_path);
-        command.env("PYTHONPATH", folders);
+        append_to_python_path(&mut command, &launch.python_path);
     }
-    let path = launch
-        .variables
-        .iter()
-        .rfind(|(name, _)| name == "PATH")
-        .map_or(&inherited, |(_, path)| path);
-    let path = if launch.tools.is_empty() {
-        path.clone()
-    } else {
-        format!("{path}:{}", launch.tools)
-    };
-    if launch.prefix.is_empty() {
-        command.env("PATH", path);
-    } else {
-        command
-            .env("PATH", format!("{}/bin:{path}", launch.prefix))
-            .env("CONDA_PREFIX", &launch.prefix);
+    command.env("PATH", search_path(launch, &inherited_path));
+    if !launch.prefix.is_empty() {
+        command.env("CONDA_PREFIX", &launch.prefix);
     }
-    if let Some(shell) = shell {
-        if !launch.prefix.is_empty()
-            && Path::new(&launch.prefix)
-                .join("etc/conda/activate.d")
-                .is_dir()
-        {
-            command.args(["-c", ACTIVATE, "activate"]).arg(&shell);
-        }
-        let script = if script.is_empty() {
-            r#"exec "$@""#
-        } else {
-            script
-        };
-        command
-            .arg("-c")
-            .arg(script)
-            .arg(shell.file_name().unwrap_or_default())
-            .args(&launch.arguments);
-    }
+
     // In a group of its own, a script's `kill 0` does not reach the shim.
     command
         .current_dir(&launch.folder)
@@ -107,22 +58,84 @@ pub fn prepare(
     Ok(command)
 }
 
+fn command_line(launch: &Launch, script: &str, inherited_path: &str) -> io::Result<Command> {
+    let has_environment = !launch.prefix.is_empty();
+    if script.is_empty()
+        && !has_environment
+        && let [program, arguments @ ..] = &launch.arguments[..]
+    {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        return Ok(command);
+    }
+
+    let shell = find_shell(inherited_path)?;
+    let mut command = Command::new(&shell);
+    if has_environment
+        && Path::new(&launch.prefix)
+            .join("etc/conda/activate.d")
+            .is_dir()
+    {
+        command.args(["-c", ACTIVATE, "activate"]).arg(&shell);
+    }
+    let script = if script.is_empty() {
+        r#"exec "$@""#
+    } else {
+        script
+    };
+    command
+        .arg("-c")
+        .arg(script)
+        .arg(shell.file_name().unwrap_or_default())
+        .args(&launch.arguments);
+    Ok(command)
+}
+
+fn append_to_python_path(command: &mut Command, folder: &str) {
+    let overridden = command.get_envs().find(|(name, _)| *name == "PYTHONPATH");
+    let mut folders = match overridden {
+        Some((_, value)) => value.unwrap_or_default().to_owned(),
+        None => env::var_os("PYTHONPATH").unwrap_or_default(),
+    };
+    if !folders.is_empty() {
+        folders.push(":");
+    }
+    folders.push(folder);
+    command.env("PYTHONPATH", folders);
+}
+
+/// The environment's programs, then the job's `PATH` or the inherited one, then the tools.
+fn search_path(launch: &Launch, inherited_path: &str) -> String {
+    let job_path = launch.variables.iter().rfind(|(name, _)| name == "PATH");
+    let mut path = job_path.map_or(inherited_path, |(_, path)| path).to_owned();
+    if !launch.tools.is_empty() {
+        path = format!("{path}:{}", launch.tools);
+    }
+    if !launch.prefix.is_empty() {
+        path = format!("{}/bin:{path}", launch.prefix);
+    }
+    path
+}
+
 /// The shim's own program, by a path with no space in it.
 pub fn own_path(launch: &Launch) -> io::Result<String> {
-    Ok(if launch.contained {
-        env::current_exe()?.display().to_string()
+    if launch.contained {
+        Ok(env::current_exe()?.display().to_string())
     } else {
-        format!("/proc/{}/exe", std::process::id())
-    })
+        Ok(format!("/proc/{}/exe", std::process::id()))
+    }
 }
 
 pub fn find_shell(path: &str) -> io::Result<PathBuf> {
-    let folders = || path.split(':').chain(["/bin"]);
-    let mut candidates = ["bash", "sh"]
-        .into_iter()
-        .flat_map(|shell| folders().map(move |folder| Path::new(folder).join(shell)));
-    let shell = candidates.find(|candidate| candidate.is_absolute() && candidate.is_file());
-    shell.ok_or_else(|| {
-        io::Error::other("there is no bash or sh to run it; use an image that has a shell")
-    })
+    for name in ["bash", "sh"] {
+        for folder in path.split(':').chain(["/bin"]) {
+            let shell = Path::new(folder).join(name);
+            if shell.is_absolute() && shell.is_file() {
+                return Ok(shell);
+            }
+        }
+    }
+    Err(io::Error::other(
+        "there is no bash or sh to run it; use an image that has a shell",
+    ))
 }

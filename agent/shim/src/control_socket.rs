@@ -22,32 +22,42 @@ use crate::{
 /// Returns the connections that ask for a shell. Each comes with a SIGCHLD to wake the shim.
 pub fn open(control: &Path) -> io::Result<Receiver<UnixStream>> {
     let folder = File::open(control)?;
-    let (path, owner) = (socket_path(&folder, DOOR_SOCKET), folder.metadata()?);
+    let path = socket_path(&folder, DOOR_SOCKET);
+    let owner = folder.metadata()?;
     let listener = UnixListener::bind(&path)?;
     // For the agent alone, which may not be root.
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     chown(&path, Some(owner.uid()), None)?;
-    let (visitors, receiver) = mpsc::channel();
+
+    let (shell_requests, receiver) = mpsc::channel();
     serve(
         move || listener.accept(),
-        move |caller| admit(caller, &visitors),
+        move |caller| handle(caller, &shell_requests),
     );
     Ok(receiver)
 }
 
-fn admit(mut caller: UnixStream, visitors: &Sender<UnixStream>) -> io::Result<()> {
+fn handle(mut caller: UnixStream, shell_requests: &Sender<UnixStream>) -> io::Result<()> {
     let mut port = [0; 2];
     caller.read_exact(&mut port)?;
-    let port @ 1.. = u16::from_be_bytes(port) else {
-        caller.write_all(&[0])?;
-        let _ = visitors.send(caller);
-        sys::send(std::process::id(), sys::SIGCHLD);
-        return Ok(());
-    };
+    let port = u16::from_be_bytes(port);
+    if port != 0 {
+        return forward_to_port(caller, port);
+    }
+
+    caller.write_all(&[0])?;
+    let _ = shell_requests.send(caller);
+    sys::send(std::process::id(), sys::SIGCHLD);
+    Ok(())
+}
+
+fn forward_to_port(mut caller: UnixStream, port: u16) -> io::Result<()> {
     let server = TcpStream::connect((Ipv4Addr::LOCALHOST, port));
-    caller.write_all(&[server.is_err().into()])?;
+    let status = u8::from(server.is_err());
+    caller.write_all(&[status])?;
     let server = server?;
     server.set_nodelay(true)?;
+
     thread::scope(|scope| {
         scope.spawn(|| {
             let _ = pump(&caller, &server);

@@ -17,7 +17,7 @@ use crate::listeners;
 
 pub const CLOSED_ADDRESS: &str = "that is another run's port, a container on Docker's default bridge or the machine's \
     metadata service, which are closed unless the compute has `allow_node_network` or `allow_metadata_service`";
-/// What Runyard gives to ranks and services. It is below the ports that Linux gives to outgoing connections, and leaves
+/// The ports that Runyard gives to ranks and services. The range is below the ports that Linux gives to outgoing connections, and leaves
 /// out those of common databases.
 pub const PORTS: Range<u16> = 20_100..22_000;
 /// DNS and NTP, which clouds serve at their metadata addresses.
@@ -68,10 +68,12 @@ impl Network {
 
 impl Firewall {
     pub fn allows(&self, target: SocketAddr) -> bool {
-        let (address, port) = (target.ip().to_canonical(), target.port());
+        let address = target.ip().to_canonical();
+        let port = target.port();
+
         // Nodes that are cabled to each other may have link-local addresses.
-        let is_peers = self.peers.iter().any(|peer| peer.ip() == address);
-        if !is_peers && self.closed.iter().any(|network| network.contains(address)) {
+        let is_peer_address = self.peers.iter().any(|peer| peer.ip() == address);
+        if !is_peer_address && self.closed.iter().any(|network| network.contains(address)) {
             return ALWAYS_OPEN.contains(&port);
         }
         if self.peers.contains(&SocketAddr::new(address, port)) {
@@ -89,21 +91,22 @@ impl Firewall {
         }
         if !is_local(address) {
             // A framework may reach a peer by another of its addresses, or on a port of its own choice.
-            let may_be_own = is_peers || self.peers.iter().any(|peer| peer.port() == port);
+            let may_be_own = is_peer_address || self.peers.iter().any(|peer| peer.port() == port);
             return may_be_own
                 || !PORTS.contains(&port)
-                || !self.nearby.iter().any(|it| it.contains(address));
+                || !self.nearby.iter().any(|network| network.contains(address));
         }
         !is_claimed(&port_claim(port))
             && !self.is_of_other_workspace(SocketAddr::new(address, port))
     }
 
     fn is_of_other_workspace(&self, local: SocketAddr) -> bool {
-        listeners::cgroup_at(local).is_some_and(|cgroup| {
-            let [by_any, by_own] = container_claims(cgroup, &self.workspace);
-            // Under cgroup v1, all containers may have the same one.
-            is_claimed(&by_any) && !is_claimed(&by_own) && listeners::own_cgroup() != Some(cgroup)
-        })
+        let Some(cgroup) = listeners::cgroup_at(local) else {
+            return false;
+        };
+        let [by_any, by_own] = container_claims(cgroup, &self.workspace);
+        // Under cgroup v1, all containers may have the same cgroup.
+        is_claimed(&by_any) && !is_claimed(&by_own) && listeners::own_cgroup() != Some(cgroup)
     }
 
     /// One line.
@@ -161,12 +164,12 @@ fn container_claims(cgroup: u64, workspace: &str) -> [String; 2] {
     ]
 }
 
-/// For as long as the socket is kept.
+/// The claim lasts as long as the socket is kept.
 fn claim(name: &str) -> io::Result<UnixDatagram> {
     UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(name)?)
 }
 
-/// Closes it to every other run.
+/// Closes the port to every other run.
 pub fn claim_port(port: u16) -> io::Result<UnixDatagram> {
     claim(&port_claim(port)).map_err(|error| match error.kind() {
         io::ErrorKind::AddrInUse => io::Error::other(format!(
@@ -178,22 +181,32 @@ pub fn claim_port(port: u16) -> io::Result<UnixDatagram> {
 
 /// Closes whatever listens in this container, such as Ray or a debugger, to other workspaces.
 pub fn claim_container(workspace: &str) -> Vec<UnixDatagram> {
-    let names = listeners::own_cgroup()
-        .into_iter()
-        .flat_map(|cgroup| container_claims(cgroup, workspace));
-    names.filter_map(|name| claim(&name).ok()).collect()
+    let Some(cgroup) = listeners::own_cgroup() else {
+        return Vec::new();
+    };
+    let names = container_claims(cgroup, workspace);
+    names.iter().filter_map(|name| claim(name).ok()).collect()
 }
 
-/// In doubt, it is.
+/// In doubt, the name counts as claimed.
 fn is_claimed(name: &str) -> bool {
-    let probe =
-        || UnixDatagram::unbound()?.connect_addr(&net::SocketAddr::from_abstract_name(name)?);
-    !probe().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    match connect_to_claim(name) {
+        Ok(()) => true,
+        Err(error) => error.kind() != io::ErrorKind::ConnectionRefused,
+    }
 }
 
+fn connect_to_claim(name: &str) -> io::Result<()> {
+    let socket = UnixDatagram::unbound()?;
+    socket.connect_addr(&net::SocketAddr::from_abstract_name(name)?)
+}
+
+/// Whether the address is this machine's. In doubt, it counts as local.
 fn is_local(address: IpAddr) -> bool {
-    !UdpSocket::bind((address, 0))
-        .is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+    match UdpSocket::bind((address, 0)) {
+        Ok(_) => true,
+        Err(error) => error.kind() != io::ErrorKind::AddrNotAvailable,
+    }
 }
 
 #[cfg(test)]
@@ -209,38 +222,29 @@ mod tests {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
         let claimed = claim_port(port).unwrap();
+        let owner = Firewall {
+            own_ports: vec![port],
+            ..Firewall::default()
+        };
         for host in ["127.0.0.1", "127.8.9.1", "0.0.0.0", "[::ffff:127.0.0.1]"] {
             let target = format!("{host}:{port}");
             assert!(!allows(&Firewall::default(), &target), "{target}");
-            assert!(
-                allows(
-                    &Firewall {
-                        own_ports: vec![port],
-                        ..Firewall::default()
-                    },
-                    &target
-                ),
-                "{target}"
-            );
+            assert!(allows(&owner, &target), "{target}");
         }
+
         let peer = format!("127.0.0.1:{port}");
-        assert!(allows(
-            &Firewall {
-                peers: vec![peer.parse().unwrap()],
-                ..Firewall::default()
-            },
-            &peer
-        ));
+        let same_job = Firewall {
+            peers: vec![peer.parse().unwrap()],
+            ..Firewall::default()
+        };
+        assert!(allows(&same_job, &peer));
         assert!(
             allows(&Firewall::default(), &format!("192.0.2.1:{port}")),
             "another machine's port of that number"
         );
-        assert!(
-            claim_port(port)
-                .unwrap_err()
-                .to_string()
-                .contains("another run")
-        );
+        let error = claim_port(port).unwrap_err();
+        assert!(error.to_string().contains("another run"));
+
         drop(claimed);
         // A process that another test is just starting may still have the socket.
         assert!((0..1_000_000).any(|_| allows(&Firewall::default(), &peer)));
@@ -268,7 +272,7 @@ mod tests {
     fn closed_networks_and_other_containers_are_refused() {
         let firewall = Firewall {
             closed: ["192.0.2.0/25", "2001:db8::1"]
-                .map(|it| Network::parse(it).unwrap())
+                .map(|network| Network::parse(network).unwrap())
                 .into(),
             container_network: Some((
                 Network::parse("198.51.100.0/24").unwrap(),

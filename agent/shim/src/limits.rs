@@ -2,7 +2,7 @@
 
 use std::{fs, io, path::Path};
 
-use crate::{processes, sys};
+use crate::{processes, sys, usage};
 
 /// Confines the shim, and so all that it starts, to `count` of the CPUs that other runs use least.
 /// The returned locks are its claim on them.
@@ -11,14 +11,15 @@ pub fn confine_to_cpus(count: u64, claims: &Path) -> io::Result<Vec<fs::File>> {
     let mut candidates: Vec<_> = (0..1024)
         .filter(|cpu| current[cpu / 64] >> (cpu % 64) & 1 == 1)
         .collect();
-    let (mut chosen, mut locks) = (sys::BitSet::default(), Vec::new());
+    let mut chosen = sys::BitSet::default();
+    let mut locks = Vec::new();
     // A CPU is claimed a second time only when every one has been claimed once.
-    for turn in 0.. {
+    for round in 0.. {
         if locks.len() == count as usize || candidates.is_empty() {
             break;
         }
         for cpu in std::mem::take(&mut candidates) {
-            let lock = fs::File::create(claims.join(format!("cpu-{cpu}-{turn}")))?;
+            let lock = fs::File::create(claims.join(format!("cpu-{cpu}-{round}")))?;
             match lock.try_lock() {
                 Ok(()) => {
                     chosen[cpu / 64] |= 1 << (cpu % 64);
@@ -32,40 +33,46 @@ pub fn confine_to_cpus(count: u64, claims: &Path) -> io::Result<Vec<fs::File>> {
             }
         }
     }
-    sys::set_affinity(&chosen).map(|()| locks)
+    sys::set_affinity(&chosen)?;
+    Ok(locks)
 }
 
-/// Kills the largest descendant if together they are over the limit, as the kernel would. Returns which.
+/// Kills the largest descendant if together they are over the limit, as the kernel would. Returns its process id.
 pub fn enforce_memory(limit: u64) -> Option<u32> {
     let pids = processes::descendants();
-    let measure = |file, keys: &[&str]| {
-        pids.iter()
-            .map(|pid| (sum_of(&format!("/proc/{pid}/{file}"), keys) * 1024, *pid))
-            .collect()
-    };
-    let exceeds = |sizes: &Vec<(u64, u32)>| sizes.iter().map(|(size, _)| size).sum::<u64>() > limit;
-    // The cheap figure counts pages that forked workers share once for each, so the exact one has the last word.
-    let sizes = Some(measure("status", &["RssAnon:", "RssShmem:"])).filter(exceeds);
-    let sizes = sizes
-        .map(|_| measure("smaps_rollup", &["Pss_Anon:", "Pss_Shmem:"]))
-        .filter(exceeds)?;
-    let (_, largest) = sizes.into_iter().max()?;
+    // RSS is cheap to read, but counts pages that forked workers share once for each. So PSS decides.
+    let rss: u64 = pids
+        .iter()
+        .map(|pid| memory_of(*pid, "status", &["RssAnon:", "RssShmem:"]))
+        .sum();
+    if rss <= limit {
+        return None;
+    }
+    let pss: Vec<_> = pids
+        .iter()
+        .map(|pid| memory_of(*pid, "smaps_rollup", &["Pss_Anon:", "Pss_Shmem:"]))
+        .collect();
+    if pss.iter().sum::<u64>() <= limit {
+        return None;
+    }
+
+    let (_, largest) = pss.into_iter().zip(pids).max()?;
     sys::send(largest, sys::SIGKILL);
     Some(largest)
 }
 
-fn sum_of(path: &str, keys: &[&str]) -> u64 {
-    keys_in(
-        &String::from_utf8_lossy(&fs::read(path).unwrap_or_default()),
-        keys,
-    )
-    .sum()
+/// In bytes: the sum of these keys in one of the process's files in `/proc`.
+fn memory_of(pid: u32, file: &str, keys: &[&str]) -> u64 {
+    let kibibytes: u64 = values_of(&usage::read(pid, file), keys).sum();
+    kibibytes * 1024
 }
 
-fn keys_in(text: &str, keys: &[&str]) -> impl Iterator<Item = u64> {
+fn values_of(text: &str, keys: &[&str]) -> impl Iterator<Item = u64> {
     text.lines().filter_map(move |line| {
         let mut words = line.split_whitespace();
-        words.next().filter(|key| keys.contains(key))?;
+        if !keys.contains(&words.next()?) {
+            return None;
+        }
         words.next()?.parse().ok()
     })
 }
@@ -76,9 +83,10 @@ pub fn kernel_memory_kills() -> Option<u64> {
         "/sys/fs/cgroup/memory.events",
         "/sys/fs/cgroup/memory/memory.oom_control",
     ];
-    files
-        .iter()
-        .find_map(|file| keys_in(&fs::read_to_string(file).ok()?, &["oom_kill"]).next())
+    files.iter().find_map(|file| {
+        let text = fs::read_to_string(file).ok()?;
+        values_of(&text, &["oom_kill"]).next()
+    })
 }
 
 pub fn shm_is_full() -> bool {

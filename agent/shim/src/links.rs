@@ -13,10 +13,10 @@ use crate::{protocol::Launch, sys};
 
 /// A link that cannot be replaced stays, and the agent reports it.
 pub fn replace_with_copies(launch: &Launch) {
-    let within_reach = [&launch.watched, &launch.inputs]
+    let within_reach: Vec<_> = [&launch.watched, &launch.inputs]
         .into_iter()
-        .filter_map(|it| fs::canonicalize(it).ok());
-    let within_reach: Vec<_> = within_reach.collect();
+        .filter_map(|folder| fs::canonicalize(folder).ok())
+        .collect();
     // Each path comes with the folders that have been copied on the way to it.
     let mut unvisited: Vec<_> = launch
         .outputs
@@ -25,6 +25,7 @@ pub fn replace_with_copies(launch: &Launch) {
         .collect();
     let job = fs::canonicalize(&launch.watched).unwrap_or(PathBuf::from(&launch.watched));
     let mut followed = HashSet::new();
+
     sys::looking_as(&launch.account, || {
         while let Some((path, mut origins)) = unvisited.pop() {
             if path.is_symlink() {
@@ -32,20 +33,21 @@ pub fn replace_with_copies(launch: &Launch) {
                     continue;
                 };
                 let is_within_reach = within_reach.iter().any(|folder| target.starts_with(folder));
-                let is_circle = within_reach
+                let is_cycle = within_reach
                     .iter()
                     .chain(&origins)
                     .any(|folder| folder.starts_with(&target));
-                // The agent follows this one, and would then meet the links in there.
+                // The agent follows this link itself, and would then meet the links in its target.
                 if target.starts_with(&job) && target.is_dir() && followed.insert(target.clone()) {
                     unvisited.push((target, origins));
                     continue;
                 }
-                if is_within_reach || is_circle || replace(&path, &target).is_err() {
+                if is_within_reach || is_cycle || replace(&path, &target).is_err() {
                     continue;
                 }
                 origins.push(target);
             }
+
             for entry in fs::read_dir(&path).into_iter().flatten().flatten() {
                 if entry
                     .file_type()
@@ -61,7 +63,9 @@ pub fn replace_with_copies(launch: &Launch) {
 fn replace(link: &Path, target: &Path) -> io::Result<()> {
     let copy = link.with_file_name(format!(".runyard-copy-{}", std::process::id()));
     if let Err(error) = copy_tree(target, &copy, target) {
-        let _ = fs::remove_file(&copy).or_else(|_| fs::remove_dir_all(&copy));
+        if fs::remove_file(&copy).is_err() {
+            let _ = fs::remove_dir_all(&copy);
+        }
         return Err(error);
     }
     fs::remove_file(link)?;
@@ -71,11 +75,12 @@ fn replace(link: &Path, target: &Path) -> io::Result<()> {
 fn copy_tree(from: &Path, to: &Path, top: &Path) -> io::Result<()> {
     let metadata = fs::symlink_metadata(from)?;
     if metadata.is_symlink() {
-        let written = fs::read_link(from)?;
-        let leaves_copy = fs::canonicalize(from)
-            .ok()
-            .filter(|target| !target.starts_with(top));
-        return symlink(leaves_copy.unwrap_or(written), to);
+        let as_written = fs::read_link(from)?;
+        return match fs::canonicalize(from) {
+            // A relative link that leaves the tree would lead elsewhere from the copy.
+            Ok(target) if !target.starts_with(top) => symlink(target, to),
+            _ => symlink(as_written, to),
+        };
     }
     if metadata.is_dir() {
         fs::create_dir(to)?;

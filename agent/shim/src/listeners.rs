@@ -20,7 +20,7 @@ const NLM_F_REQUEST: u16 = 1;
 const IPPROTO_TCP: u8 = 6;
 /// From Linux 5.8.
 const INET_DIAG_CGROUP_ID: u16 = 21;
-/// Of `nlmsghdr` and `inet_diag_msg`, after which a reply has its attributes.
+/// The size of `nlmsghdr` and `inet_diag_msg`, after which a reply has its attributes.
 const REPLY_HEAD_BYTES: usize = 16 + 72;
 
 /// `nlmsghdr` and `inet_diag_req_v2`, for the socket that a connection to `local` would reach.
@@ -66,18 +66,20 @@ pub fn cgroup_at(local: SocketAddr) -> Option<u64> {
     if reply[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() {
         return None;
     }
-    let mut attributes = reply.get(REPLY_HEAD_BYTES..length)?;
+    find_cgroup(reply.get(REPLY_HEAD_BYTES..length)?)
+}
+
+/// Each attribute has its size, its kind and its value, padded to four bytes.
+fn find_cgroup(mut attributes: &[u8]) -> Option<u64> {
     loop {
         let (size, rest) = attributes.split_first_chunk()?;
         let (kind, value) = rest.split_first_chunk()?;
         if u16::from_ne_bytes(*kind) == INET_DIAG_CGROUP_ID {
             return Some(u64::from_ne_bytes(*value.first_chunk()?));
         }
-        attributes = attributes.get(
-            usize::from(u16::from_ne_bytes(*size))
-                .max(1)
-                .next_multiple_of(4)..,
-        )?;
+        let size = usize::from(u16::from_ne_bytes(*size));
+        let padded_size = size.max(1).next_multiple_of(4);
+        attributes = attributes.get(padded_size..)?;
     }
 }
 

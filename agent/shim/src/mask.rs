@@ -9,18 +9,18 @@ pub struct Mask {
     is_first_byte: [bool; 256],
     /// The end of the last piece, where a secret may have begun.
     held: Vec<u8>,
-    /// How much of that belongs to a secret that has been masked.
+    /// How much of `held` belongs to a secret that has been masked.
     covered: usize,
 }
 
 impl Mask {
     pub fn new<'a>(values: impl IntoIterator<Item = &'a String>) -> Self {
         let mut secrets = Vec::new();
-        for value in values
-            .into_iter()
-            .map(|value| value.trim())
-            .filter(|value| !value.is_empty())
-        {
+        for value in values {
+            let value = value.trim();
+            if value.is_empty() {
+                continue;
+            }
             secrets.push(value.as_bytes().to_vec());
             // Messages quote output by the line, and programs indent or escape it.
             let lines = value
@@ -30,6 +30,7 @@ impl Mask {
             secrets.extend(lines.map(|line| line.as_bytes().to_vec()));
         }
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+
         let mut is_first_byte = [false; 256];
         for secret in &secrets {
             is_first_byte[usize::from(secret[0])] = true;
@@ -58,12 +59,7 @@ impl Mask {
             let start = next + skipped;
             let rest = &bytes[start..];
             next = start + 1;
-            if !is_last
-                && self
-                    .secrets
-                    .iter()
-                    .any(|secret| secret.len() > rest.len() && secret.starts_with(rest))
-            {
+            if !is_last && self.may_begin_secret(rest) {
                 end = start;
                 break;
             }
@@ -75,10 +71,18 @@ impl Mask {
                 done = done.max(start + secret.len());
             }
         }
+
         shown.extend_from_slice(&bytes[done.min(end)..end]);
         self.held = bytes[end..].to_vec();
         self.covered = done.saturating_sub(end);
         shown
+    }
+
+    /// Whether more output could make `bytes` into a secret.
+    fn may_begin_secret(&self, bytes: &[u8]) -> bool {
+        self.secrets
+            .iter()
+            .any(|secret| secret.len() > bytes.len() && secret.starts_with(bytes))
     }
 
     fn find_first_byte(&self, bytes: &[u8]) -> Option<usize> {
@@ -111,7 +115,7 @@ mod tests {
                 let mut shown: Vec<_> = output
                     .as_bytes()
                     .chunks(size)
-                    .flat_map(|it| mask.pass(it, false))
+                    .flat_map(|piece| mask.pass(piece, false))
                     .collect();
                 shown.extend(mask.pass(&[], true));
                 assert_eq!(

@@ -1,8 +1,8 @@
 //! Open MPI without ssh.
 //!
 //! `mpirun` starts its daemons by calling the shim in place of ssh, which asks the other node's shim. What MPI then
-//! starts for each rank is only a stand-in, which asks its own node's shim for the real process. That one is the
-//! shim's child like any other, with a log of its own and the whole grace period.
+//! starts for each rank is only a stand-in, which asks its own node's shim for the real process. The real process is
+//! the shim's child like any other, with a log of its own and the whole grace period.
 
 use std::{
     env,
@@ -21,12 +21,12 @@ use crate::{
     sys,
 };
 
-/// For the other node's container to start.
-const TIMEOUT: Duration = Duration::from_secs(600);
+/// Long enough for the other node's container to start.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(600);
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_REQUEST: u64 = 1 << 20;
-/// Of the variables by which a process finds its daemon and its place.
-const PREFIXES: [&str; 4] = ["OMPI_", "PMIX_", "PRTE_", "OPAL_"];
+const MAX_REQUEST_BYTES: u64 = 1 << 20;
+/// MPI's variables, by which a process finds its daemon and its rank, start with these.
+const VARIABLE_PREFIXES: [&str; 4] = ["OMPI_", "PMIX_", "PRTE_", "OPAL_"];
 
 pub enum Request {
     Daemon {
@@ -38,7 +38,7 @@ pub enum Request {
     },
 }
 
-/// What everything that MPI starts needs, to call the shim.
+/// The variables with which MPI and its daemons call the shim.
 pub fn variables(launch: &Launch) -> io::Result<Vec<(String, String)>> {
     // MPI splits this at spaces, which a path on the node may have.
     let shim = command::own_path(launch)?;
@@ -54,36 +54,38 @@ pub fn variables(launch: &Launch) -> io::Result<Vec<(String, String)>> {
 
 /// Each request comes with the connection that waits for its exit code, and with a SIGCHLD to wake the shim.
 pub fn listen(launch: &Launch) -> io::Result<Receiver<(Request, TcpStream)>> {
-    let (listener, key, (sender, receiver)) = (
-        TcpListener::bind(&launch.mpi_address)?,
-        launch.mpi_key.clone(),
-        mpsc::channel(),
-    );
-    let take = move |stream: TcpStream| {
-        sender
-            .send((read_request(&stream, &key)?, stream))
-            .ok()
-            .map(|()| sys::send(std::process::id(), sys::SIGCHLD))
+    let listener = TcpListener::bind(&launch.mpi_address)?;
+    let key = launch.mpi_key.clone();
+    let (sender, receiver) = mpsc::channel();
+    let handle = move |stream: TcpStream| {
+        let Some(request) = read_request(&stream, &key) else {
+            return;
+        };
+        if sender.send((request, stream)).is_ok() {
+            sys::send(std::process::id(), sys::SIGCHLD);
+        }
     };
-    serve(move || listener.accept(), take);
+    serve(move || listener.accept(), handle);
     Ok(receiver)
 }
 
 fn read_request(stream: &TcpStream, key: &str) -> Option<Request> {
     let mut text = String::new();
     stream.set_read_timeout(Some(READ_TIMEOUT)).ok()?;
-    stream.take(MAX_REQUEST).read_to_string(&mut text).ok()?;
+    stream
+        .take(MAX_REQUEST_BYTES)
+        .read_to_string(&mut text)
+        .ok()?;
+    parse_request(&text, key)
+}
+
+/// NUL separates the fields: the key, and then either `daemon` and a script, or a rank and its variables.
+fn parse_request(text: &str, key: &str) -> Option<Request> {
     let mut fields = text.split('\0');
-    let shown = fields.next()?;
-    // Every byte is compared, so that the time tells nothing.
-    let differences = shown
-        .bytes()
-        .zip(key.bytes())
-        .fold(0, |all, (a, b)| all | (a ^ b));
-    match fields
-        .next()
-        .filter(|_| differences == 0 && shown.len() == key.len() && !key.is_empty())?
-    {
+    if !is_right_key(fields.next()?, key) {
+        return None;
+    }
+    match fields.next()? {
         "daemon" => Some(Request::Daemon {
             script: fields.next()?.into(),
         }),
@@ -99,68 +101,87 @@ fn read_request(stream: &TcpStream, key: &str) -> Option<Request> {
     }
 }
 
-/// As ssh would be called. A host's name ends in its node's rank.
+/// Compares in constant time.
+fn is_right_key(given: &str, key: &str) -> bool {
+    let differences = given
+        .bytes()
+        .zip(key.bytes())
+        .fold(0, |all, (a, b)| all | (a ^ b));
+    differences == 0 && given.len() == key.len() && !key.is_empty()
+}
+
+/// Takes ssh's arguments: options, a host and a command.
 pub fn launch_daemon(arguments: &[OsString]) -> io::Result<u8> {
     let mut words = arguments
         .iter()
         .map(|word| word.to_string_lossy())
         .skip_while(|word| word.starts_with('-'));
-    let (host, peers) = (
-        words.next().unwrap_or_default(),
-        variable("RUNYARD_MPI_PEERS")?,
-    );
-    let address = host
-        .rsplit('-')
-        .next()
-        .and_then(|rank| peers.split(',').nth(rank.parse().ok()?));
-    let address =
-        address.ok_or_else(|| io::Error::other(format!("{host} is none of the job's nodes")))?;
-    call(
-        address,
-        vec!["daemon".into(), words.collect::<Vec<_>>().join(" ")],
-    )
+    let host = words.next().unwrap_or_default();
+    let script = words.collect::<Vec<_>>().join(" ");
+
+    let peers = variable("RUNYARD_MPI_PEERS")?;
+    let Some(address) = address_of(&host, &peers) else {
+        return Err(io::Error::other(format!(
+            "{host} is none of the job's nodes"
+        )));
+    };
+    call(address, &["daemon".into(), script])
 }
 
-pub fn stand_in_for_process() -> io::Result<u8> {
-    let all = env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
-    let of_mpi = all.filter(|variable| PREFIXES.iter().any(|prefix| variable.starts_with(prefix)));
-    call(
-        &variable("RUNYARD_MPI_ADDRESS")?,
-        [variable("OMPI_COMM_WORLD_RANK")?]
-            .into_iter()
-            .chain(of_mpi)
-            .collect(),
-    )
+/// A host's name ends in its node's rank, and `peers` lists the addresses by rank.
+fn address_of<'a>(host: &str, peers: &'a str) -> Option<&'a str> {
+    let rank = host.rsplit('-').next()?.parse().ok()?;
+    peers.split(',').nth(rank)
+}
+
+/// The stand-in for a rank: it has this node's shim start the real process, and exits with that process's code.
+pub fn launch_process() -> io::Result<u8> {
+    let address = variable("RUNYARD_MPI_ADDRESS")?;
+    let mut fields = vec![variable("OMPI_COMM_WORLD_RANK")?];
+    for (name, value) in env::vars_os() {
+        let field = format!("{}={}", name.display(), value.display());
+        if VARIABLE_PREFIXES
+            .iter()
+            .any(|prefix| field.starts_with(prefix))
+        {
+            fields.push(field);
+        }
+    }
+    call(&address, &fields)
 }
 
 fn variable(name: &str) -> io::Result<String> {
     env::var(name).map_err(|_| io::Error::other(format!("{name} is not set")))
 }
 
-fn call(address: &str, fields: Vec<String>) -> io::Result<u8> {
-    let began = Instant::now();
-    let mut stream = loop {
-        match TcpStream::connect(address) {
-            Ok(stream) => break stream,
-            Err(error)
-                if error.kind() == io::ErrorKind::ConnectionRefused
-                    && began.elapsed() < TIMEOUT => {}
-            Err(error) => {
-                let remedy =
-                    "nodes must reach each other's ports; see the compute's `network_interface`";
-                return Err(io::Error::other(format!(
-                    "cannot reach {address}: {error}; {remedy}"
-                )));
-            }
-        }
-        thread::sleep(RETRY_PAUSE);
-    };
-    stream
-        .write_all(format!("{}\0{}", variable("RUNYARD_MPI_KEY")?, fields.join("\0")).as_bytes())?;
+/// Sends a request, and waits for the exit code of the process that it starts.
+fn call(address: &str, fields: &[String]) -> io::Result<u8> {
+    let mut stream = connect(address)?;
+    let request = format!("{}\0{}", variable("RUNYARD_MPI_KEY")?, fields.join("\0"));
+    stream.write_all(request.as_bytes())?;
     stream.shutdown(Shutdown::Write)?;
+
     let mut code = [0];
     stream
         .read_exact(&mut code)
-        .map(|()| code[0])
-        .map_err(|_| io::Error::other(format!("the node at {address} has gone")))
+        .map_err(|_| io::Error::other(format!("the node at {address} has gone")))?;
+    Ok(code[0])
+}
+
+fn connect(address: &str) -> io::Result<TcpStream> {
+    let began = Instant::now();
+    loop {
+        let error = match TcpStream::connect(address) {
+            Ok(stream) => return Ok(stream),
+            Err(error) => error,
+        };
+        if error.kind() != io::ErrorKind::ConnectionRefused || began.elapsed() >= CONNECT_TIMEOUT {
+            let remedy =
+                "nodes must reach each other's ports; see the compute's `network_interface`";
+            return Err(io::Error::other(format!(
+                "cannot reach {address}: {error}; {remedy}"
+            )));
+        }
+        thread::sleep(RETRY_PAUSE);
+    }
 }

@@ -1,6 +1,6 @@
 //! Which files the command is writing, so that half a checkpoint is never taken for a whole one.
 
-use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use crate::{
     ownership, processes,
@@ -17,60 +17,62 @@ pub fn answer_if_asked(control: &Path, launch: &Launch) {
         return;
     }
     ownership::let_agent_read(control, launch);
-    if fs::write(control.join(ANSWER_FILE), look(launch).encode()).is_ok() {
+    let answer = scan(launch).encode();
+    if fs::write(control.join(ANSWER_FILE), answer).is_ok() {
         let _ = fs::remove_file(control.join(QUESTION_FILE));
     }
 }
 
-/// The processes must be stopped, or one could open a file between this look and its end.
+/// The processes must be stopped, or one could open a file between this scan and its end.
 pub fn note_unfinished(control: &Path, launch: &Launch, known: &mut OpenFiles) {
-    known.0.extend(look(launch).0);
+    known.0.extend(scan(launch).0);
     if !known.0.is_empty() {
         let _ = fs::write(control.join(UNFINISHED_FILE), known.encode());
     }
 }
 
-/// A file that is only appended to is left out: every beginning of a log is a log.
-fn look(launch: &Launch) -> OpenFiles {
+fn scan(launch: &Launch) -> OpenFiles {
+    let mut files = OpenFiles::default();
     let Ok(watched) = fs::canonicalize(&launch.watched) else {
-        return OpenFiles::default();
-    };
-    let written = |pid: u32, descriptor: io::Result<fs::DirEntry>| {
-        let descriptor = descriptor.ok()?;
-        let path = fs::read_link(descriptor.path())
-            .ok()?
-            .strip_prefix(&watched)
-            .ok()?
-            .to_string_lossy()
-            .into_owned();
-        let details = fs::read_to_string(format!(
-            "/proc/{pid}/fdinfo/{}",
-            descriptor.file_name().display()
-        ))
-        .ok()?;
-        let flags = u32::from_str_radix(
-            details
-                .lines()
-                .find_map(|line| line.strip_prefix("flags:"))?
-                .trim(),
-            8,
-        )
-        .ok()?;
-        let inode = fs::metadata(descriptor.path()).ok()?.ino();
-        let file = OpenFile {
-            inode,
-            is_read_write: flags & ACCESS_MODE == READ_WRITE,
-        };
-        (flags & ACCESS_MODE != 0 && flags & APPEND == 0).then_some((path, file))
-    };
-    let of_process = |pid| {
-        fs::read_dir(format!("/proc/{pid}/fd"))
-            .into_iter()
-            .flatten()
-            .filter_map(move |it| written(pid, it))
+        return files;
     };
     let pids = processes::descendants();
     sys::looking_as(&launch.account, || {
-        OpenFiles(pids.into_iter().flat_map(of_process).collect())
-    })
+        for pid in pids {
+            let Ok(descriptors) = fs::read_dir(format!("/proc/{pid}/fd")) else {
+                continue;
+            };
+            for descriptor in descriptors.flatten() {
+                if let Some((path, file)) = written_file(pid, &descriptor, &watched) {
+                    files.0.insert(path, file);
+                }
+            }
+        }
+    });
+    files
+}
+
+/// The file that a descriptor writes, by its path within `watched`.
+/// A file that is only appended to is left out: every beginning of a log is a log.
+fn written_file(pid: u32, descriptor: &fs::DirEntry, watched: &Path) -> Option<(String, OpenFile)> {
+    let target = fs::read_link(descriptor.path()).ok()?;
+    let path = target.strip_prefix(watched).ok()?;
+    let flags = open_flags(pid, descriptor)?;
+    if flags & ACCESS_MODE == 0 || flags & APPEND != 0 {
+        return None;
+    }
+    let file = OpenFile {
+        inode: fs::metadata(descriptor.path()).ok()?.ino(),
+        is_read_write: flags & ACCESS_MODE == READ_WRITE,
+    };
+    Some((path.to_string_lossy().into_owned(), file))
+}
+
+fn open_flags(pid: u32, descriptor: &fs::DirEntry) -> Option<u32> {
+    let path = format!("/proc/{pid}/fdinfo/{}", descriptor.file_name().display());
+    let details = fs::read_to_string(path).ok()?;
+    let octal = details
+        .lines()
+        .find_map(|line| line.strip_prefix("flags:"))?;
+    u32::from_str_radix(octal.trim(), 8).ok()
 }

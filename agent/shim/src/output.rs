@@ -4,7 +4,7 @@
 
 use std::{
     fs::File,
-    io::{self, ErrorKind, PipeWriter, Read, Write},
+    io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write},
     path::Path,
     sync::{
         OnceLock,
@@ -18,7 +18,7 @@ use std::{
 use crate::mask::Mask;
 
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
-/// Only a full disk, or a pipe passed to a stranger, keeps the copy going once every descendant has ended.
+/// Only a full disk, or a pipe passed to an unrelated process, keeps the copy going once every descendant has ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 static DISK_IS_FULL: AtomicBool = AtomicBool::new(false);
@@ -34,25 +34,13 @@ pub struct Copier {
 }
 
 impl Copier {
-    pub fn start(log: &Path, mut mask: Mask) -> io::Result<(Self, PipeWriter)> {
-        let mut file = File::options().append(true).open(log)?;
-        let (mut reader, writer) = io::pipe()?;
+    pub fn start(log: &Path, mask: Mask) -> io::Result<(Self, PipeWriter)> {
+        let file = File::options().append(true).open(log)?;
+        let (reader, writer) = io::pipe()?;
         let (finished, done) = mpsc::channel();
         thread::spawn(move || {
-            let _finished = finished;
-            let mut buffer = vec![0; 64 << 10];
-            loop {
-                match reader.read(&mut buffer) {
-                    Ok(length @ 1..) if mask.is_empty() => {
-                        write_patiently(&mut file, &buffer[..length])
-                    }
-                    Ok(length @ 1..) => {
-                        write_patiently(&mut file, &mask.pass(&buffer[..length], false))
-                    }
-                    Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                    Ok(0) | Err(_) => return write_patiently(&mut file, &mask.pass(&[], true)),
-                }
-            }
+            copy(reader, file, mask);
+            drop(finished);
         });
         Ok((Self { done }, writer))
     }
@@ -72,22 +60,42 @@ impl Copier {
     }
 }
 
+fn copy(mut pipe: PipeReader, mut log: File, mut mask: Mask) {
+    let mut buffer = vec![0; 64 << 10];
+    loop {
+        let piece = match pipe.read(&mut buffer) {
+            Ok(length @ 1..) => &buffer[..length],
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Ok(0) | Err(_) => break,
+        };
+        if mask.is_empty() {
+            write_with_retries(&mut log, piece);
+        } else {
+            write_with_retries(&mut log, &mask.pass(piece, false));
+        }
+    }
+    write_with_retries(&mut log, &mask.pass(&[], true));
+}
+
 /// On a full disk the command is held up, and no byte is dropped.
-fn write_patiently(file: &mut File, mut data: &[u8]) {
+fn write_with_retries(file: &mut File, mut data: &[u8]) {
     while !data.is_empty() && WRITE_ERROR.get().is_none() {
         let written = file.write(data);
-        let is_full = |error: &io::Error| {
-            matches!(
-                error.kind(),
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
-            )
-        };
-        DISK_IS_FULL.store(written.as_ref().is_err_and(is_full), Ordering::Relaxed);
+        DISK_IS_FULL.store(written.as_ref().is_err_and(is_disk_full), Ordering::Relaxed);
         match written {
             Ok(written @ 1..) => data = &data[written..],
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            Err(error) if !is_full(&error) => drop(WRITE_ERROR.set(error.to_string())),
+            Err(error) if !is_disk_full(&error) => {
+                let _ = WRITE_ERROR.set(error.to_string());
+            }
             Ok(0) | Err(_) => thread::sleep(FULL_DISK_PAUSE),
         }
     }
+}
+
+fn is_disk_full(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    )
 }

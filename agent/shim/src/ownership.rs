@@ -35,7 +35,7 @@ pub fn give_contents(root: &Path, uid: u32, gid: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// While the command runs, for a save. safetensors, among others, writes files that only their owner can read.
+/// Makes the outputs readable for a save while the command runs. safetensors, among others, writes files that only their owner can read.
 pub fn let_agent_read(control: &Path, launch: &Launch) {
     let Ok(agent) = fs::metadata(control).map(|folder| folder.uid()) else {
         return;
@@ -43,16 +43,16 @@ pub fn let_agent_read(control: &Path, launch: &Launch) {
     if agent == 0 || launch.reclaim.is_empty() {
         return;
     }
+
     let mut unvisited: Vec<_> = launch.outputs.iter().map(PathBuf::from).collect();
     // An instance's home too, but for its hidden files: ssh and gpg refuse theirs if they are another user's.
-    let home = fs::read_dir(Path::new(&launch.folder).with_file_name("home"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    unvisited.extend(
-        home.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
-            .map(|it| it.path()),
-    );
+    let home = Path::new(&launch.folder).with_file_name("home");
+    for entry in readable_entries(&home) {
+        if !entry.file_name().as_encoded_bytes().starts_with(b".") {
+            unvisited.push(entry.path());
+        }
+    }
+
     while let Some(path) = unvisited.pop() {
         let Ok(metadata) = fs::symlink_metadata(&path) else {
             continue;
@@ -60,21 +60,19 @@ pub fn let_agent_read(control: &Path, launch: &Launch) {
         let needed = if metadata.is_dir() { 0o5 } else { 0o4 };
         if metadata.uid() != agent && metadata.mode() & needed != needed {
             // Root does not miss a file that it gives away, but another user would.
-            let _ = match metadata.uid() {
-                0 => lchown(&path, Some(agent), None),
-                _ => {
-                    fs::set_permissions(&path, fs::Permissions::from_mode(metadata.mode() | needed))
-                }
-            };
+            if metadata.uid() == 0 {
+                let _ = lchown(&path, Some(agent), None);
+            } else {
+                let permissions = fs::Permissions::from_mode(metadata.mode() | needed);
+                let _ = fs::set_permissions(&path, permissions);
+            }
         }
         if metadata.is_dir() {
-            unvisited.extend(
-                fs::read_dir(path)
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .map(|entry| entry.path()),
-            );
+            unvisited.extend(readable_entries(&path).map(|entry| entry.path()));
         }
     }
+}
+
+fn readable_entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
 }

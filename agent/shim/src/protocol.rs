@@ -7,9 +7,9 @@ pub const LAUNCH_FILE: &str = "launch";
 pub const PID_FILE: &str = "pid";
 pub const LOG_FILE: &str = "log";
 pub const MPI_LOG_FILE: &str = "log-mpi";
-/// There once all that is left of the command serves other nodes.
+/// Exists once the node's own work is done, and what still runs serves other nodes.
 pub const SERVING_FILE: &str = "serving";
-/// In the job's folder, before TERM. A script that traps that can then save its work, although its `sleep` has failed.
+/// Created in the job's folder before TERM. A script that traps TERM can then save its work, although its `sleep` has failed.
 pub const STOPPING_FILE: &str = "stopping";
 /// The agent asks which files are being written. The shim lets it read the outputs, writes the answer, and then removes
 /// the question.
@@ -20,16 +20,19 @@ pub const UNFINISHED_FILE: &str = "unfinished";
 pub const EXIT_FILE: &str = "exit";
 pub const RESERVE_FILE: &str = "reserve";
 pub const TRACKING_SOCKET: &str = "tracking.sock";
-/// The shim listens here. A caller sends a port in two bytes, or 0 for a shell, and gets one byte: 0 if it is through.
+/// The shim listens here. A caller sends a port in two bytes, or 0 for a shell, and gets one byte: 0 on success.
 pub const DOOR_SOCKET: &str = "door.sock";
-/// In a pod the shim is there first, and keeps this locked. It obeys the next two, and keeps the last up to date.
+/// In a pod the shim starts before the command is ready, and keeps this file locked while it lives.
 pub const ALIVE_FILE: &str = "alive";
+/// In a pod, the agent creates this file to start the command.
 pub const START_FILE: &str = "start";
+/// In a pod, the agent creates this file to stop the command.
 pub const STOP_FILE: &str = "stop";
+/// In a pod, the shim keeps the command's usage in this file.
 pub const USAGE_FILE: &str = "usage";
 /// A variable that says where shells start, if not in the command's folder.
 pub const SHELL_FOLDER: &str = "RUNYARD_SHELL_FOLDER";
-/// A variable that tells the shell of a Dockerfile's step that it is the one which the shim has started.
+/// A variable that tells the shell of a Dockerfile's step that it already runs behind the firewall.
 pub const BEHIND_FIREWALL: &str = "RUNYARD_BEHIND_FIREWALL";
 /// The shim's own exit code when it could not use these files.
 pub const SHIM_FAILED: u8 = 125;
@@ -61,13 +64,13 @@ pub struct Launch {
     pub account: Vec<u32>,
     /// Folders that become that user's, without what they hold.
     pub handed_over: Vec<String>,
-    /// The ports that it listens on through Runyard, which are then closed to other commands.
+    /// The ports that the command listens on through Runyard, which are then closed to other commands.
     pub ports: Vec<u16>,
-    /// An encoded `Firewall`. If empty, it may connect to anything.
+    /// An encoded `Firewall`. If empty, the command may connect to anything.
     pub firewall: String,
-    /// Stands for the workspace that its container belongs to. It is empty for a plain process.
+    /// Identifies the workspace that the container belongs to. Empty for a plain process.
     pub workspace: String,
-    /// Kept out of the log.
+    /// Secrets to mask in the log.
     pub hidden: Vec<String>,
     /// At the end, everything in this folder is given to the folder's owner.
     pub reclaim: String,
@@ -78,37 +81,38 @@ pub struct Launch {
     pub cpu_claims: String,
     /// The folder whose files may be asked about.
     pub watched: String,
-    /// The folders in that which are kept with the run, and the one that holds the inputs.
+    /// The folders in `watched` that are kept with the run.
     pub outputs: Vec<String>,
+    /// The folder that holds the inputs.
     pub inputs: String,
     /// The command is ended as soon as one of its processes is killed for lack of memory.
     pub ends_on_memory_kill: bool,
-    /// Empty means one.
+    /// Empty means a single process.
     pub processes: Vec<Process>,
-    /// Other nodes need this one until they have ended.
+    /// Other nodes need this node until they have ended.
     pub serves_peers: bool,
     /// If not empty, the processes start when MPI asks for them at this address, with this key.
     pub mpi_address: String,
     pub mpi_key: String,
-    /// On the node that runs `mpirun`.
+    /// The script that runs `mpirun`. Empty on the other nodes.
     pub mpi_script: String,
 }
 
-/// One of several that each run the script, with a log of their own.
+/// One of several processes that each run the script, with a log of their own.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Process {
     pub rank: u32,
-    /// It need not end.
+    /// The node's work can be done while this process still runs.
     pub is_server: bool,
     pub variables: Vec<(String, String)>,
 }
 
-/// By a process's place in [`Launch::processes`].
-pub fn log_file(place: usize) -> String {
-    if place == 0 {
+/// The name of a process's log, by its index in [`Launch::processes`].
+pub fn log_file(index: usize) -> String {
+    if index == 0 {
         LOG_FILE.into()
     } else {
-        format!("{LOG_FILE}-{place}")
+        format!("{LOG_FILE}-{index}")
     }
 }
 
@@ -119,7 +123,7 @@ pub struct OpenFiles(pub std::collections::BTreeMap<String, OpenFile>);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OpenFile {
     pub inode: u64,
-    /// It is open for reading too, as a database is.
+    /// The file is open for reading too, as a database is.
     pub is_read_write: bool,
 }
 
@@ -156,21 +160,22 @@ pub struct Exit {
     pub code: i32,
     /// The shim was asked to stop while the command ran.
     pub terminated: bool,
-    /// Not by the agent, which uses SIGINT.
+    /// The request to stop did not come from the agent, which uses SIGINT.
     pub from_outside: bool,
     /// How many processes were killed for lack of memory, if that is known.
     pub memory_kills: Option<u64>,
     pub shm_was_full: bool,
-    /// It was stopped while its last output waited for room on the disk.
+    /// The command was stopped while its last output waited for room on the disk.
     pub log_is_cut: bool,
-    /// Why its output could not be written, if not for lack of room.
+    /// Why the output could not be written, if not for lack of room.
     pub log_error: String,
-    /// The last one that the firewall kept it from.
+    /// The last address that the firewall refused.
     pub refused_address: String,
     /// Why the command never started.
     pub start_error: String,
-    /// Of the process whose code that is: its log's name, and when it failed, in Unix milliseconds.
+    /// The name of the log of the process that exited with `code`.
     pub failed_log: String,
+    /// When the command first failed, in Unix milliseconds.
     pub failed_at: i64,
 }
 

@@ -84,12 +84,12 @@ unsafe extern "C" {
 
 static LAST_REFUSED: Mutex<Option<SocketAddr>> = Mutex::new(None);
 
-/// A program only says that it could not connect.
+/// For the error message: a refused program says only that it could not connect.
 pub fn last_refused() -> Option<SocketAddr> {
     *LAST_REFUSED.lock().ok()?
 }
 
-/// For this thread, and for every thread and process that it starts from now on.
+/// Applies to this thread, and to every thread and process that it starts from now on.
 pub fn enforce(firewall: Firewall) -> io::Result<()> {
     let unable = |cause: &str| {
         io::Error::other(format!(
@@ -104,11 +104,11 @@ pub fn enforce(firewall: Firewall) -> io::Result<()> {
         return Err(unable("its kernel.yama.ptrace_scope is above 1"));
     }
     let (sender, receiver) = mpsc::channel();
-    // First, so that the filter does not apply to it.
+    // This thread starts first, so that the filter does not apply to it.
     thread::spawn(move || {
-        receiver
-            .recv()
-            .map(|listener| answer_all(&listener, &firewall))
+        if let Ok(listener) = receiver.recv() {
+            answer_all(&listener, &firewall);
+        }
     });
     sys::forbid_new_privileges()?;
     let flags = FLAG_NEW_LISTENER | FLAG_SPEC_ALLOW;

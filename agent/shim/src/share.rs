@@ -11,37 +11,36 @@ use std::{
 
 use crate::sys;
 
-/// With an empty `account`, as whoever the shim is.
+/// With an empty `account`, it runs as the shim's own user.
 pub fn run(arguments: [&OsString; 4], account: &[OsString]) -> io::Result<()> {
     if !account.is_empty() {
-        let account: Result<Vec<u32>, _> = account
+        let ids: Vec<u32> = account
             .iter()
-            .map(|id| id.to_string_lossy().parse())
-            .collect();
-        let mut again = Command::new(env::current_exe()?);
-        again.arg("share").args(arguments);
-        sys::run_as(&mut again, &account.map_err(io::Error::other)?);
-        return Err(again.exec());
+            .map(|id| id.to_string_lossy().parse().map_err(io::Error::other))
+            .collect::<io::Result<_>>()?;
+        let mut shim = Command::new(env::current_exe()?);
+        shim.arg("share").args(arguments);
+        sys::run_as(&mut shim, &ids);
+        return Err(shim.exec());
     }
+
     let [step, path, other, detail] = arguments;
-    let (path, other) = (Path::new(path), Path::new(other));
+    let path = Path::new(path);
+    let other = Path::new(other);
     match step.to_str() {
         Some("reach") => require_within(path, other),
         Some("create") => {
-            require_within(
-                path.ancestors()
-                    .find(|it| it.symlink_metadata().is_ok())
-                    .unwrap_or(other),
-                other,
-            )?;
+            let existing = path
+                .ancestors()
+                .find(|ancestor| ancestor.symlink_metadata().is_ok());
+            require_within(existing.unwrap_or(other), other)?;
             fs::create_dir_all(path)
         }
         Some("move") => fs::rename(path, other),
-        Some("set-aside") => set_aside(
-            path,
-            other,
-            detail.to_string_lossy().parse().map_err(io::Error::other)?,
-        ),
+        Some("set-aside") => {
+            let until = detail.to_string_lossy().parse().map_err(io::Error::other)?;
+            set_aside(path, other, until)
+        }
         Some("put-back") => put_back(path, other, Path::new(detail)),
         Some("drop-replaced") => drop_replaced(path, other),
         _ => Err(io::Error::other(
@@ -101,7 +100,7 @@ fn drop_replaced(path: &Path, aside: &Path) -> io::Result<()> {
         for entry in fs::read_dir(aside)?.collect::<io::Result<Vec<_>>>()? {
             drop_replaced(&path.join(entry.file_name()), &entry.path())?;
         }
-        // It stays if it still holds something.
+        // The folder stays if it still holds something.
         let _ = fs::remove_dir(aside);
     } else if !old.is_dir() && !new.is_dir() {
         fs::remove_file(aside)?;

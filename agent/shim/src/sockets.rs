@@ -10,19 +10,21 @@ use std::{
 
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// In the background, with a thread for each connection. A want of files or threads may pass, so it never gives up.
+/// Serves in the background, with a thread for each connection. A lack of files or threads may pass, so it never gives up.
 pub fn serve<Stream: Send, Peer, Outcome>(
     accept: impl Fn() -> io::Result<(Stream, Peer)> + Send + 'static,
-    answer: impl Fn(Stream) -> Outcome + Send + Sync + 'static,
+    handle: impl Fn(Stream) -> Outcome + Send + Sync + 'static,
 ) {
     thread::spawn(move || {
-        let answer = &answer;
+        let handle = &handle;
         thread::scope(|scope| {
             loop {
-                let start = |(stream, _)| {
-                    thread::Builder::new().spawn_scoped(scope, move || drop(answer(stream)))
-                };
-                if accept().and_then(start).is_err() {
+                let spawned = accept().and_then(|(stream, _)| {
+                    thread::Builder::new().spawn_scoped(scope, move || {
+                        handle(stream);
+                    })
+                });
+                if spawned.is_err() {
                     thread::sleep(RETRY_PAUSE);
                 }
             }

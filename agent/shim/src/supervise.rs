@@ -11,13 +11,15 @@ use crate::{
     account,
     children::Children,
     firewall::{self, Firewall},
-    limits, open_files, output, processes,
+    limits, open_files,
+    output::{self, Copier},
+    processes,
     protocol::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE, STOPPING_FILE},
     seccomp,
     sys::{self, Reaped, SIGCHLD, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals},
 };
 
-/// How often memory and `/dev/shm` are looked at.
+/// How often memory and `/dev/shm` are checked.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_WATCH_INTERVAL: Duration = Duration::from_secs(5);
 /// Lets something like the `tee` in `cmd > >(tee file)` finish after the command has.
@@ -27,32 +29,37 @@ const MAX_LEFTOVER_GRACE: Duration = Duration::from_secs(5);
 
 pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exit> {
     sys::become_subreaper()?;
-    let confine = || limits::confine_to_cpus(launch.cpu_count, Path::new(&launch.cpu_claims));
-    let _cpu_claims = (launch.cpu_count > 0).then(confine).transpose()?;
+    let _cpu_claims = if launch.cpu_count > 0 {
+        limits::confine_to_cpus(launch.cpu_count, Path::new(&launch.cpu_claims))?
+    } else {
+        Vec::new()
+    };
     let _port_claims = launch
         .ports
         .iter()
         .map(|port| firewall::claim_port(*port))
         .collect::<io::Result<Vec<_>>>()?;
-    let _container_claims =
-        (!launch.workspace.is_empty()).then(|| firewall::claim_container(&launch.workspace));
+    let _container_claims = if launch.workspace.is_empty() {
+        Vec::new()
+    } else {
+        firewall::claim_container(&launch.workspace)
+    };
     if !launch.firewall.is_empty() {
         seccomp::enforce(Firewall::decode(&launch.firewall))?;
     }
     account::prepare(launch)?;
-    let mut children =
-        Children::start(control, launch).inspect_err(|_| processes::signal_all(&[SIGKILL]))?;
-    let mut exit = wait_for_all(control, &mut children, launch, signals);
+
+    let mut children = match Children::start(control, launch) {
+        Ok(children) => children,
+        Err(error) => {
+            processes::signal_all(&[SIGKILL]);
+            return Err(error);
+        }
+    };
+    let mut exit = Supervisor::new(control, launch, &mut children).wait_for_all(signals);
+
     let _ = fs::remove_file(control.join(RESERVE_FILE));
-    let mut is_stopped = exit.terminated;
-    for copier in children.copiers {
-        exit.log_is_cut |= copier.finish(|| {
-            is_stopped |= signals
-                .wait(Duration::ZERO)
-                .is_some_and(|signal| signal != SIGCHLD);
-            is_stopped
-        });
-    }
+    exit.log_is_cut = finish_logs(children.copiers, signals, exit.terminated);
     exit.log_error = output::write_error().unwrap_or_default().into();
     exit.refused_address = seccomp::last_refused()
         .map(|address| address.to_string())
@@ -60,8 +67,22 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
     Ok(exit)
 }
 
-/// How whatever is left is being ended.
-struct Ending {
+/// Returns whether some output is lost.
+fn finish_logs(copiers: Vec<Copier>, signals: &Signals, mut is_stopped: bool) -> bool {
+    let mut poll_for_stop = || {
+        let signal = signals.wait(Duration::ZERO);
+        is_stopped |= signal.is_some_and(|signal| signal != SIGCHLD);
+        is_stopped
+    };
+    let mut is_cut = false;
+    for copier in copiers {
+        is_cut |= copier.finish(&mut poll_for_stop);
+    }
+    is_cut
+}
+
+/// When the remaining processes get TERM, and when KILL.
+struct Shutdown {
     term_at: Option<Instant>,
     kill_at: Instant,
     /// The command has not done its work, so what it is writing will not be whole.
@@ -69,7 +90,7 @@ struct Ending {
     unfinished: OpenFiles,
 }
 
-impl Ending {
+impl Shutdown {
     fn cutting_short(launch: &Launch) -> Self {
         Self {
             is_cut_short: true,
@@ -86,10 +107,8 @@ impl Ending {
     }
 
     fn of_leftovers(launch: &Launch) -> Self {
-        Self::after(
-            LINGER,
-            Duration::from_secs(launch.grace_seconds).min(MAX_LEFTOVER_GRACE),
-        )
+        let grace = Duration::from_secs(launch.grace_seconds);
+        Self::after(LINGER, grace.min(MAX_LEFTOVER_GRACE))
     }
 
     fn after(delay: Duration, grace: Duration) -> Self {
@@ -102,14 +121,15 @@ impl Ending {
         }
     }
 
-    fn go_on(&mut self, now: Instant, control: &Path, launch: &Launch) {
-        let signals = match self.term_at.take_if(|at| *at <= now) {
-            Some(_) => {
-                let _ = std::fs::File::create_new(Path::new(&launch.watched).join(STOPPING_FILE));
-                [SIGTERM, SIGCONT].as_slice()
-            }
-            None if self.kill_at <= now => &[SIGKILL],
-            None => return,
+    fn send_due_signals(&mut self, now: Instant, control: &Path, launch: &Launch) {
+        let signals: &[_] = if self.term_at.is_some_and(|term_at| term_at <= now) {
+            self.term_at = None;
+            let _ = fs::File::create_new(Path::new(&launch.watched).join(STOPPING_FILE));
+            &[SIGTERM, SIGCONT]
+        } else if self.kill_at <= now {
+            &[SIGKILL]
+        } else {
+            return;
         };
         if self.is_cut_short {
             processes::signal_all(&[SIGSTOP]);
@@ -119,102 +139,168 @@ impl Ending {
     }
 }
 
-fn wait_for_all(
-    control: &Path,
-    children: &mut Children,
-    launch: &Launch,
-    signals: &Signals,
-) -> Exit {
-    let (mut exit, mut ending, mut is_serving) = (Exit::default(), None, false);
-    let mut next_watch = Instant::now() + WATCH_INTERVAL;
-    let mut killed_for_memory = BTreeSet::new();
-    let earlier_kills = if launch.contained {
-        limits::kernel_memory_kills().unwrap_or(0)
-    } else {
-        0
-    };
-    let memory_kills = |own: &BTreeSet<u32>| {
-        if launch.contained {
-            limits::kernel_memory_kills().map(|kills| kills.saturating_sub(earlier_kills))
-        } else {
-            Some(own.len() as u64)
-        }
-    };
-    loop {
-        if ending.is_none() && !children.is_at_work() {
-            if !launch.serves_peers {
-                ending = Some(Ending::of_leftovers(launch));
-            } else if !is_serving {
-                is_serving = fs::write(control.join(SERVING_FILE), "").is_ok();
-            }
-        }
-        match sys::reap() {
-            Reaped::Child { pid, code } => {
-                // The first failure stands. A server that is stopped once the work is done has not failed.
-                let counts = code != 0 && exit.code == 0 && !(is_serving && ending.is_some());
-                if let Some(log) = children.note_exit(pid, code).filter(|_| counts) {
-                    exit.code = code;
-                    exit.failed_log = log;
-                    note_failure(&mut exit);
-                    ending.get_or_insert(if children.is_empty() {
-                        Ending::of_leftovers(launch)
-                    } else {
-                        Ending::cutting_short(launch)
-                    });
-                }
-                continue;
-            }
-            Reaped::NoneLeft if ending.is_some() => break,
-            Reaped::NoneLeft | Reaped::NoneEnded => {}
-        }
-        if let Some(signal) = signals
-            .wait(WATCH_INTERVAL)
-            .filter(|signal| *signal != SIGCHLD && ending.is_none())
-        {
-            (exit.terminated, exit.from_outside) = (!is_serving, signal != SIGINT);
-            ending = Some(if is_serving {
-                Ending::of_leftovers(launch)
-            } else {
-                Ending::cutting_short(launch)
-            });
-        }
-        if let Some(Err(error)) = ending.is_none().then(|| children.serve_requests()) {
-            (exit.start_error, ending) = (error.to_string(), Some(Ending::cutting_short(launch)));
-        }
-        if ending.is_none() {
-            children.attend_visitors();
-        }
-        let now = Instant::now();
-        ending
-            .iter_mut()
-            .for_each(|ending| ending.go_on(now, control, launch));
-        if next_watch <= now {
-            open_files::answer_if_asked(control, launch);
-            exit.shm_was_full |= launch.contained && limits::shm_is_full();
-            if launch.memory_limit > 0 {
-                killed_for_memory.extend(limits::enforce_memory(launch.memory_limit));
-            }
-            if ending.is_none()
-                && launch.ends_on_memory_kill
-                && memory_kills(&killed_for_memory) > Some(0)
-            {
-                note_failure(&mut exit);
-                ending = Some(Ending::after_memory_kill(launch));
-            }
-            if ending.is_none() && output::write_error().is_some() {
-                ending = Some(Ending::cutting_short(launch));
-            }
-            // On a machine with many processes a look is slow, and looking should stay a small part of the time.
-            next_watch = now + (now.elapsed() * 50).clamp(WATCH_INTERVAL, MAX_WATCH_INTERVAL);
-        }
-    }
-    exit.shm_was_full |= launch.contained && limits::shm_is_full();
-    exit.memory_kills = memory_kills(&killed_for_memory);
-    exit
+/// The main loop, and what it has learned so far.
+struct Supervisor<'a, 'b> {
+    control: &'a Path,
+    launch: &'a Launch,
+    children: &'a mut Children<'b>,
+    exit: Exit,
+    shutdown: Option<Shutdown>,
+    /// The node's own work is done, and what still runs serves other nodes.
+    is_serving: bool,
+    next_watch: Instant,
+    /// The processes that the shim itself has killed, outside a container.
+    killed_for_memory: BTreeSet<u32>,
+    /// The container's count of kills when supervision began.
+    earlier_memory_kills: u64,
 }
 
-fn note_failure(exit: &mut Exit) {
-    if exit.failed_at == 0 {
-        exit.failed_at = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
+impl<'a, 'b> Supervisor<'a, 'b> {
+    fn new(control: &'a Path, launch: &'a Launch, children: &'a mut Children<'b>) -> Self {
+        let earlier_memory_kills = if launch.contained {
+            limits::kernel_memory_kills().unwrap_or(0)
+        } else {
+            0
+        };
+        Self {
+            control,
+            launch,
+            children,
+            exit: Exit::default(),
+            shutdown: None,
+            is_serving: false,
+            next_watch: Instant::now() + WATCH_INTERVAL,
+            killed_for_memory: BTreeSet::new(),
+            earlier_memory_kills,
+        }
+    }
+
+    fn wait_for_all(mut self, signals: &Signals) -> Exit {
+        loop {
+            if self.shutdown.is_none() && !self.children.has_work_left() {
+                self.handle_work_done();
+            }
+            match sys::reap() {
+                Reaped::Child { pid, code } => {
+                    self.handle_exit(pid, code);
+                    continue;
+                }
+                Reaped::NoneLeft if self.shutdown.is_some() => break,
+                Reaped::NoneLeft | Reaped::NoneEnded => {}
+            }
+
+            let signal = signals.wait(WATCH_INTERVAL);
+            if self.shutdown.is_none() {
+                match signal {
+                    None | Some(SIGCHLD) => self.serve_requests(),
+                    Some(signal) => self.handle_stop(signal != SIGINT),
+                }
+            }
+
+            let now = Instant::now();
+            if let Some(shutdown) = &mut self.shutdown {
+                shutdown.send_due_signals(now, self.control, self.launch);
+            }
+            if self.next_watch <= now {
+                self.watch();
+                // On a machine with many processes watching is slow, and it should stay a small part of the time.
+                self.next_watch =
+                    now + (now.elapsed() * 50).clamp(WATCH_INTERVAL, MAX_WATCH_INTERVAL);
+            }
+        }
+
+        self.check_shm();
+        self.exit.memory_kills = self.memory_kills();
+        self.exit
+    }
+
+    fn handle_work_done(&mut self) {
+        if !self.launch.serves_peers {
+            self.shutdown = Some(Shutdown::of_leftovers(self.launch));
+        } else if !self.is_serving {
+            self.is_serving = fs::write(self.control.join(SERVING_FILE), "").is_ok();
+        }
+    }
+
+    fn handle_exit(&mut self, pid: u32, code: i32) {
+        let Some(log) = self.children.note_exit(pid, code) else {
+            return;
+        };
+        // The first failure stands. A server that is stopped once the work is done has not failed.
+        let is_stopped_server = self.is_serving && self.shutdown.is_some();
+        if code == 0 || self.exit.code != 0 || is_stopped_server {
+            return;
+        }
+
+        self.exit.code = code;
+        self.exit.failed_log = log;
+        self.note_failure_time();
+        if self.shutdown.is_none() {
+            self.shutdown = Some(if self.children.is_empty() {
+                Shutdown::of_leftovers(self.launch)
+            } else {
+                Shutdown::cutting_short(self.launch)
+            });
+        }
+    }
+
+    fn handle_stop(&mut self, from_outside: bool) {
+        self.exit.terminated = !self.is_serving;
+        self.exit.from_outside = from_outside;
+        self.shutdown = Some(if self.is_serving {
+            Shutdown::of_leftovers(self.launch)
+        } else {
+            Shutdown::cutting_short(self.launch)
+        });
+    }
+
+    fn serve_requests(&mut self) {
+        if let Err(error) = self.children.serve_mpi_requests() {
+            self.exit.start_error = error.to_string();
+            self.shutdown = Some(Shutdown::cutting_short(self.launch));
+            return;
+        }
+        self.children.serve_shell_requests();
+    }
+
+    /// The periodic checks.
+    fn watch(&mut self) {
+        open_files::answer_if_asked(self.control, self.launch);
+        self.check_shm();
+        if self.launch.memory_limit > 0
+            && let Some(killed) = limits::enforce_memory(self.launch.memory_limit)
+        {
+            self.killed_for_memory.insert(killed);
+        }
+
+        if self.shutdown.is_some() {
+            return;
+        }
+        if self.launch.ends_on_memory_kill && self.memory_kills().is_some_and(|kills| kills > 0) {
+            self.note_failure_time();
+            self.shutdown = Some(Shutdown::after_memory_kill(self.launch));
+        } else if output::write_error().is_some() {
+            self.shutdown = Some(Shutdown::cutting_short(self.launch));
+        }
+    }
+
+    fn check_shm(&mut self) {
+        self.exit.shm_was_full |= self.launch.contained && limits::shm_is_full();
+    }
+
+    /// `None` if the container's control group does not say.
+    fn memory_kills(&self) -> Option<u64> {
+        if self.launch.contained {
+            let kills = limits::kernel_memory_kills()?;
+            Some(kills.saturating_sub(self.earlier_memory_kills))
+        } else {
+            Some(self.killed_for_memory.len() as u64)
+        }
+    }
+
+    fn note_failure_time(&mut self) {
+        if self.exit.failed_at == 0 {
+            self.exit.failed_at = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
+        }
     }
 }
