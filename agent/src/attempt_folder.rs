@@ -21,11 +21,9 @@ use std::{
 };
 
 use runyard_proto::{AttemptId, Framework, Layout, LogStream, pod};
+use runyard_shim_protocol::protocol::{LOG_FILE, MPI_LOG_FILE, log_file};
 
-use crate::{
-    files,
-    protocol::{LOG_FILE, MPI_LOG_FILE, log_file},
-};
+use crate::files;
 
 const ATTEMPTS: &str = "attempts";
 

@@ -1,15 +1,10 @@
 //! Which addresses an attempt may connect to. The same rules bind what the agent fetches for it.
 
 use runyard_proto::{Work, blob};
+use runyard_shim_protocol::firewall::{CLOSED_ADDRESS, Firewall, Network};
 use url::Url;
 
-use crate::{
-    docker::Docker,
-    failure::Failure,
-    files,
-    firewall::{CLOSED_ADDRESS, Firewall, Network},
-    machine::network,
-};
+use crate::{docker::Docker, failure::Failure, files, machine::network};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Egress<'a> {

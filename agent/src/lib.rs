@@ -37,22 +37,6 @@ pub mod service;
 mod share_access;
 mod watcher;
 
-// The shim compiles these files too, and each side uses a part of them.
-#[allow(dead_code)]
-#[path = "../shim/src/firewall.rs"]
-mod firewall;
-#[path = "../shim/src/listeners.rs"]
-mod listeners;
-#[path = "../shim/src/mask.rs"]
-#[allow(dead_code)]
-mod mask;
-#[allow(dead_code)]
-#[path = "../shim/src/protocol.rs"]
-mod protocol;
-#[allow(dead_code)]
-#[path = "../shim/src/usage.rs"]
-mod usage;
-
 use runyard_proto::Capacity;
 
 use crate::machine::Monitor;

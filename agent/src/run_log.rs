@@ -2,7 +2,7 @@
 
 use std::{fs, io::Write};
 
-use crate::mask::Mask;
+use runyard_shim_protocol::mask::Mask;
 
 /// The system log of a command, or a build's only log.
 pub(crate) struct RunLog {

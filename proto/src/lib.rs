@@ -11,7 +11,6 @@ mod layout;
 pub mod pod;
 mod recipe;
 pub mod refusal;
-pub mod shell;
 pub mod text;
 pub mod tree;
 

@@ -7,7 +7,9 @@ use std::{
     path::Path,
 };
 
-use crate::{ownership, protocol::Launch};
+use runyard_shim_protocol::protocol::Launch;
+
+use crate::ownership;
 
 pub fn prepare(launch: &Launch) -> io::Result<()> {
     let [uid, gid, ..] = launch.account[..] else {

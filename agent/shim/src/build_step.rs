@@ -10,12 +10,12 @@ use std::{
     process::Command,
 };
 
-use crate::{
+use runyard_shim_protocol::{
     firewall::{CLOSED_ADDRESS, Firewall},
-    processes,
     protocol::BEHIND_FIREWALL,
-    seccomp,
 };
+
+use crate::{processes, seccomp};
 
 /// Prints what the agent hands over for a ticket, which is an address and a password.
 pub fn fetch_secret(ticket: &Path) -> io::Result<()> {
@@ -35,7 +35,8 @@ pub fn run_behind_firewall(rules: &Path, command: &[OsString]) -> io::Result<u8>
     } else {
         command.to_vec()
     };
-    seccomp::enforce(Firewall::decode(&fs::read_to_string(rules)?))?;
+    let firewall = Firewall::decode(&fs::read_to_string(rules)?)?;
+    seccomp::enforce(firewall)?;
 
     let mut step = Command::new(&words[0]);
     step.args(&words[1..]);

@@ -10,14 +10,17 @@ use std::{
     sync::mpsc::Receiver,
 };
 
+use runyard_shim_protocol::{
+    mask::Mask,
+    protocol::{Launch, MPI_LOG_FILE, Process, log_file},
+    shell::Message,
+};
+
 use crate::{
     command, control_socket,
-    mask::Mask,
     mpi::{self, Request},
     output::Copier,
-    protocol::{Launch, MPI_LOG_FILE, Process, log_file},
     relay,
-    shell::Message,
 };
 
 pub struct Children<'a> {

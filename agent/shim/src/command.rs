@@ -7,7 +7,10 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::{protocol::Launch, sys};
+use runyard_shim_protocol::protocol::Launch;
+use rustix::process::geteuid;
+
+use crate::{privileges, signals};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -49,12 +52,12 @@ pub fn prepare(
         .env("PWD", &launch.folder)
         .stdin(Stdio::null())
         .process_group(0);
-    if launch.as_owner && sys::is_root() {
+    if launch.as_owner && geteuid().is_root() {
         let owner = fs::metadata(control)?;
         command.uid(owner.uid()).gid(owner.gid());
     }
-    sys::run_as(&mut command, &launch.account);
-    sys::unblock_signals_in(&mut command);
+    privileges::run_as(&mut command, &launch.account);
+    signals::unblock_in(&mut command);
     Ok(command)
 }
 

@@ -13,10 +13,12 @@ use std::{
     thread,
 };
 
+use runyard_shim_protocol::protocol::DOOR_SOCKET;
+use rustix::process::Signal;
+
 use crate::{
-    protocol::DOOR_SOCKET,
+    signals,
     sockets::{pump, serve, socket_path},
-    sys,
 };
 
 /// Returns the connections that ask for a shell. Each comes with a SIGCHLD to wake the shim.
@@ -47,7 +49,7 @@ fn handle(mut caller: UnixStream, shell_requests: &Sender<UnixStream>) -> io::Re
 
     caller.write_all(&[0])?;
     let _ = shell_requests.send(caller);
-    sys::send(std::process::id(), sys::SIGCHLD);
+    signals::send_to_self(Signal::CHILD);
     Ok(())
 }
 
@@ -66,4 +68,35 @@ fn forward_to_port(mut caller: UnixStream, port: u16) -> io::Result<()> {
         let _ = pump(&server, &caller);
         caller.shutdown(Shutdown::Both)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// The one byte with which the shim answers `request`, and whether it was taken for a request for a shell.
+    fn answer_to(request: [u8; 2]) -> (u8, bool) {
+        let (mut agent, caller) = UnixStream::pair().unwrap();
+        let (sender, shell_requests) = mpsc::channel();
+        agent.write_all(&request).unwrap();
+        thread::spawn(move || handle(caller, &sender));
+
+        let mut answer = [0xff];
+        agent.read_exact(&mut answer).unwrap();
+        drop(agent);
+        (answer[0], shell_requests.recv().is_ok())
+    }
+
+    #[test]
+    fn the_handshake_is_that_of_release_0_1_0() {
+        assert_eq!(answer_to([0, 0]), (0, true));
+
+        let server = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let port = server.local_addr().unwrap().port();
+        let accepting = thread::spawn(move || server.accept().is_ok());
+        assert_eq!(answer_to(port.to_be_bytes()), (0, false));
+        assert!(accepting.join().unwrap());
+    }
 }

@@ -17,7 +17,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{command::find_shell, processes, protocol::SHELL_FOLDER, shell::Message, sys};
+use runyard_shim_protocol::{protocol::SHELL_FOLDER, shell::Message};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    process::Signal,
+};
+
+use crate::{command::find_shell, processes, signals, terminal};
 
 /// A process that the shell has left behind may keep its terminal open for ever, and go on writing. So once the shell has
 /// ended, reading stops after this much waiting in all, or after more than a terminal can hold.
@@ -46,7 +52,7 @@ impl ShellClient {
         while drained_bytes < MAX_DRAIN_BYTES {
             let is_draining = is_closing.load(Ordering::SeqCst);
             let began = Instant::now();
-            if !sys::wait_for_input(&output, DRAIN_TIMEOUT.saturating_sub(drain_time)) {
+            if !wait_for_input(&output, DRAIN_TIMEOUT.saturating_sub(drain_time)) {
                 if is_draining {
                     return;
                 }
@@ -65,6 +71,13 @@ impl ShellClient {
             }
         }
     }
+}
+
+/// Returns `false` if the time passes first.
+fn wait_for_input(file: &File, timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).ok();
+    let mut files = [PollFd::new(file, PollFlags::IN)];
+    poll(&mut files, timeout.as_ref()) != Ok(0)
 }
 
 /// What the client sends before the shell starts.
@@ -119,7 +132,7 @@ impl Shell {
         if let Some(folder) = env::var_os(SHELL_FOLDER) {
             command.current_dir(&folder).env("PWD", folder);
         }
-        sys::lead_session(&mut command);
+        terminal::lead_session(&mut command);
 
         match &request.terminal_type {
             Some(name) => {
@@ -132,8 +145,8 @@ impl Shell {
 
     /// Consumes `command`, which holds the terminal's slave end: reading stops only once nobody has that open.
     fn on_terminal(mut command: Command, rows: u16, columns: u16) -> io::Result<Self> {
-        let (master, slave) = sys::open_terminal()?;
-        sys::resize_terminal(&master, rows, columns);
+        let (master, slave) = terminal::open()?;
+        terminal::resize(&master, rows, columns);
         let child = command
             .stdin(slave.try_clone()?)
             .stdout(slave.try_clone()?)
@@ -219,12 +232,12 @@ fn forward_input(
                 let _ = input.write_all(&bytes);
             }
             (Message::Size { rows, columns }, Some(input)) => {
-                sys::resize_terminal(input, rows, columns);
+                terminal::resize(input, rows, columns);
             }
             (Message::EndOfInput, _) if !has_terminal => input = None,
             _ => {}
         }
     }
-    sys::send_to_group(leader, sys::SIGHUP);
+    signals::send_to_group(leader, Signal::HUP);
     std::process::exit(0);
 }

@@ -2,16 +2,38 @@
 
 use std::{fs, io, path::Path};
 
-use crate::{processes, sys, usage};
+use runyard_shim_protocol::usage;
+use rustix::{
+    fs::statvfs,
+    process::{Resource, Rlimit, Signal, getrlimit, setrlimit},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
+
+use crate::{processes, signals};
+
+/// systemd and Docker 29 start a process with 1,024 open files, which a data loader's workers soon use up.
+pub fn raise_open_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current == Some(1024) {
+        let raised = limit.maximum.unwrap_or(u64::MAX).min(1 << 20);
+        let _ = setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: Some(raised),
+                ..limit
+            },
+        );
+    }
+}
 
 /// Confines the shim, and so all that it starts, to `count` of the CPUs that other runs use least.
 /// The returned locks are its claim on them.
 pub fn confine_to_cpus(count: u64, claims: &Path) -> io::Result<Vec<fs::File>> {
-    let current = sys::affinity()?;
-    let mut candidates: Vec<_> = (0..1024)
-        .filter(|cpu| current[cpu / 64] >> (cpu % 64) & 1 == 1)
+    let allowed = sched_getaffinity(None)?;
+    let mut candidates: Vec<_> = (0..CpuSet::MAX_CPU)
+        .filter(|cpu| allowed.is_set(*cpu))
         .collect();
-    let mut chosen = sys::BitSet::default();
+    let mut chosen = CpuSet::new();
     let mut locks = Vec::new();
     // A CPU is claimed a second time only when every one has been claimed once.
     for round in 0.. {
@@ -22,7 +44,7 @@ pub fn confine_to_cpus(count: u64, claims: &Path) -> io::Result<Vec<fs::File>> {
             let lock = fs::File::create(claims.join(format!("cpu-{cpu}-{round}")))?;
             match lock.try_lock() {
                 Ok(()) => {
-                    chosen[cpu / 64] |= 1 << (cpu % 64);
+                    chosen.set(cpu);
                     locks.push(lock);
                 }
                 Err(fs::TryLockError::WouldBlock) => candidates.push(cpu),
@@ -33,7 +55,7 @@ pub fn confine_to_cpus(count: u64, claims: &Path) -> io::Result<Vec<fs::File>> {
             }
         }
     }
-    sys::set_affinity(&chosen)?;
+    sched_setaffinity(None, &chosen)?;
     Ok(locks)
 }
 
@@ -57,7 +79,7 @@ pub fn enforce_memory(limit: u64) -> Option<u32> {
     }
 
     let (_, largest) = pss.into_iter().zip(pids).max()?;
-    sys::send(largest, sys::SIGKILL);
+    signals::send(largest, Signal::KILL);
     Some(largest)
 }
 
@@ -90,5 +112,5 @@ pub fn kernel_memory_kills() -> Option<u64> {
 }
 
 pub fn shm_is_full() -> bool {
-    sys::blocks(c"/dev/shm").is_ok_and(|(free, total)| total > 0 && free <= total / 50)
+    statvfs("/dev/shm").is_ok_and(|shm| shm.f_blocks > 0 && shm.f_bfree <= shm.f_blocks / 50)
 }

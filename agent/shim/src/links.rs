@@ -9,7 +9,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{protocol::Launch, sys};
+use runyard_shim_protocol::protocol::Launch;
+
+use crate::privileges;
 
 /// A link that cannot be replaced stays, and the agent reports it.
 pub fn replace_with_copies(launch: &Launch) {
@@ -26,7 +28,7 @@ pub fn replace_with_copies(launch: &Launch) {
     let job = fs::canonicalize(&launch.watched).unwrap_or(PathBuf::from(&launch.watched));
     let mut followed = HashSet::new();
 
-    sys::looking_as(&launch.account, || {
+    privileges::with_file_access_of(&launch.account, || {
         while let Some((path, mut origins)) = unvisited.pop() {
             if path.is_symlink() {
                 let Ok(target) = fs::canonicalize(&path) else {

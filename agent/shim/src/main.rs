@@ -9,31 +9,22 @@ mod children;
 mod command;
 mod control_socket;
 mod exec_shell;
-#[allow(dead_code)]
-mod firewall;
-mod listeners;
-// The agent compiles this file too, and each side uses half of it.
 mod limits;
 mod links;
-mod mask;
 mod mpi;
 mod open_files;
 mod output;
 mod ownership;
 mod pod;
+mod privileges;
 mod processes;
-#[allow(dead_code)]
-mod protocol;
 mod relay;
 mod seccomp;
 mod share;
-#[path = "../../../proto/src/shell.rs"]
-mod shell;
+mod signals;
 mod sockets;
 mod supervise;
-mod sys;
-#[allow(dead_code)]
-mod usage;
+mod terminal;
 
 use std::{
     env,
@@ -48,10 +39,9 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use crate::{
-    protocol::{Exit, Launch},
-    sys::Signals,
-};
+use runyard_shim_protocol::protocol::{self, Exit, Launch};
+
+use crate::signals::Signals;
 
 const USAGE: &str = "usage: shim run|pod CONTROL_FOLDER | reclaim FOLDER | create FOLDER... | as-owner-of FOLDER COMMAND... | redeem TICKET \
     | behind FIREWALL [COMMAND...] | share STEP PATH OTHER DETAIL [UID GID...] | mpi-launch HOST COMMAND... \
@@ -121,7 +111,7 @@ fn run(control: &Path, signals: &Signals) -> io::Result<u8> {
     exit_file.write_all(&[0; 4096])?;
 
     let launch = Launch::decode(&fs::read_to_string(control.join(protocol::LAUNCH_FILE))?);
-    sys::allow_many_files();
+    limits::raise_open_file_limit();
     let exit = supervise::run(control, &launch, signals).unwrap_or_else(|error| Exit {
         code: 127,
         start_error: error.to_string(),

@@ -14,11 +14,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use runyard_shim_protocol::protocol::Launch;
+use rustix::process::Signal;
+
 use crate::{
-    command,
-    protocol::Launch,
+    command, signals,
     sockets::{RETRY_PAUSE, serve},
-    sys,
 };
 
 /// Long enough for the other node's container to start.
@@ -28,6 +29,7 @@ const MAX_REQUEST_BYTES: u64 = 1 << 20;
 /// MPI's variables, by which a process finds its daemon and its rank, start with these.
 const VARIABLE_PREFIXES: [&str; 4] = ["OMPI_", "PMIX_", "PRTE_", "OPAL_"];
 
+#[derive(Debug, PartialEq)]
 pub enum Request {
     Daemon {
         script: String,
@@ -62,7 +64,7 @@ pub fn listen(launch: &Launch) -> io::Result<Receiver<(Request, TcpStream)>> {
             return;
         };
         if sender.send((request, stream)).is_ok() {
-            sys::send(std::process::id(), sys::SIGCHLD);
+            signals::send_to_self(Signal::CHILD);
         }
     };
     serve(move || listener.accept(), handle);
@@ -183,5 +185,35 @@ fn connect(address: &str) -> io::Result<TcpStream> {
             )));
         }
         thread::sleep(RETRY_PAUSE);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The nodes of one job may run different releases.
+    #[test]
+    fn requests_of_release_0_1_0_are_understood() {
+        let daemon = Request::Daemon {
+            script: "orted -mca a b".into(),
+        };
+        assert_eq!(
+            parse_request("key\0daemon\0orted -mca a b", "key"),
+            Some(daemon)
+        );
+
+        let process = Request::Process {
+            rank: 3,
+            variables: vec![("PMIX_A".into(), "b=c".into())],
+        };
+        assert_eq!(parse_request("key\x003\0PMIX_A=b=c", "key"), Some(process));
+    }
+
+    #[test]
+    fn a_request_needs_the_whole_key() {
+        assert_eq!(parse_request("kez\0daemon\0true", "key"), None);
+        assert_eq!(parse_request("ke\0daemon\0true", "key"), None);
+        assert_eq!(parse_request("\0daemon\0true", ""), None);
     }
 }

@@ -2,15 +2,12 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
-use crate::{
-    ownership, processes,
-    protocol::{ANSWER_FILE, Launch, OpenFile, OpenFiles, QUESTION_FILE, UNFINISHED_FILE},
-    sys,
+use runyard_shim_protocol::protocol::{
+    ANSWER_FILE, Launch, OpenFile, OpenFiles, QUESTION_FILE, UNFINISHED_FILE,
 };
+use rustix::fs::OFlags;
 
-const ACCESS_MODE: u32 = 0o3;
-const READ_WRITE: u32 = 0o2;
-const APPEND: u32 = 0o2000;
+use crate::{ownership, privileges, processes};
 
 pub fn answer_if_asked(control: &Path, launch: &Launch) {
     if !control.join(QUESTION_FILE).exists() {
@@ -37,7 +34,7 @@ fn scan(launch: &Launch) -> OpenFiles {
         return files;
     };
     let pids = processes::descendants();
-    sys::looking_as(&launch.account, || {
+    privileges::with_file_access_of(&launch.account, || {
         for pid in pids {
             let Ok(descriptors) = fs::read_dir(format!("/proc/{pid}/fd")) else {
                 continue;
@@ -58,21 +55,23 @@ fn written_file(pid: u32, descriptor: &fs::DirEntry, watched: &Path) -> Option<(
     let target = fs::read_link(descriptor.path()).ok()?;
     let path = target.strip_prefix(watched).ok()?;
     let flags = open_flags(pid, descriptor)?;
-    if flags & ACCESS_MODE == 0 || flags & APPEND != 0 {
+    let access = flags & OFlags::ACCMODE;
+    if access == OFlags::RDONLY || flags.contains(OFlags::APPEND) {
         return None;
     }
     let file = OpenFile {
         inode: fs::metadata(descriptor.path()).ok()?.ino(),
-        is_read_write: flags & ACCESS_MODE == READ_WRITE,
+        is_read_write: access == OFlags::RDWR,
     };
     Some((path.to_string_lossy().into_owned(), file))
 }
 
-fn open_flags(pid: u32, descriptor: &fs::DirEntry) -> Option<u32> {
+fn open_flags(pid: u32, descriptor: &fs::DirEntry) -> Option<OFlags> {
     let path = format!("/proc/{pid}/fdinfo/{}", descriptor.file_name().display());
     let details = fs::read_to_string(path).ok()?;
     let octal = details
         .lines()
         .find_map(|line| line.strip_prefix("flags:"))?;
-    u32::from_str_radix(octal.trim(), 8).ok()
+    let bits = u32::from_str_radix(octal.trim(), 8).ok()?;
+    Some(OFlags::from_bits_retain(bits))
 }

@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::mask::Mask;
+use runyard_shim_protocol::mask::Mask;
 
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
 /// Only a full disk, or a pipe passed to an unrelated process, keeps the copy going once every descendant has ended.

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::protocol::Launch;
+use runyard_shim_protocol::protocol::Launch;
 
 /// The owner is read off the folder, which also gives the right answer where user ids are remapped.
 pub fn reclaim(root: &Path) -> io::Result<()> {

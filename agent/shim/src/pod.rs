@@ -7,11 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use runyard_shim_protocol::{
+    protocol::{ALIVE_FILE, START_FILE, STOP_FILE, USAGE_FILE},
+    usage::Usage,
+};
+use rustix::process::Signal;
+
 use crate::{
     processes,
-    protocol::{ALIVE_FILE, START_FILE, STOP_FILE, USAGE_FILE},
-    sys::{self, SIGINT, SIGTERM, Signals},
-    usage::Usage,
+    signals::{self, Signals},
 };
 
 const START_POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -26,8 +30,8 @@ pub fn serve(control: &Path, signals: &Signals) -> io::Result<u8> {
     fs::rename(partial, control.join(ALIVE_FILE))?;
 
     while !control.join(START_FILE).exists() {
-        if signals.wait(START_POLL_INTERVAL) == Some(SIGTERM) {
-            return Ok(128 + SIGTERM as u8);
+        if signals.wait(START_POLL_INTERVAL) == Some(Signal::TERM) {
+            return Ok(128 + Signal::TERM.as_raw() as u8);
         }
     }
 
@@ -51,7 +55,7 @@ fn report_usage_until_stopped(control: PathBuf) {
         }
         thread::sleep(STOP_POLL_INTERVAL);
     }
-    sys::send(std::process::id(), SIGINT);
+    signals::send_to_self(Signal::INT);
 }
 
 fn write_usage(control: &Path) -> io::Result<()> {

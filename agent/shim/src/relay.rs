@@ -9,10 +9,9 @@ use std::{
     thread,
 };
 
-use crate::{
-    protocol::TRACKING_SOCKET,
-    sockets::{RETRY_PAUSE, pump, serve, socket_path},
-};
+use runyard_shim_protocol::protocol::TRACKING_SOCKET;
+
+use crate::sockets::{RETRY_PAUSE, pump, serve, socket_path};
 
 /// Returns the port.
 pub fn start(control: &Path) -> io::Result<u16> {

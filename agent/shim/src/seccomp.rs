@@ -5,9 +5,10 @@
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::{c_int, c_long, c_ulong},
+    ffi::{c_int, c_ulong},
     fs::{self, File},
     io,
+    mem::{self, offset_of},
     net::{IpAddr, SocketAddr},
     os::{
         fd::{AsRawFd, FromRawFd, OwnedFd},
@@ -17,70 +18,17 @@ use std::{
     thread,
 };
 
-use crate::{firewall::Firewall, sys};
+use libc::{seccomp_data, seccomp_notif, seccomp_notif_resp, sock_filter};
+use runyard_shim_protocol::firewall::Firewall;
+use rustix::thread::set_no_new_privs;
 
+use crate::privileges;
+
+/// From `linux/audit.h`, which libc does not cover.
 #[cfg(target_arch = "x86_64")]
-mod arch {
-    pub const AUDIT: u32 = 0xc000_003e;
-    pub const CONNECT: u32 = 42;
-    pub const SECCOMP: i64 = 317;
-}
+const AUDIT_ARCH: u32 = 0xc000_003e;
 #[cfg(target_arch = "aarch64")]
-mod arch {
-    pub const AUDIT: u32 = 0xc000_00b7;
-    pub const CONNECT: u32 = 203;
-    pub const SECCOMP: i64 = 277;
-}
-
-const SET_MODE_FILTER: c_ulong = 1;
-/// Older kernels would otherwise slow the command down with a mitigation for Spectre.
-const FLAG_SPEC_ALLOW: c_ulong = 1 << 2;
-const FLAG_NEW_LISTENER: c_ulong = 1 << 3;
-/// From Linux 5.19: a signal does not interrupt a call that the shim is looking at.
-const FLAG_WAIT_KILLABLE: c_ulong = 1 << 5;
-const RECEIVE: c_ulong = 0xc050_2100;
-const SEND: c_ulong = 0xc018_2101;
-const CONTINUE: u32 = 1;
-const EACCES: i32 = 13;
-const AF_INET: u16 = 2;
-const AF_INET6: u16 = 10;
-const IPV6_ADDRESS_BYTES: u32 = 28;
-const UNIX_ADDRESS_BYTES: u32 = 110;
-
-/// `sock_filter`: an operation, how far to jump if it is true and if it is false, and its operand.
-#[repr(C)]
-struct Instruction(u16, u8, u8, u32);
-
-#[repr(C)]
-struct Program {
-    length: u16,
-    instructions: *const Instruction,
-}
-
-/// `seccomp_notif`.
-#[repr(C)]
-#[derive(Default)]
-struct Question {
-    id: u64,
-    thread: u32,
-    flags: u32,
-    call: [u64; 2],
-    arguments: [u64; 6],
-}
-
-/// `seccomp_notif_resp`.
-#[repr(C)]
-struct Answer {
-    id: u64,
-    value: i64,
-    error: i32,
-    flags: u32,
-}
-
-unsafe extern "C" {
-    fn syscall(number: c_long, ...) -> c_long;
-    fn ioctl(file: c_int, request: c_ulong, ...) -> c_int;
-}
+const AUDIT_ARCH: u32 = 0xc000_00b7;
 
 static LAST_REFUSED: Mutex<Option<SocketAddr>> = Mutex::new(None);
 
@@ -103,6 +51,7 @@ pub fn enforce(firewall: Firewall) -> io::Result<()> {
     {
         return Err(unable("its kernel.yama.ptrace_scope is above 1"));
     }
+
     let (sender, receiver) = mpsc::channel();
     // This thread starts first, so that the filter does not apply to it.
     thread::spawn(move || {
@@ -110,40 +59,29 @@ pub fn enforce(firewall: Firewall) -> io::Result<()> {
             answer_all(&listener, &firewall);
         }
     });
-    sys::forbid_new_privileges()?;
-    let flags = FLAG_NEW_LISTENER | FLAG_SPEC_ALLOW;
-    let listener = install(flags | FLAG_WAIT_KILLABLE).or_else(|_| install(flags));
+
+    set_no_new_privs(true)?;
+    // Without SPEC_ALLOW, older kernels would slow the command down with a mitigation for Spectre.
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // From Linux 5.19: a signal does not interrupt a call that the shim is checking.
+    let uninterrupted = libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    let listener = install(flags | uninterrupted).or_else(|_| install(flags));
     let listener =
         listener.map_err(|error| unable(&format!("that takes Linux 5.5 or later ({error})")))?;
     sender.send(listener).map_err(io::Error::other)
 }
 
+/// Returns the file from which the notifications are read.
 fn install(flags: c_ulong) -> io::Result<OwnedFd> {
-    const LOAD: u16 = 0x20;
-    const IF_EQUAL: u16 = 0x15;
-    const IF_GREATER: u16 = 0x25;
-    const RETURN: u16 = 0x06;
-    const ASK: u32 = 0x7fc0_0000;
-    const ALLOW: u32 = 0x7fff_0000;
-    // The offsets are those in `seccomp_data`. An address of a Unix socket's length goes through unasked, since PyTorch's
-    // data loaders connect to one for every batch.
-    let instructions = [
-        Instruction(LOAD, 0, 0, 4),
-        Instruction(IF_EQUAL, 0, 6, arch::AUDIT),
-        Instruction(LOAD, 0, 0, 0),
-        Instruction(IF_EQUAL, 0, 4, arch::CONNECT),
-        Instruction(LOAD, 0, 0, 32),
-        Instruction(IF_GREATER, 1, 0, UNIX_ADDRESS_BYTES),
-        Instruction(IF_GREATER, 1, 0, IPV6_ADDRESS_BYTES),
-        Instruction(RETURN, 0, 0, ASK),
-        Instruction(RETURN, 0, 0, ALLOW),
-    ];
-    let program = Program {
-        length: instructions.len() as u16,
-        instructions: instructions.as_ptr(),
+    let mut instructions = filter();
+    let program = libc::sock_fprog {
+        len: instructions.len() as u16,
+        filter: instructions.as_mut_ptr(),
     };
-    // SAFETY: the program has the layout of `sock_fprog`, and the kernel copies it.
-    let listener = unsafe { syscall(arch::SECCOMP, SET_MODE_FILTER, flags, &raw const program) };
+    let operation = c_ulong::from(libc::SECCOMP_SET_MODE_FILTER);
+    // SAFETY: the program points to as many instructions as it says, and the kernel copies them.
+    let listener =
+        unsafe { libc::syscall(libc::SYS_seccomp, operation, flags, &raw const program) };
     if listener < 0 {
         return Err(io::Error::last_os_error());
     }
@@ -151,60 +89,137 @@ fn install(flags: c_ulong) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(listener as c_int) })
 }
 
+/// Notifies the shim of a `connect`, and allows every other call. An address of a Unix socket's length goes through
+/// unchecked too, since PyTorch's data loaders connect to one for every batch.
+fn filter() -> [sock_filter; 9] {
+    let address_length_offset = offset_of!(seccomp_data, args) + 2 * size_of::<u64>();
+    [
+        load(offset_of!(seccomp_data, arch)),
+        jump(libc::BPF_JEQ, AUDIT_ARCH, 0, 6),
+        load(offset_of!(seccomp_data, nr)),
+        jump(libc::BPF_JEQ, libc::SYS_connect as u32, 0, 4),
+        load(address_length_offset),
+        jump(libc::BPF_JGT, size_of::<libc::sockaddr_un>() as u32, 1, 0),
+        jump(libc::BPF_JGT, size_of::<libc::sockaddr_in6>() as u32, 1, 0),
+        verdict(libc::SECCOMP_RET_USER_NOTIF),
+        verdict(libc::SECCOMP_RET_ALLOW),
+    ]
+}
+
+fn load(offset: usize) -> sock_filter {
+    statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32)
+}
+
+fn jump(comparison: u32, operand: u32, skip_if_true: u8, skip_if_false: u8) -> sock_filter {
+    sock_filter {
+        jt: skip_if_true,
+        jf: skip_if_false,
+        ..statement(libc::BPF_JMP | comparison | libc::BPF_K, operand)
+    }
+}
+
+fn verdict(action: u32) -> sock_filter {
+    statement(libc::BPF_RET | libc::BPF_K, action)
+}
+
+fn statement(code: u32, operand: u32) -> sock_filter {
+    sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: 0,
+        k: operand,
+    }
+}
+
 fn answer_all(listener: &OwnedFd, firewall: &Firewall) {
     loop {
-        let mut question = Question::default();
-        // SAFETY: it has the layout that the request names, and is zeroed as the kernel demands.
-        if unsafe { ioctl(listener.as_raw_fd(), RECEIVE, &raw mut question) } < 0 {
-            // The caller was interrupted or killed.
+        let Some(call) = receive(listener) else {
             continue;
-        }
-        let refused = target_of(&question).filter(|target| !firewall.allows(*target));
-        let is_allowed = refused.is_none();
-        if !is_allowed && let Ok(mut last) = LAST_REFUSED.lock() {
-            *last = refused;
-        }
-        let (error, flags) = if is_allowed {
-            (0, CONTINUE)
-        } else {
-            (-EACCES, 0)
         };
-        let answer = Answer {
-            id: question.id,
-            value: 0,
-            error,
-            flags,
-        };
-        // SAFETY: it has the layout that the request names.
-        if unsafe { ioctl(listener.as_raw_fd(), SEND, &raw const answer) } < 0 && is_allowed {
-            // Before Linux 5.5 a call cannot be let through, and without an answer it would hang.
-            let refusal = Answer {
-                error: -EACCES,
-                flags: 0,
-                ..answer
-            };
-            // SAFETY: as above.
-            unsafe { ioctl(listener.as_raw_fd(), SEND, &raw const refusal) };
+        match target_of(&call) {
+            Some(target) if !firewall.allows(target) => {
+                if let Ok(mut last) = LAST_REFUSED.lock() {
+                    *last = Some(target);
+                }
+                refuse(listener, &call);
+            }
+            _ => allow(listener, &call),
         }
     }
 }
 
-/// `None` if it is no IP address, or if the shim may not read the caller's memory.
-fn target_of(question: &Question) -> Option<SocketAddr> {
-    let [_, pointer, length, ..] = question.arguments;
+/// `None` if the caller was interrupted or killed.
+fn receive(listener: &OwnedFd) -> Option<seccomp_notif> {
+    // SAFETY: the struct holds only integers. The kernel demands that it is zeroed.
+    let mut call: seccomp_notif = unsafe { mem::zeroed() };
+    // SAFETY: this request writes one seccomp_notif.
+    let result = unsafe {
+        libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_RECV,
+            &raw mut call,
+        )
+    };
+    (result >= 0).then_some(call)
+}
+
+fn allow(listener: &OwnedFd, call: &seccomp_notif) {
+    let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
+    let response = seccomp_notif_resp {
+        id: call.id,
+        val: 0,
+        error: 0,
+        flags,
+    };
+    if respond(listener, response).is_err() {
+        // Before Linux 5.5 a call cannot be let through, and without an answer it would hang.
+        refuse(listener, call);
+    }
+}
+
+fn refuse(listener: &OwnedFd, call: &seccomp_notif) {
+    let response = seccomp_notif_resp {
+        id: call.id,
+        val: 0,
+        error: -libc::EACCES,
+        flags: 0,
+    };
+    let _ = respond(listener, response);
+}
+
+fn respond(listener: &OwnedFd, response: seccomp_notif_resp) -> io::Result<()> {
+    // SAFETY: this request reads one seccomp_notif_resp.
+    let result = unsafe {
+        libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_SEND,
+            &raw const response,
+        )
+    };
+    if result < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
+
+/// `None` if the target is no IP address, or if the shim may not read the caller's memory.
+fn target_of(call: &seccomp_notif) -> Option<SocketAddr> {
+    let [_, pointer, length, ..] = call.data.args;
+    let path = format!("/proc/{}/mem", call.pid);
+    let owner = fs::metadata(&path).ok()?;
+    let account = [owner.uid(), owner.gid()];
+    let memory = privileges::with_file_access_of(&account, || File::open(&path)).ok()?;
+
+    // A `sockaddr_in` or a `sockaddr_in6`, up to the end of its address.
     let mut bytes = [0; 24];
     let length = (length as usize).min(bytes.len());
-    let path = format!("/proc/{}/mem", question.thread);
-    let owner = fs::metadata(&path).ok()?;
-    let memory = sys::looking_as(&[owner.uid(), owner.gid()], || File::open(&path)).ok()?;
     memory.read_exact_at(&mut bytes[..length], pointer).ok()?;
-    let address = match u16::from_ne_bytes([bytes[0], bytes[1]]) {
-        AF_INET => IpAddr::from(*bytes[4..].first_chunk::<4>()?),
-        AF_INET6 => IpAddr::from(*bytes[8..].first_chunk::<16>()?),
+    let family = u16::from_ne_bytes([bytes[0], bytes[1]]);
+    let port = u16::from_be_bytes([bytes[2], bytes[3]]);
+    let address = match c_int::from(family) {
+        libc::AF_INET => IpAddr::from(*bytes[4..].first_chunk::<4>()?),
+        libc::AF_INET6 => IpAddr::from(*bytes[8..].first_chunk::<16>()?),
         _ => return None,
     };
-    Some(SocketAddr::new(
-        address,
-        u16::from_be_bytes([bytes[2], bytes[3]]),
-    ))
+    Some(SocketAddr::new(address, port))
 }

@@ -9,7 +9,7 @@ use std::{
     process::Command,
 };
 
-use crate::sys;
+use crate::privileges;
 
 /// With an empty `account`, it runs as the shim's own user.
 pub fn run(arguments: [&OsString; 4], account: &[OsString]) -> io::Result<()> {
@@ -20,7 +20,7 @@ pub fn run(arguments: [&OsString; 4], account: &[OsString]) -> io::Result<()> {
             .collect::<io::Result<_>>()?;
         let mut shim = Command::new(env::current_exe()?);
         shim.arg("share").args(arguments);
-        sys::run_as(&mut shim, &ids);
+        privileges::run_as(&mut shim, &ids);
         return Err(shim.exec());
     }
 

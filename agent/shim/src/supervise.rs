@@ -7,16 +7,20 @@ use std::{
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
+use runyard_shim_protocol::{
+    firewall::{self, Firewall},
+    protocol::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE, STOPPING_FILE},
+};
+use rustix::process::Signal;
+
 use crate::{
     account,
     children::Children,
-    firewall::{self, Firewall},
     limits, open_files,
     output::{self, Copier},
-    processes,
-    protocol::{Exit, Launch, OpenFiles, RESERVE_FILE, SERVING_FILE, STOPPING_FILE},
+    processes::{self, Reaped},
     seccomp,
-    sys::{self, Reaped, SIGCHLD, SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals},
+    signals::Signals,
 };
 
 /// How often memory and `/dev/shm` are checked.
@@ -28,7 +32,7 @@ const LINGER: Duration = Duration::from_millis(500);
 const MAX_LEFTOVER_GRACE: Duration = Duration::from_secs(5);
 
 pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exit> {
-    sys::become_subreaper()?;
+    processes::become_subreaper()?;
     let _cpu_claims = if launch.cpu_count > 0 {
         limits::confine_to_cpus(launch.cpu_count, Path::new(&launch.cpu_claims))?
     } else {
@@ -45,14 +49,14 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
         firewall::claim_container(&launch.workspace)
     };
     if !launch.firewall.is_empty() {
-        seccomp::enforce(Firewall::decode(&launch.firewall))?;
+        seccomp::enforce(Firewall::decode(&launch.firewall)?)?;
     }
     account::prepare(launch)?;
 
     let mut children = match Children::start(control, launch) {
         Ok(children) => children,
         Err(error) => {
-            processes::signal_all(&[SIGKILL]);
+            processes::signal_all(&[Signal::KILL]);
             return Err(error);
         }
     };
@@ -71,7 +75,7 @@ pub fn run(control: &Path, launch: &Launch, signals: &Signals) -> io::Result<Exi
 fn finish_logs(copiers: Vec<Copier>, signals: &Signals, mut is_stopped: bool) -> bool {
     let mut poll_for_stop = || {
         let signal = signals.wait(Duration::ZERO);
-        is_stopped |= signal.is_some_and(|signal| signal != SIGCHLD);
+        is_stopped |= signal.is_some_and(|signal| signal != Signal::CHILD);
         is_stopped
     };
     let mut is_cut = false;
@@ -125,14 +129,14 @@ impl Shutdown {
         let signals: &[_] = if self.term_at.is_some_and(|term_at| term_at <= now) {
             self.term_at = None;
             let _ = fs::File::create_new(Path::new(&launch.watched).join(STOPPING_FILE));
-            &[SIGTERM, SIGCONT]
+            &[Signal::TERM, Signal::CONT]
         } else if self.kill_at <= now {
-            &[SIGKILL]
+            &[Signal::KILL]
         } else {
             return;
         };
         if self.is_cut_short {
-            processes::signal_all(&[SIGSTOP]);
+            processes::signal_all(&[Signal::STOP]);
             open_files::note_unfinished(control, launch, &mut self.unfinished);
         }
         processes::signal_all(signals);
@@ -180,7 +184,7 @@ impl<'a, 'b> Supervisor<'a, 'b> {
             if self.shutdown.is_none() && !self.children.has_work_left() {
                 self.handle_work_done();
             }
-            match sys::reap() {
+            match processes::reap() {
                 Reaped::Child { pid, code } => {
                     self.handle_exit(pid, code);
                     continue;
@@ -192,8 +196,8 @@ impl<'a, 'b> Supervisor<'a, 'b> {
             let signal = signals.wait(WATCH_INTERVAL);
             if self.shutdown.is_none() {
                 match signal {
-                    None | Some(SIGCHLD) => self.serve_requests(),
-                    Some(signal) => self.handle_stop(signal != SIGINT),
+                    None | Some(Signal::CHILD) => self.serve_requests(),
+                    Some(signal) => self.handle_stop(signal != Signal::INT),
                 }
             }
 

@@ -8,6 +8,10 @@ use std::{
 };
 
 use runyard_proto::{Command, LogStream, Outcome, OutcomeKind, Phase, Preparation, record::Record};
+use runyard_shim_protocol::{
+    firewall::CLOSED_ADDRESS,
+    protocol::{Exit, Launch},
+};
 
 use super::{
     Attempt, distribution,
@@ -20,9 +24,7 @@ use crate::{
     docker::Docker,
     environment::Ready,
     failure::Failure,
-    firewall::CLOSED_ADDRESS,
     inputs::Paths,
-    protocol::{Exit, Launch},
     results::Home,
     runtime::{self, Ending, RuntimeKind, Sandbox, SandboxSpec},
 };

@@ -3,10 +3,10 @@
 use std::{collections::HashSet, fs, net::SocketAddr};
 
 use runyard_proto::{Device, DockerOptions, Framework, Layout, Ulimit};
+use runyard_shim_protocol::protocol::{Launch, Process};
 use serde_json::json;
 
 use super::rendezvous::Rendezvous;
-use crate::protocol::{Launch, Process};
 
 const RDMA_DEVICES: &str = "/dev/infiniband";
 const REQUIRE_OPEN_MPI: &str = r#"mpirun --version 2>&1 | grep -q -e 'Open MPI' -e OpenRTE || {

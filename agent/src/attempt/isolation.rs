@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 
 use runyard_proto::{Command, Port};
+use runyard_shim_protocol::{firewall::Firewall, protocol::Launch};
 use url::Url;
 
 use super::Attempt;
-use crate::{failure::Failure, firewall::Firewall, protocol::Launch};
+use crate::failure::Failure;
 
 impl Attempt {
     /// Call this once `launch` has all its ports. A plain process gets no firewall: it has the run of the node anyway,

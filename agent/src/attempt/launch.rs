@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use runyard_proto::{Assignment, Command};
+use runyard_shim_protocol::protocol::Launch;
 
 use super::{Attempt, compute_config::Applied, strict};
 use crate::{
@@ -10,7 +11,6 @@ use crate::{
     environment::{CA_MOUNT, Ready},
     failure::Failure,
     inputs::{INPUTS_MOUNT, Paths},
-    protocol::Launch,
     runtime::{Sandbox, SandboxSpec},
 };
 

@@ -6,11 +6,9 @@ use runyard_proto::{
     OutcomeKind::{self, PlatformFailure, Stopped, Succeeded, UserFailure},
     text,
 };
+use runyard_shim_protocol::protocol::{Exit, SHIM_FAILED};
 
-use crate::{
-    protocol::{Exit, SHIM_FAILED},
-    runtime::Ending,
-};
+use crate::runtime::Ending;
 
 /// What PyTorch, NCCL and the C library say when `/dev/shm` runs out.
 const SHM_SIGNS: [&str; 3] = [

@@ -8,9 +8,10 @@ use std::{
 
 use futures::future::join_all;
 use runyard_proto::{GpuUsage, MetricPoint, MetricRecord, record::Record, text, unix_millis};
+use runyard_shim_protocol::usage::Usage;
 
 use super::Attempt;
-use crate::{machine, runtime::Sandbox, usage::Usage};
+use crate::{machine, runtime::Sandbox};
 
 /// Soon enough that a short run has a sample, and late enough that a trivial one pays for none.
 const FIRST_SAMPLE: Duration = Duration::from_secs(1);

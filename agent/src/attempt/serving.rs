@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fs, net::UdpSocket, path::Path};
 
 use runyard_proto::{Command, INSTANCE_TOKEN, SERVICE_KEY, text::shell_word};
+use runyard_shim_protocol::protocol::{Launch, SHELL_FOLDER};
 
 use super::Attempt;
 use crate::{
@@ -11,7 +12,6 @@ use crate::{
     files,
     machine::network,
     node::tunnels::{TunnelRegistration, TunnelTarget},
-    protocol::{Launch, SHELL_FOLDER},
     runtime::{JOB_MOUNT, Sandbox, SandboxSpec},
 };
 

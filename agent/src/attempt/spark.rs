@@ -1,9 +1,9 @@
 //! What Spark's launcher is told of its node and of the others.
 
 use runyard_proto::Assignment;
+use runyard_shim_protocol::protocol::{Launch, Process};
 
 use super::{Attempt, rendezvous::Rendezvous};
-use crate::protocol::{Launch, Process};
 
 impl Attempt {
     /// The first node has the master and the driver. The others only serve it.

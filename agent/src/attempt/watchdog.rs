@@ -6,10 +6,11 @@ use std::{
 };
 
 use runyard_proto::{Assignment, Standing, WithheldGpu, text};
+use runyard_shim_protocol::protocol::SERVING_FILE;
 use walkdir::WalkDir;
 
 use super::Attempt;
-use crate::{files, protocol::SERVING_FILE};
+use crate::files;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// Looking at the files is slow, so a stalled command's are not looked at every time.

@@ -9,16 +9,11 @@ use std::{
 };
 
 use runyard_proto::blob;
+use runyard_shim_protocol::protocol::{LAUNCH_FILE, Launch};
 use serde::{Deserialize, Serialize};
 
 use super::Cache;
-use crate::{
-    attempt_folder::Folder,
-    docker::Docker,
-    failure::Failure,
-    files,
-    protocol::{LAUNCH_FILE, Launch},
-};
+use crate::{attempt_folder::Folder, docker::Docker, failure::Failure, files};
 
 pub(super) const PACKAGE_CACHES: &str = "conda/caches";
 /// A file in each package cache, whose mtime is the cache's last use.

@@ -21,11 +21,11 @@ use bollard::{
 use futures::{StreamExt, TryStreamExt};
 use runyard_client::Backoff;
 use runyard_proto::{Device, DockerOptions, Ulimit};
+use runyard_shim_protocol::{firewall::Network, usage::Usage};
 
 use super::{
     CHECK_TIMEOUT, Docker, NODE_LABEL, OWNER_LABEL, Overlay, engine_message, failed, has_status,
 };
-use crate::{firewall::Network, usage::Usage};
 
 #[derive(Default)]
 pub(crate) struct ContainerSpec {

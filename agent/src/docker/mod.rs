@@ -22,15 +22,17 @@ use std::{
 
 use bollard::errors::Error;
 use runyard_proto::JoinToken;
+use runyard_shim_protocol::firewall::Network;
 use tokio::sync::OnceCell;
 
 use self::own_containers::OwnContainers;
+use crate::failure::says_disk_is_full;
+
 pub(crate) use self::{
     build::{BuildContext, Builder},
     container::{ContainerEnd, ContainerSpec, Mount},
     overlay::Overlay,
 };
-use crate::{failure::says_disk_is_full, firewall::Network};
 
 const DEFAULT_ADDRESS: &str = "unix:///var/run/docker.sock";
 const CONTAINERD_ROOT: &str = "/var/lib/containerd";

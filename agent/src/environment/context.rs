@@ -5,6 +5,7 @@ use std::{collections::HashMap, fs, io, sync::Arc};
 use futures::future::OptionFuture;
 use runyard_client::Connection;
 use runyard_proto::{DockerBuild, EnvironmentSpec, Manifest, Work};
+use runyard_shim_protocol::mask::Mask;
 
 use super::{
     Images, Resolver, dockerfile::Dockerfile, mirrors, secrets::SecretServer,
@@ -17,7 +18,6 @@ use crate::{
     egress::Egress,
     failure::{Failure, says_disk_is_full},
     machine::host_network::HostNetworkConfig,
-    mask::Mask,
     reporter::Reporter,
     run_log::RunLog,
 };

@@ -6,6 +6,7 @@
 use std::{fs, path::Path, sync::Arc};
 
 use runyard_proto::{blob, text::shell_word};
+use runyard_shim_protocol::{firewall::Firewall, protocol::BEHIND_FIREWALL};
 
 use super::{
     DockerfileBuilder,
@@ -16,9 +17,7 @@ use crate::{
     cache::SHIM,
     docker::{BuildContext, Builder, Docker, NO_WORKSPACE},
     failure::Failure,
-    firewall::Firewall,
     machine::host_network::HostNetworkConfig,
-    protocol::BEHIND_FIREWALL,
 };
 
 const MOUNT: &str = "/run/runyard";

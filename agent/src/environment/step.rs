@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use runyard_proto::{Work, text};
+use runyard_shim_protocol::protocol::Launch;
 
 use super::{CA_MOUNT, CONDA_MOUNT, mounted_prefix};
 use crate::{
@@ -12,7 +13,6 @@ use crate::{
     egress::Egress,
     failure::{Failure, says_disk_is_full},
     machine::host_network::HostNetworkConfig,
-    protocol::Launch,
     run_log::RunLog,
     runtime::{Ending, Runtimes, Sandbox, SandboxSpec},
 };

@@ -5,14 +5,11 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 use reqwest::{Client, Response, StatusCode, header, redirect::Policy};
 use runyard_proto::{File, blob};
+use runyard_shim_protocol::firewall::{CLOSED_ADDRESS, Firewall};
 use url::Url;
 
 use super::download::Transfer;
-use crate::{
-    egress::allows_url,
-    firewall::{CLOSED_ADDRESS, Firewall},
-    remote::Refused,
-};
+use crate::{egress::allows_url, remote::Refused};
 
 const TRIES: u32 = 4;
 const MAX_SILENCE: Duration = Duration::from_secs(120);

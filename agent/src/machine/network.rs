@@ -6,9 +6,8 @@ use std::{
     sync::LazyLock,
 };
 
+use runyard_shim_protocol::firewall::{Network, PORTS};
 use sysinfo::{IpNetwork, Networks};
-
-use crate::firewall::{Network, PORTS};
 
 const PRIVATE: [&str; 6] = [
     "10.0.0.0/8",

@@ -19,6 +19,7 @@ use runyard_client::{
 use runyard_proto::{
     Activity, AttemptId, TunnelFrame, TunnelOpening, lock, tunnel_opening::Target,
 };
+use runyard_shim_protocol::protocol::DOOR_SOCKET;
 use rustix::fs::{FileType, Mode, OFlags};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -28,7 +29,7 @@ use tokio::{
 use tonic::Status;
 
 use super::Node;
-use crate::{attempt_folder::Folder, protocol::DOOR_SOCKET};
+use crate::attempt_folder::Folder;
 
 const OFFERS: usize = 8;
 /// The command can replace the shim's socket with one that never answers.

@@ -11,6 +11,7 @@ use std::{
 
 use runyard_client::Connection;
 use runyard_proto::{File, Manifest, Work, blob, text, tree::local_path};
+use runyard_shim_protocol::protocol::{OpenFile, OpenFiles};
 
 use super::{
     Closings, Spool,
@@ -25,7 +26,6 @@ use crate::{
     attempt_folder::Folder,
     cache::{Access, Cache, Destination},
     files,
-    protocol::{OpenFile, OpenFiles},
     reporter::Reporter,
     run_log::RunLog,
 };

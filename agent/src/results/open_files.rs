@@ -7,17 +7,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use runyard_shim_protocol::protocol::{ANSWER_FILE, OpenFile, OpenFiles, QUESTION_FILE};
 use serde::{Deserialize, Serialize};
 
 use super::{
     upload_index::UploadIndex,
     walk::{Entry, Walker},
 };
-use crate::{
-    attempt_folder::Folder,
-    files,
-    protocol::{ANSWER_FILE, OpenFile, OpenFiles, QUESTION_FILE},
-};
+use crate::{attempt_folder::Folder, files};
 
 const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A file that has not been written for this long is still.

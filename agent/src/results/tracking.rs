@@ -28,12 +28,13 @@ use runyard_proto::{
     File, FileRecord, LogStream, MAX_MESSAGE_BYTES, MlflowCall, MlflowReply, Work, blob, lock,
     record::Record, text, unix_millis,
 };
+use runyard_shim_protocol::protocol::TRACKING_SOCKET;
 use serde_json::{Value, json};
 use tempfile::TempPath;
 use tokio::net::UnixListener;
 
 use super::{Forwarder, Spool, experiment::AskedExperiment, node_count};
-use crate::{attempt_folder::Folder, files, protocol::TRACKING_SOCKET};
+use crate::{attempt_folder::Folder, files};
 
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
 /// How long to wait for the scheduler's view of the run, before the spool's will do.

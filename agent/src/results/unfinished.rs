@@ -8,6 +8,7 @@ use std::{
 };
 
 use runyard_proto::{UNFINISHED_SUFFIX, blob, tree};
+use runyard_shim_protocol::protocol::{EXIT_FILE, Exit, OpenFile, OpenFiles, UNFINISHED_FILE};
 
 use super::{
     Closings,
@@ -16,10 +17,7 @@ use super::{
     upload_index::UploadIndex,
     walk::{Entry, Walker},
 };
-use crate::{
-    attempt_folder::Folder,
-    protocol::{EXIT_FILE, Exit, OpenFile, OpenFiles, UNFINISHED_FILE},
-};
+use crate::attempt_folder::Folder;
 
 /// How long after the kernel has closed a dead process's files the shim hears of its death.
 const DEATH_DELAY: Duration = Duration::from_millis(300);

@@ -3,6 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
+use runyard_shim_protocol::{
+    protocol::{Exit, Launch},
+    usage::Usage,
+};
 
 use super::{Ending, JOB_MOUNT, Runtime, SHIM_MOUNT, SandboxSpec, shim};
 use crate::{
@@ -10,8 +14,6 @@ use crate::{
     cache::Cache,
     docker::{ContainerEnd, ContainerSpec, Docker, Mount},
     machine::Monitor,
-    protocol::{Exit, Launch},
-    usage::Usage,
     watcher::Changes,
 };
 

@@ -11,23 +11,26 @@ mod shim;
 
 use std::sync::Arc;
 
+use runyard_shim_protocol::{
+    protocol::{EXIT_FILE, Exit, Launch},
+    usage::Usage,
+};
 use serde::{Deserialize, Serialize};
 
-pub use self::pod::init_pod;
 use self::{docker::DockerRuntime, pod::PodRuntime, process::ProcessRuntime};
-pub(crate) use self::{
-    docker::{reclaim, run_shim_in_container},
-    sandbox::Sandbox,
-};
 use crate::{
     attempt_folder::Folder,
     cache::Cache,
     docker::{Docker, Mount, Overlay},
     machine::Monitor,
-    protocol::{EXIT_FILE, Exit, Launch},
     reporter::Reporter,
-    usage::Usage,
     watcher::{Changes, Watcher},
+};
+
+pub use self::pod::init_pod;
+pub(crate) use self::{
+    docker::{reclaim, run_shim_in_container},
+    sandbox::Sandbox,
 };
 
 pub(crate) const SHIM_MOUNT: &str = "/runyard/shim";

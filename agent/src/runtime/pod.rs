@@ -7,15 +7,17 @@ use runyard_proto::pod::{
     INPUTS_FOLDER, PASSWD_FILE, SHARED_FOLDER, SHARED_MOUNT, WRITABLE_FOLDERS,
 };
 use runyard_python::{PROGRAMS, SDK_V1};
+use runyard_shim_protocol::{
+    protocol::{ALIVE_FILE, Launch, START_FILE, STOP_FILE, USAGE_FILE},
+    usage::Usage,
+};
 
 use super::{Ending, Runtime, SandboxSpec, shim};
 use crate::{
     attempt_folder::Folder,
     cache::SHIM,
     files,
-    protocol::{ALIVE_FILE, Launch, START_FILE, STOP_FILE, USAGE_FILE},
     reporter::Reporter,
-    usage::Usage,
     watcher::{Changes, Watcher},
 };
 

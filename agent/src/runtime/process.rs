@@ -3,18 +3,14 @@
 use std::{fs, process::Stdio, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use runyard_shim_protocol::{
+    protocol::Launch,
+    usage::{self, Usage},
+};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Ending, Runtime, SandboxSpec, shim};
-use crate::{
-    attempt_folder::Folder,
-    cache::Cache,
-    files,
-    machine::Monitor,
-    protocol::Launch,
-    usage::{self, Usage},
-    watcher::Changes,
-};
+use crate::{attempt_folder::Folder, cache::Cache, files, machine::Monitor, watcher::Changes};
 
 /// Out of a container's reach, or a job could pass any process of the machine off as its shim, and have it killed.
 const LOCK_FILE: &str = "shim.lock";

@@ -6,15 +6,13 @@ use std::{
     time::Duration,
 };
 
-use super::{Ending, JOB_MOUNT, Runtime, SandboxSpec, shim};
-use crate::{
-    attempt_folder::Folder,
-    files,
+use runyard_shim_protocol::{
     protocol::{EXIT_FILE, LAUNCH_FILE, Launch, PID_FILE, RESERVE_FILE},
-    reporter::Reporter,
     usage::Usage,
-    watcher::Watcher,
 };
+
+use super::{Ending, JOB_MOUNT, Runtime, SandboxSpec, shim};
+use crate::{attempt_folder::Folder, files, reporter::Reporter, watcher::Watcher};
 
 /// Freed when the command ends, so that its last output and its list of files fit on a disk that it has filled.
 const RESERVE_BYTES: u64 = 1 << 20;

@@ -2,15 +2,11 @@
 
 use std::io::Read;
 
+use runyard_shim_protocol::protocol::{EXIT_FILE, Exit, PID_FILE};
 use rustix::process::Pid;
 
 use super::Ending;
-use crate::{
-    attempt_folder::Folder,
-    files,
-    protocol::{EXIT_FILE, Exit, PID_FILE},
-    watcher::Changes,
-};
+use crate::{attempt_folder::Folder, files, watcher::Changes};
 
 /// As the shim itself sees it, which in a container is not the node's.
 pub(super) fn pid(folder: &Folder) -> Option<Pid> {

@@ -9,11 +9,8 @@ use std::{
 
 use clap::Args;
 use runyard_client::Connection;
-use runyard_proto::{
-    Place, TunnelOpening,
-    shell::{HEAD_BYTES, Message},
-    tunnel_opening::Target,
-};
+use runyard_proto::{Place, TunnelOpening, tunnel_opening::Target};
+use runyard_shim_protocol::shell::{HEAD_BYTES, Message};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},

@@ -5,7 +5,8 @@
 use std::{fs, io::Write, os::unix::fs::OpenOptionsExt, sync::Arc};
 
 use runyard_client::{Connection, tunnel::AsyncStream};
-use runyard_proto::{Place, TunnelOpening, shell::Message, tunnel_opening::Target};
+use runyard_proto::{Place, TunnelOpening, tunnel_opening::Target};
+use runyard_shim_protocol::shell::Message;
 use russh::{
     Channel, ChannelId, ChannelMsg, ChannelOpenFailure, Pty,
     keys::ssh_key::private::Ed25519Keypair,

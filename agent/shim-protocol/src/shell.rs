@@ -1,4 +1,4 @@
-//! What a tunnel to a shell carries. The shim compiles this file too, so it uses only the standard library.
+//! What a tunnel to a shell carries. A message has a head, of its kind and its length, and then a body.
 
 use std::io::{self, Read};
 
@@ -72,5 +72,34 @@ impl Message {
         let mut body = Self::body_for(head)?;
         from.read_exact(&mut body)?;
         Self::decode(head, body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_are_those_of_release_0_1_0() {
+        let cases: [(Message, &[u8]); 8] = [
+            (Message::Terminal("xterm".into()), b"t\0\0\0\x05xterm"),
+            (
+                Message::Size {
+                    rows: 24,
+                    columns: 300,
+                },
+                b"w\0\0\0\x04\0\x18\x01\x2c",
+            ),
+            (Message::Command("ls".into()), b"x\0\0\0\x02ls"),
+            (Message::Input(b"in".into()), b"i\0\0\0\x02in"),
+            (Message::EndOfInput, b"c\0\0\0\0"),
+            (Message::Output(b"out".into()), b"o\0\0\0\x03out"),
+            (Message::Errors(b"\xff".into()), b"e\0\0\0\x01\xff"),
+            (Message::Exit(127), b"q\0\0\0\x01\x7f"),
+        ];
+        for (message, mut bytes) in cases {
+            assert_eq!(message.encode(), bytes);
+            assert_eq!(Message::read(&mut bytes).unwrap(), message);
+        }
     }
 }

@@ -21,7 +21,7 @@ pub fn read(pid: u32, file: &str) -> String {
 }
 
 /// The fields after the program's name, starting with the state. The name is in parentheses, and may hold anything.
-pub fn stat(pid: u32) -> Vec<String> {
+fn stat(pid: u32) -> Vec<String> {
     match read(pid, "stat").rsplit_once(')') {
         Some((_, fields)) => fields.split_whitespace().map(Into::into).collect(),
         None => Vec::new(),
@@ -107,4 +107,22 @@ fn all_pids() -> impl Iterator<Item = u32> {
 
 fn parent_of(pid: u32) -> Option<u32> {
     stat(pid).get(1)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usage_file_is_that_of_release_0_1_0() {
+        let file = "1500 2097152 4096 8192";
+        let usage = Usage {
+            cpu_time: Duration::from_millis(1500),
+            memory: 2_097_152,
+            disk_read: 4096,
+            disk_written: 8192,
+        };
+        assert_eq!(Usage::decode(file), Some(usage));
+        assert_eq!(usage.encode(), file);
+    }
 }

@@ -1,20 +1,15 @@
 //! Asking the kernel whose socket listens at an address of this machine, as `ss --cgroup` does. See sock_diag(7).
-#![allow(unsafe_code)]
 
 use std::{
-    ffi::c_int,
     fs::File,
     io::{Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
-    os::fd::FromRawFd,
 };
 
-const AF_INET: u8 = 2;
-const AF_INET6: u8 = 10;
-const AF_NETLINK: c_int = 16;
-const SOCK_DGRAM: c_int = 2;
-const SOCK_CLOEXEC: c_int = 0o2_000_000;
-const NETLINK_SOCK_DIAG: c_int = 4;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
+
+const AF_INET: u8 = AddressFamily::INET.as_raw() as u8;
+const AF_INET6: u8 = AddressFamily::INET6.as_raw() as u8;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const NLM_F_REQUEST: u16 = 1;
 const IPPROTO_TCP: u8 = 6;
@@ -51,15 +46,15 @@ fn request(local: SocketAddr) -> [u8; 72] {
     bytes
 }
 
-unsafe extern "C" {
-    safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
-}
-
 /// The id of the cgroup that the listener was made in. `None` if nothing listens there, or the kernel does not say.
 pub fn cgroup_at(local: SocketAddr) -> Option<u64> {
-    let descriptor = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
-    // SAFETY: the call has returned a new file.
-    let mut kernel = (descriptor >= 0).then(|| unsafe { File::from_raw_fd(descriptor) })?;
+    let socket = socket_with(
+        AddressFamily::NETLINK,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        Some(netlink::SOCK_DIAG),
+    );
+    let mut kernel = File::from(socket.ok()?);
     kernel.write_all(&request(local)).ok()?;
     let mut reply = [0; 4096];
     let length = kernel.read(&mut reply).ok()?;

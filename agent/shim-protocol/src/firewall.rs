@@ -13,6 +13,8 @@ use std::{
     },
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::listeners;
 
 pub const CLOSED_ADDRESS: &str = "that is another run's port, a container on Docker's default bridge or the machine's \
@@ -23,7 +25,7 @@ pub const PORTS: Range<u16> = 20_100..22_000;
 /// DNS and NTP, which clouds serve at their metadata addresses.
 const ALWAYS_OPEN: [u16; 2] = [53, 123];
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Firewall {
     pub closed: Vec<Network>,
     /// Where deployments' containers have addresses of their own, and the node's address there.
@@ -37,7 +39,7 @@ pub struct Firewall {
     pub workspace: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Network {
     address: IpAddr,
     prefix_length: u32,
@@ -109,47 +111,13 @@ impl Firewall {
         is_claimed(&by_any) && !is_claimed(&by_own) && listeners::own_cgroup() != Some(cgroup)
     }
 
-    /// One line.
+    /// As JSON. Only the agent's own shim reads it, so the format may change from one release to the next.
     pub fn encode(&self) -> String {
-        let network = |it: &Network| format!("{}/{}", it.address, it.prefix_length);
-        let mut words = vec![format!("workspace={}", self.workspace)];
-        words.extend(
-            self.closed
-                .iter()
-                .map(|it| format!("closed={}", network(it))),
-        );
-        words.extend(
-            self.container_network
-                .iter()
-                .map(|(it, gateway)| format!("containers={},{gateway}", network(it))),
-        );
-        words.extend(
-            self.nearby
-                .iter()
-                .map(|it| format!("nearby={}", network(it))),
-        );
-        words.extend(self.own_ports.iter().map(|port| format!("own={port}")));
-        words.extend(self.peers.iter().map(|peer| format!("peer={peer}")));
-        words.join(" ")
+        serde_json::to_string(self).expect("JSON can hold every field of a firewall")
     }
 
-    pub fn decode(text: &str) -> Self {
-        let mut firewall = Self::default();
-        for (key, value) in text.split(' ').filter_map(|word| word.split_once('=')) {
-            match key {
-                "closed" => firewall.closed.extend(Network::parse(value)),
-                "containers" => {
-                    let (network, gateway) = value.split_once(',').unwrap_or_default();
-                    firewall.container_network = Network::parse(network).zip(gateway.parse().ok());
-                }
-                "nearby" => firewall.nearby.extend(Network::parse(value)),
-                "workspace" => firewall.workspace = value.into(),
-                "own" => firewall.own_ports.extend(value.parse::<u16>()),
-                "peer" => firewall.peers.extend(value.parse::<SocketAddr>()),
-                _ => {}
-            }
-        }
-        firewall
+    pub fn decode(text: &str) -> io::Result<Self> {
+        Ok(serde_json::from_str(text)?)
     }
 }
 
@@ -214,7 +182,8 @@ mod tests {
     use super::*;
 
     fn allows(firewall: &Firewall, target: &str) -> bool {
-        Firewall::decode(&firewall.encode()).allows(target.parse().unwrap())
+        let decoded = Firewall::decode(&firewall.encode()).unwrap();
+        decoded.allows(target.parse().unwrap())
     }
 
     #[test]
