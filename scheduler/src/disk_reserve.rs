@@ -9,9 +9,8 @@ use std::{
 
 use runyard_proto::lock;
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
-use tonic::Status;
 
-use crate::error::disk_full;
+use crate::error::Error;
 
 const MAX_RESERVE_BYTES: u64 = 32 << 20;
 const MAX_MARGIN: u64 = 256 << 20;
@@ -87,27 +86,27 @@ impl DiskReserve {
     }
 
     /// For new work.
-    pub fn require_room(&self) -> Result<(), Status> {
+    pub fn require_room(&self) -> Result<(), Error> {
         if self.tend() {
             Ok(())
         } else {
-            Err(disk_full())
+            Err(Error::disk_full())
         }
     }
 
     /// For the results of work that is under way.
-    pub fn require_room_for(&self, bytes: usize) -> Result<(), Status> {
+    pub fn require_room_for(&self, bytes: usize) -> Result<(), Error> {
         if self.size > 0
             && bytes > SMALL_WRITE_BYTES
             && !has_room_to_spare(&self.home, bytes as u64)
         {
-            return Err(disk_full());
+            return Err(Error::disk_full());
         }
         let has_room = self.tend();
         if has_room || (bytes <= SMALL_WRITE_BYTES && free_bytes(&self.home) > self.size / 2) {
             Ok(())
         } else {
-            Err(disk_full())
+            Err(Error::disk_full())
         }
     }
 }

@@ -6,17 +6,15 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
-use runyard_proto::refusal::refuse;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
-use tonic::{Code, Status};
 
 use crate::{
     ProcessState, api,
     blobs::owner,
-    error::storage_failure,
+    error::{Error, storage_failure},
     leadership::Term,
     net::Listener,
     origin,
@@ -39,7 +37,7 @@ struct FatalConfigError(&'static str);
 pub(crate) struct Candidate {
     process: Arc<ProcessState>,
     /// The answer to every call while this process does not lead. `None` until the lease has first been read.
-    refusal: watch::Sender<Option<Status>>,
+    refusal: watch::Sender<Option<Error>>,
     last_epoch: Option<i64>,
     /// The lease as last seen, and since when it has been unchanged.
     watched: Option<(Lease, Instant)>,
@@ -90,7 +88,7 @@ impl Candidate {
         served.and(won.transpose())
     }
 
-    pub fn note_end(&mut self, failure: Option<Status>) {
+    pub fn note_end(&mut self, failure: Option<Error>) {
         if let Some(failure) = failure {
             self.refuse_with(failure);
         }
@@ -160,7 +158,7 @@ impl Candidate {
         announce_if_due(&process, store, &mut self.announced).await?;
         let message = format!("this scheduler stands by for {}", lease.holder);
         let hint = "name every scheduler in RUNYARD_SERVER, with commas between";
-        self.refuse_with(refuse(Code::Unavailable, message, hint));
+        self.refuse_with(Error::unavailable(message).with_hint(hint));
         self.watched = Some((lease, since));
         Ok(None)
     }
@@ -191,7 +189,7 @@ impl Candidate {
         Ok(())
     }
 
-    fn refuse_with(&self, refusal: Status) {
+    fn refuse_with(&self, refusal: Error) {
         let why = refusal.message().to_owned();
         let previous = self.refusal.send_replace(Some(refusal));
         if previous.is_none_or(|previous| previous.message() != why) {

@@ -1,4 +1,4 @@
-//! Failures as callers see them.
+//! Why the scheduler refuses a request, or fails to carry it out.
 
 use std::{
     io,
@@ -7,25 +7,222 @@ use std::{
 };
 
 use runyard_planner::Refusal;
-use runyard_proto::{lock, refusal::refuse};
-use tonic::{Code, Status};
+use runyard_proto::{lock, text};
 
 use crate::store::LeaseLost;
 
+/// Messages quote what the caller sent, and are stored as the reasons of runs.
+const MAX_MESSAGE_CHARACTERS: usize = 800;
+
+const RECENT: Duration = Duration::from_secs(15);
+
+pub(crate) const DISK_FULL_HINT: &str = "free some space there, with `runyard job delete -n NAME` for one; \
+                                         running jobs go on meanwhile";
+
 static LAST_FAILURE: Mutex<Option<(Instant, String)>> = Mutex::new(None);
+
+/// Code decides by the kind. The message and the hint are for people.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Error {
+    kind: ErrorKind,
+    message: String,
+    hint: Option<String>,
+}
+
+/// Each has the meaning of the gRPC code of its name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ErrorKind {
+    InvalidArgument,
+    NotFound,
+    AlreadyExists,
+    Unauthenticated,
+    PermissionDenied,
+    FailedPrecondition,
+    Unimplemented,
+    DataLoss,
+    Internal,
+    ResourceExhausted,
+    Aborted,
+    Unavailable,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl AsRef<str>) -> Self {
+        Self {
+            kind,
+            message: text::shorten(message.as_ref(), MAX_MESSAGE_CHARACTERS).into(),
+            hint: None,
+        }
+    }
+
+    pub fn invalid(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    pub fn not_found(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::NotFound, message)
+    }
+
+    pub fn already_exists(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::AlreadyExists, message)
+    }
+
+    pub fn unauthenticated(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::Unauthenticated, message)
+    }
+
+    pub fn permission_denied(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::PermissionDenied, message)
+    }
+
+    pub fn failed_precondition(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::FailedPrecondition, message)
+    }
+
+    pub fn unimplemented(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::Unimplemented, message)
+    }
+
+    pub fn data_loss(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::DataLoss, message)
+    }
+
+    pub fn internal(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::Internal, message)
+    }
+
+    pub fn resource_exhausted(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::ResourceExhausted, message)
+    }
+
+    pub fn aborted(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::Aborted, message)
+    }
+
+    pub fn unavailable(message: impl AsRef<str>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub fn stopping() -> Self {
+        Self::unavailable("the scheduler is stopping")
+    }
+
+    pub fn disk_full() -> Self {
+        Self::resource_exhausted("the scheduler's disk is full").with_hint(DISK_FULL_HINT)
+    }
+
+    pub fn name_taken(run: &str) -> Self {
+        Self::already_exists(format!("there is already a run named {run}"))
+            .with_hint("give another `--name`, or leave the name out")
+    }
+
+    /// Says what the user can do about the error. An empty hint is none.
+    pub fn with_hint(mut self, hint: impl AsRef<str>) -> Self {
+        let hint = text::shorten(hint.as_ref(), MAX_MESSAGE_CHARACTERS);
+        self.hint = (!hint.is_empty()).then(|| hint.into());
+        self
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    pub fn hint(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+
+    /// For a reason that is stored, and so has no field for a hint.
+    pub fn message_and_hint(&self) -> String {
+        match &self.hint {
+            Some(hint) => format!("{}; {hint}", self.message),
+            None => self.message.clone(),
+        }
+    }
+
+    /// Whether the same request may succeed later.
+    pub fn is_transient(&self) -> bool {
+        matches!(
+            self.kind,
+            ErrorKind::Unavailable | ErrorKind::ResourceExhausted | ErrorKind::Aborted
+        )
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let (kind, hint) = match &refusal {
+Refusal::UnknownCompute(name) => (
+ErrorKind::NotFound,
+format!("create it with `runyard compute create --name {name} --type amlcompute --max-instances 2`"),
+),
+Refusal::NeverFits { .. } => {
+(ErrorKind::FailedPrecondition, "ask for less in `resources`, or use a compute with larger nodes".into())
+}
+Refusal::NoMachineHolds { .. } => {
+(ErrorKind::FailedPrecondition, "use a smaller size, or attach a larger machine".into())
+}
+Refusal::TooFewNodes { .. } => (
+ErrorKind::FailedPrecondition,
+"lower `instance_count`, or give the compute a higher `max_instances` or more machines".into(),
+),
+Refusal::NoSuchGpus { .. } => {
+(ErrorKind::FailedPrecondition, "change `gpu_model` or `gpu_memory`, or use another compute".into())
+}
+Refusal::OverQuota { .. } => (
+ErrorKind::FailedPrecondition,
+"ask for less in `resources`, or have an admin raise the compute's `quotas`".into(),
+),
+Refusal::NotPreemptible => {
+(ErrorKind::FailedPrecondition, "see `runyard job show`; of a sweep or a pipeline, name a child".into())
+}
+Refusal::NoDiskHolds { .. } => (
+ErrorKind::FailedPrecondition,
+"put the data on a datastore that the nodes mount, which is used in place".into(),
+),
+Refusal::NoNodesAllowed(name) => {
+(ErrorKind::FailedPrecondition, format!("raise it with `runyard compute update -n {name} --max-instances 1`"))
+}
+Refusal::ComputeBeingDeleted(_) => {
+(ErrorKind::FailedPrecondition, "wait until it is gone, and create it again".into())
+}
+Refusal::ComputeInUse(_) => (ErrorKind::FailedPrecondition, "delete it first, or use another name".into()),
+Refusal::LiveRuns(_) => {
+let hint =
+"wait for them, or end them with `runyard job cancel -n NAME`; of a replica, delete the deployment";
+(ErrorKind::FailedPrecondition, hint.into())
+}
+Refusal::NotAttached(_) => (
+ErrorKind::FailedPrecondition,
+"machines join a compute made with `runyard compute create --name NAME --type attached`".into(),
+),
+Refusal::UnknownNode { compute, .. } => {
+(ErrorKind::NotFound, format!("see `runyard compute list-nodes -n {compute}`"))
+}
+Refusal::ParentEnding => (ErrorKind::Aborted, String::new()),
+Refusal::StaleSession(_) => (ErrorKind::Unavailable, String::new()),
+Refusal::NodeReleased(_) => (ErrorKind::NotFound, String::new()),
+};
+        Self::new(kind, refusal.to_string()).with_hint(hint)
+    }
+}
 
 pub(crate) trait OrUnavailable<T> {
     /// For the scheduler's own failures, such as a full disk. They are logged, and the caller may try again.
-    fn or_unavailable(self) -> Result<T, Status>;
+    fn or_unavailable(self) -> Result<T, Error>;
 }
 
 impl<T, E: Into<anyhow::Error>> OrUnavailable<T> for Result<T, E> {
-    fn or_unavailable(self) -> Result<T, Status> {
+    fn or_unavailable(self) -> Result<T, Error> {
         self.map_err(|error| unavailable(&error.into()))
     }
 }
 
-pub(crate) fn unavailable(error: &anyhow::Error) -> Status {
+pub(crate) fn unavailable(error: &anyhow::Error) -> Error {
     tracing::error!(error = format!("{error:#}"), "storage failed");
     let status = storage_failure(error);
     *lock(&LAST_FAILURE) = Some((Instant::now(), status.message().into()));
@@ -36,23 +233,19 @@ pub(crate) fn unavailable(error: &anyhow::Error) -> Status {
 pub(crate) fn recent_failure() -> Option<String> {
     lock(&LAST_FAILURE)
         .clone()
-        .filter(|(at, _)| at.elapsed() < Duration::from_secs(15))
+        .filter(|(at, _)| at.elapsed() < RECENT)
         .map(|(_, message)| message)
 }
 
-pub(crate) fn storage_failure(error: &anyhow::Error) -> Status {
+pub(crate) fn storage_failure(error: &anyhow::Error) -> Error {
     if error.is::<LeaseLost>() {
-        return Status::unavailable(error.to_string());
+        return Error::unavailable(error.to_string());
     }
     if error.chain().any(is_disk_full) {
-        return disk_full();
+        return Error::disk_full();
     }
     let message = format!("the scheduler's storage failed: {}", error.root_cause());
-    refuse(
-        Code::Unavailable,
-        message,
-        "check its disk, database and bucket, and try again",
-    )
+    Error::unavailable(message).with_hint("check its disk, database and bucket, and try again")
 }
 
 fn is_disk_full(cause: &(dyn std::error::Error + 'static)) -> bool {
@@ -71,103 +264,10 @@ fn is_disk_full(cause: &(dyn std::error::Error + 'static)) -> bool {
     }
 }
 
-pub(crate) fn disk_full() -> Status {
-    let hint = "free some space there, with `runyard job delete -n NAME` for one; running jobs go on meanwhile";
-    refuse(
-        Code::ResourceExhausted,
-        "the scheduler's disk is full",
-        hint,
-    )
-}
-
-pub(crate) fn invalid(message: impl AsRef<str>) -> Status {
-    refuse(Code::InvalidArgument, message, "")
-}
-
-pub(crate) fn name_taken(name: &str) -> Status {
-    refuse(
-        Code::AlreadyExists,
-        format!("there is already a run named {name}"),
-        "give another `--name`, or leave the name out",
-    )
-}
-
-pub(crate) fn refused(refusal: Refusal) -> Status {
-    let (code, hint) = match &refusal {
-        Refusal::UnknownCompute(name) => (
-            Code::NotFound,
-            format!("create it with `runyard compute create --name {name} --type amlcompute --max-instances 2`"),
-        ),
-        Refusal::NeverFits { .. } => {
-            (Code::FailedPrecondition, "ask for less in `resources`, or use a compute with larger nodes".into())
-        }
-        Refusal::NoMachineHolds { .. } => {
-            (Code::FailedPrecondition, "use a smaller size, or attach a larger machine".into())
-        }
-        Refusal::TooFewNodes { .. } => (
-            Code::FailedPrecondition,
-            "lower `instance_count`, or give the compute a higher `max_instances` or more machines".into(),
-        ),
-        Refusal::NoSuchGpus { .. } => {
-            (Code::FailedPrecondition, "change `gpu_model` or `gpu_memory`, or use another compute".into())
-        }
-        Refusal::OverQuota { .. } => (
-            Code::FailedPrecondition,
-            "ask for less in `resources`, or have an admin raise the compute's `quotas`".into(),
-        ),
-        Refusal::NotPreemptible => {
-            (Code::FailedPrecondition, "see `runyard job show`; of a sweep or a pipeline, name a child".into())
-        }
-        Refusal::NoDiskHolds { .. } => (
-            Code::FailedPrecondition,
-            "put the data on a datastore that the nodes mount, which is used in place".into(),
-        ),
-        Refusal::NoNodesAllowed(name) => {
-            (Code::FailedPrecondition, format!("raise it with `runyard compute update -n {name} --max-instances 1`"))
-        }
-        Refusal::ComputeBeingDeleted(_) => {
-            (Code::FailedPrecondition, "wait until it is gone, and create it again".into())
-        }
-        Refusal::ComputeInUse(_) => (Code::FailedPrecondition, "delete it first, or use another name".into()),
-        Refusal::LiveRuns(_) => {
-            let hint =
-                "wait for them, or end them with `runyard job cancel -n NAME`; of a replica, delete the deployment";
-            (Code::FailedPrecondition, hint.into())
-        }
-        Refusal::NotAttached(_) => (
-            Code::FailedPrecondition,
-            "machines join a compute made with `runyard compute create --name NAME --type attached`".into(),
-        ),
-        Refusal::UnknownNode { compute, .. } => {
-            (Code::NotFound, format!("see `runyard compute list-nodes -n {compute}`"))
-        }
-        Refusal::ParentEnding => (Code::Aborted, String::new()),
-        Refusal::StaleSession(_) => (Code::Unavailable, String::new()),
-        Refusal::NodeReleased(_) => (Code::NotFound, String::new()),
-    };
-    refuse(code, refusal.to_string(), hint)
-}
-
-/// For a reason that is stored, and so has no place for a hint.
-pub(crate) fn with_hint(status: &Status) -> String {
-    let hint = runyard_proto::refusal::hint(status)
-        .map(|hint| format!("; {hint}"))
-        .unwrap_or_default();
-    format!("{}{hint}", status.message())
-}
-
-/// Whether the same call may succeed later.
-pub(crate) fn is_retryable(status: &Status) -> bool {
-    matches!(
-        status.code(),
-        Code::Unavailable | Code::ResourceExhausted | Code::Aborted
-    )
-}
-
-pub(crate) fn vault_failure(error: anyhow::Error) -> Status {
+pub(crate) fn vault_failure(error: anyhow::Error) -> Error {
     if error.is::<sqlx::Error>() {
         unavailable(&error)
     } else {
-        refuse(Code::FailedPrecondition, error.to_string(), "")
+        Error::failed_precondition(error.to_string())
     }
 }

@@ -14,7 +14,6 @@ use runyard_planner::{ComputeName, NodeName, RunId};
 use runyard_proto::AttemptId;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
 use crate::{
     ProcessState,
@@ -25,7 +24,7 @@ use crate::{
     budget::Budget,
     compute_cache::ComputeCache,
     election,
-    error::unavailable,
+    error::{Error, unavailable},
     gc::{self, Gc},
     leader::{
         Leader,
@@ -96,7 +95,7 @@ pub(crate) struct Shared {
     pub tracking_lock: tokio::sync::Mutex<()>,
     /// Ends the term.
     pub shutdown: CancellationToken,
-    failure: OnceLock<Status>,
+    failure: OnceLock<Error>,
 }
 
 impl Deref for Shared {
@@ -163,13 +162,13 @@ impl Shared {
         (&self.home, &self.store)
     }
 
-    pub fn end_term(&self, why: Status) {
+    pub fn end_term(&self, why: Error) {
         let _ = self.failure.set(why);
         self.shutdown.cancel();
     }
 
     /// Never returns if the term ends in good order.
-    pub async fn failed(&self) -> Status {
+    pub async fn failed(&self) -> Error {
         self.shutdown.cancelled().await;
         match self.failure.get() {
             Some(failure) => failure.clone(),
@@ -239,7 +238,7 @@ impl Term {
     }
 
     /// Returns the failure that ended the term, if one did.
-    pub async fn serve(self, listener: &mut Listener) -> Option<Status> {
+    pub async fn serve(self, listener: &mut Listener) -> Option<Error> {
         let shared = &self.0;
         tracing::info!(epoch = shared.store.epoch(), "leading");
         shared.metrics.terms.inc();
@@ -248,7 +247,7 @@ impl Term {
             shared.spawn(exit_when_idle(shared.clone()));
         }
         if let Err(error) = api::lead(shared.clone(), listener).await {
-            shared.end_term(Status::internal(format!("{error:#}")));
+            shared.end_term(Error::internal(format!("{error:#}")));
         }
         // Followers have seen these bytes. Agents have them too, but an agent may never return.
         let _ = timeout(SHUTDOWN_TIMEOUT, shared.logs.close_all()).await;

@@ -39,8 +39,9 @@ use runyard_planner::Timestamp;
 use runyard_proto::Capacity;
 use tokio::{net::TcpListener, sync::watch};
 
-pub use crate::{auth::new_secret, config::Config, origin::claim_home, process::check_home};
 use crate::{election::Candidate, leadership::Shared, net::Listener, process::ProcessState};
+
+pub use crate::{auth::new_secret, config::Config, origin::claim_home, process::check_home};
 
 pub struct Options {
     /// An absolute path. The local nodes' folders go here, and by default the store and the blobs.

@@ -10,11 +10,13 @@ use std::{
 };
 
 use anyhow::Context;
-use runyard_proto::refusal::refuse;
 use serde::{Deserialize, Serialize};
-use tonic::{Code, Status};
 
-use crate::{net, store::Store};
+use crate::{
+    error::{Error, ErrorKind},
+    net,
+    store::Store,
+};
 
 /// Kept in the store, so that it applies to every scheduler of the store. Empty after `runyard server resume`.
 pub(crate) const RESTORED_SETTING: &str = "restored";
@@ -94,7 +96,7 @@ pub(crate) async fn inertia(home: &Path, store: &Store) -> anyhow::Result<Option
     Ok(is_restored.then(|| "it was restored from a backup".into()))
 }
 
-pub(crate) fn refusal(code: Code, why: &str) -> Status {
+pub(crate) fn refusal(kind: ErrorKind, why: &str) -> Error {
     let hint = "once the original is gone for good, an admin lets this one act with `runyard server resume`";
-    refuse(code, format!("this scheduler is inert, since {why}"), hint)
+    Error::new(kind, format!("this scheduler is inert, since {why}")).with_hint(hint)
 }

@@ -11,12 +11,11 @@ use runyard_planner::{
 };
 use runyard_proto::{AuditEntry, ComputeSpec};
 use tokio::sync::{mpsc, oneshot};
-use tonic::Status;
 
 use crate::{
     Shared,
     clock::{ClockWatch, steady_millis},
-    error::{invalid, name_taken, refused, unavailable},
+    error::{Error, unavailable},
     leader::parent_runs,
     now, provider,
     store::{Batch, Existing, NewRun, TokenOwner},
@@ -29,10 +28,10 @@ const MAX_SLEEP: Duration = Duration::from_secs(10);
 const MAX_OVERSLEEP: Duration = Duration::from_secs(20);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
-type Reply<T> = oneshot::Sender<Result<T, Status>>;
+type Reply<T> = oneshot::Sender<Result<T, Error>>;
 /// Called once the batch has been committed, or has failed.
-type Answer = Box<dyn FnOnce(Result<&Planner, Status>) + Send>;
-type SubmitAnswer = Box<dyn FnOnce(Result<(&Planner, Accepted), Status>) + Send>;
+type Answer = Box<dyn FnOnce(Result<&Planner, Error>) + Send>;
+type SubmitAnswer = Box<dyn FnOnce(Result<(&Planner, Accepted), Error>) + Send>;
 
 pub(crate) enum Message {
     Apply(Box<Input>, Reply<()>),
@@ -81,7 +80,7 @@ impl PlannerHandle {
     }
 
     /// Returns once what follows from the input is durable.
-    pub async fn apply(&self, input: Input) -> Result<(), Status> {
+    pub async fn apply(&self, input: Input) -> Result<(), Error> {
         self.call(|reply| Message::Apply(input.into(), reply)).await
     }
 
@@ -90,7 +89,7 @@ impl PlannerHandle {
         let _ = self.0.send(Message::without_reply(input)).await;
     }
 
-    pub async fn submit(&self, run: NewRun, input: Option<Input>) -> Result<RunId, Status> {
+    pub async fn submit(&self, run: NewRun, input: Option<Input>) -> Result<RunId, Error> {
         let submission = Submission {
             run,
             input,
@@ -105,7 +104,7 @@ impl PlannerHandle {
         &self,
         submission: Submission,
         read: impl FnOnce(&Planner, Accepted) -> T + Send + 'static,
-    ) -> Result<T, Status> {
+    ) -> Result<T, Error> {
         self.call(|reply| {
             let answer = move |result: Result<(&Planner, _), _>| {
                 let _ = reply.send(result.map(|(planner, accepted)| read(planner, accepted)));
@@ -115,12 +114,12 @@ impl PlannerHandle {
         .await
     }
 
-    pub async fn put_compute(&self, spec: ComputeSpec, policy: Policy) -> Result<(), Status> {
+    pub async fn put_compute(&self, spec: ComputeSpec, policy: Policy) -> Result<(), Error> {
         self.call(|reply| Message::PutCompute(spec.into(), policy, reply))
             .await
     }
 
-    pub async fn join(&self, joining: JoiningMachine) -> Result<NodeName, Status> {
+    pub async fn join(&self, joining: JoiningMachine) -> Result<NodeName, Error> {
         self.call(|reply| Message::Join(joining, reply)).await
     }
 
@@ -128,7 +127,7 @@ impl PlannerHandle {
     pub async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Planner) -> T + Send + 'static,
-    ) -> Result<T, Status> {
+    ) -> Result<T, Error> {
         self.call(|reply| {
             Message::Read(Box::new(move |planner| {
                 let _ = reply.send(planner.map(read));
@@ -137,12 +136,10 @@ impl PlannerHandle {
         .await
     }
 
-    async fn call<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Status> {
+    async fn call<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Error> {
         let (reply, answer) = oneshot::channel();
         let _ = self.0.send(message(reply)).await;
-        answer
-            .await
-            .unwrap_or_else(|_| Err(Status::unavailable("the scheduler is stopping")))
+        answer.await.unwrap_or_else(|_| Err(Error::stopping()))
     }
 }
 
@@ -183,7 +180,7 @@ impl PlannerTask {
         // Serving without a planner would only look alive.
         tokio::spawn(async move {
             if let Err(error) = task.await {
-                shared.end_term(Status::unavailable(format!(
+                shared.end_term(Error::unavailable(format!(
                     "the planner's task failed: {error}"
                 )));
             }
@@ -292,7 +289,7 @@ impl PlannerTask {
         match message {
             Message::Apply(input, reply) => {
                 let applied = self.planner.apply(now(), *input);
-                answers.push(answer(reply, applied.map_err(refused)));
+                answers.push(answer(reply, applied.map_err(Error::from)));
             }
             Message::PutCompute(spec, policy, reply) => {
                 let name = ComputeName::from(spec.name.as_str());
@@ -302,7 +299,7 @@ impl PlannerTask {
                 if applied.is_ok() {
                     batch.put_compute_spec(*spec);
                 }
-                answers.push(answer(reply, applied.map_err(refused)));
+                answers.push(answer(reply, applied.map_err(Error::from)));
             }
             Message::Submit(submission, answer) => {
                 let accepted = self.submit(batch, *submission);
@@ -314,7 +311,7 @@ impl PlannerTask {
                 Ok(joined) => answers.push(answer(reply, joined)),
                 Err(error) => {
                     // The store has failed. The caller gets that status with the rest of the batch.
-                    answers.push(answer(reply, Err(Status::unavailable(""))));
+                    answers.push(answer(reply, Err(Error::unavailable(""))));
                     return Err(error);
                 }
             },
@@ -327,7 +324,7 @@ impl PlannerTask {
         &mut self,
         batch: &mut Batch,
         joining: JoiningMachine,
-    ) -> anyhow::Result<Result<NodeName, Status>> {
+    ) -> anyhow::Result<Result<NodeName, Error>> {
         let JoiningMachine {
             compute,
             name,
@@ -336,7 +333,7 @@ impl PlannerTask {
         } = joining;
         match batch.find_token(&credential_hash).await? {
             Some(TokenOwner::Node(node)) => return Ok(Ok(node)),
-            Some(_) => return Ok(Err(invalid("the credential must be a new secret"))),
+            Some(_) => return Ok(Err(Error::invalid("the credential must be a new secret"))),
             None => {}
         }
         let node = self.planner.free_node_name(&name);
@@ -346,13 +343,13 @@ impl PlannerTask {
             machine,
         };
         if let Err(refusal) = self.planner.apply(now(), input) {
-            return Ok(Err(refused(refusal)));
+            return Ok(Err(Error::from(refusal)));
         }
         batch.add_credential(credential_hash, node.clone());
         Ok(Ok(node))
     }
 
-    fn submit(&mut self, batch: &mut Batch, submission: Submission) -> Result<Accepted, Status> {
+    fn submit(&mut self, batch: &mut Batch, submission: Submission) -> Result<Accepted, Error> {
         let Submission {
             run,
             input,
@@ -360,9 +357,9 @@ impl PlannerTask {
         } = submission;
         let accepted = match (batch.submissions.existing(&run), input) {
             (Some(Existing::SameKey(id)), _) => Accepted { id, is_new: false },
-            (Some(Existing::SameName), _) => return Err(name_taken(&run.name)),
+            (Some(Existing::SameName), _) => return Err(Error::name_taken(&run.name)),
             (Some(Existing::NoWorkspace), _) => {
-                return Err(Status::not_found("the workspace has just been deleted"));
+                return Err(Error::not_found("the workspace has just been deleted"));
             }
             (None, None) => Accepted {
                 id: self.planner.take_run_id(),
@@ -370,7 +367,7 @@ impl PlannerTask {
             },
             (None, Some(input)) => {
                 let id = self.planner.next_run_id();
-                self.planner.apply(now(), input).map_err(refused)?;
+                self.planner.apply(now(), input)?;
                 self.shared.metrics.submitted.inc();
                 Accepted { id, is_new: true }
             }
@@ -455,7 +452,7 @@ fn announce(shared: &Arc<Shared>, run: &Run) {
     shared.run_changed.wake(&run.id);
 }
 
-fn answer<T: Send + 'static>(reply: Reply<T>, result: Result<T, Status>) -> Answer {
+fn answer<T: Send + 'static>(reply: Reply<T>, result: Result<T, Error>) -> Answer {
     Box::new(move |committed| {
         let _ = reply.send(committed.and(result));
     })

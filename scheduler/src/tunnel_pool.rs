@@ -17,6 +17,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::{io::InspectReader, sync::CancellationToken};
 use tonic::{Status, Streaming};
 
+use crate::error::Error;
+
 const MAX_OFFERS: usize = 64;
 /// For an agent to hear that tunnels are wanted, and to connect.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -125,7 +127,7 @@ impl TunnelPool {
     }
 
     /// Fails with NOT_FOUND.
-    pub async fn open(&self, address: &RankAddress, target: Target) -> Result<Tunnel, Status> {
+    pub async fn open(&self, address: &RankAddress, target: Target) -> Result<Tunnel, Error> {
         self.open_within(TIMEOUT, address, target).await
     }
 
@@ -134,12 +136,12 @@ impl TunnelPool {
         timeout: Duration,
         address: &RankAddress,
         target: Target,
-    ) -> Result<Tunnel, Status> {
+    ) -> Result<Tunnel, Error> {
         let tunnels = self.of(&address.node);
         tunnels
             .is_wanted
             .send_if_modified(|is_wanted| !std::mem::replace(is_wanted, true));
-        let timed_out = |_| Status::not_found(format!("its node {} does not answer", address.node));
+        let timed_out = |_| Error::not_found(format!("its node {} does not answer", address.node));
         let Offer { incoming, outgoing } = tokio::time::timeout(timeout, tunnels.take_offer())
             .await
             .map_err(timed_out)?;

@@ -1,13 +1,13 @@
 //! The `Assets` service.
 
-use runyard_proto::{assets_server::Assets, refusal::refuse, *};
+use runyard_proto::{assets_server::Assets, *};
 use runyard_spec::{check, names};
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::Reply;
 use crate::{
     auth,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{Leader, references::assets::unknown_asset},
     store::{AssetCreation, OnRepeat},
 };
@@ -28,7 +28,7 @@ impl Assets for Leader {
             idempotency_key: String::new(),
             ..asset
         };
-        check::asset(&asset).map_err(invalid)?;
+        check::asset(&asset).map_err(Error::invalid)?;
         self.reserve.require_room()?;
         // Others will build the asset with their own rights, so it may name only secrets that its author has anyway.
         self.secret_values(&workspace, &principal, secrets_named_by(&asset))
@@ -65,7 +65,7 @@ impl Assets for Leader {
             AssetCreation::Unchanged(asset) => (asset, false),
             AssetCreation::Conflict => {
                 let hint = "a version never changes: give a new one, or leave `version` out to get the next";
-                return Err(refuse(Code::AlreadyExists, conflict, hint));
+                return Err(Error::already_exists(conflict).with_hint(hint).into());
             }
         };
         Ok(Response::new(CreateAssetResponse {
@@ -107,9 +107,9 @@ impl Assets for Leader {
         let workspace = self.workspace(&request.workspace).await?;
         let kind = request.kind();
         let reference = request.asset.unwrap_or_default();
-        check::reference(&reference).map_err(invalid)?;
+        check::reference(&reference).map_err(Error::invalid)?;
         for label in &request.add_labels {
-            names::label(label).map_err(invalid)?;
+            names::label(label).map_err(Error::invalid)?;
         }
 
         let version = self.asset(&workspace, kind, &reference).await?.version;
@@ -143,9 +143,9 @@ impl Assets for Leader {
             .change_asset(&workspace, kind, &reference, change)
             .await
             .or_unavailable()?;
-        changed
+        Ok(changed
             .map(Response::new)
-            .ok_or_else(|| unknown_asset(kind, &reference))
+            .ok_or_else(|| unknown_asset(kind, &reference))?)
     }
 
     async fn archive_asset(
@@ -157,7 +157,7 @@ impl Assets for Leader {
         let workspace = self.workspace(&request.workspace).await?;
         let kind = request.kind();
         let asset = AssetRef::new(request.name, request.version);
-        check::reference(&asset).map_err(invalid)?;
+        check::reference(&asset).map_err(Error::invalid)?;
         self.require_own_asset(&principal, &workspace, kind, &asset)
             .await?;
         let exists = self
@@ -166,7 +166,7 @@ impl Assets for Leader {
             .await
             .or_unavailable()?;
         if !exists {
-            return Err(unknown_asset(kind, &asset));
+            return Err(unknown_asset(kind, &asset).into());
         }
         Ok(Response::new(ArchiveAssetResponse {}))
     }
@@ -181,7 +181,7 @@ impl Leader {
         kind: AssetKind,
         name: &str,
         label: &str,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let labelled = AssetRef {
             name: name.into(),
             label: label.into(),
@@ -214,7 +214,7 @@ impl Leader {
         workspace: &str,
         kind: AssetKind,
         asset: &AssetRef,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let owners = self
             .store
             .asset_owners(workspace, kind, &asset.name, &asset.version)

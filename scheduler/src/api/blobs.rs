@@ -4,10 +4,10 @@ use std::{io, num::NonZero, sync::LazyLock};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use runyard_client::{IncomingBlob, Staging};
-use runyard_proto::{blob::CHUNK_BYTES, blobs_server::Blobs, refusal::refuse, *};
+use runyard_proto::{blob::CHUNK_BYTES, blobs_server::Blobs, *};
 use rustix::fs::{Advice, fadvise};
 use tokio::{runtime::Handle, sync::mpsc};
-use tonic::{Code, Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use super::{Reply, Stream};
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     blobs::{Access, READS_AT_ONCE, Staged},
     budget::Budget,
     disk_reserve::has_room_to_spare,
-    error::{OrUnavailable, disk_full, invalid},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         references::content::{not_uploaded, require_hashes},
@@ -72,11 +72,7 @@ impl Blobs for Leader {
     ) -> Reply<UploadBlobsResponse> {
         let caller = auth::caller(&request)?;
         let busy = || {
-            refuse(
-                Code::Unavailable,
-                "the scheduler is busy with other uploads",
-                "try again",
-            )
+            Error::unavailable("the scheduler is busy with other uploads").with_hint("try again")
         };
         let permit = UPLOADS.try_take(&caller.name(), 1).ok_or_else(busy)?;
         let access = auth::blob_access(self, &caller).await?;
@@ -128,7 +124,7 @@ impl Blobs for Leader {
             .map(read)
             .buffered(READS_AT_ONCE)
             .into_stream();
-        Ok(Response::new(chunks.boxed()))
+        Ok(Response::new(chunks.err_into().boxed()))
     }
 }
 
@@ -142,17 +138,14 @@ impl Leader {
         hash: String,
         offset: u64,
         size: Option<u64>,
-    ) -> Result<BlobChunk, Status> {
+    ) -> Result<BlobChunk, Error> {
         let size = size.ok_or_else(|| not_uploaded(&hash))?;
         let end = size.min(offset + CHUNK_BYTES as u64);
         match self.blobs.read(&hash, offset..end).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 let message = format!("the blob {hash} is gone from the scheduler's storage");
-                Err(refuse(
-                    Code::DataLoss,
-                    message,
-                    "submitting or registering the same file again brings it back",
-                ))
+                Err(Error::data_loss(message)
+                    .with_hint("submitting or registering the same file again brings it back"))
             }
             read => Ok(BlobChunk {
                 data: read.or_unavailable()?,
@@ -169,7 +162,7 @@ impl Leader {
         &self,
         access: &Access,
         mut chunks: mpsc::Receiver<BlobChunk>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let keep = |staged| {
             Handle::current()
                 .block_on(self.blobs.keep(staged, &access.uploader))
@@ -194,11 +187,9 @@ impl Leader {
 
             let Some(blob) = Staged::new(incoming).or_unavailable()? else {
                 let hint = "a file may have changed while it was being uploaded; try again";
-                return Err(refuse(
-                    Code::DataLoss,
-                    "uploaded content does not match its hash",
-                    hint,
-                ));
+                return Err(
+                    Error::data_loss("uploaded content does not match its hash").with_hint(hint)
+                );
             };
             staged_bytes += blob.size;
             staged.push(blob);
@@ -210,12 +201,12 @@ impl Leader {
 
         keep(staged)?;
         if current.is_some() {
-            return Err(invalid("the upload ended inside a blob"));
+            return Err(Error::invalid("the upload ended inside a blob"));
         }
         Ok(())
     }
 
-    fn begin_blob(&self, access: &Access, first: &BlobChunk) -> Result<IncomingBlob, Status> {
+    fn begin_blob(&self, access: &Access, first: &BlobChunk) -> Result<IncomingBlob, Error> {
         require_size(first.size)?;
         let arrived = if first.base.is_empty() {
             first.offset
@@ -232,11 +223,8 @@ impl Leader {
                 "the scheduler's disk has no room for a file of {}",
                 text::bytes(first.size)
             );
-            return Err(refuse(
-                Code::ResourceExhausted,
-                message,
-                refusal::hint(&disk_full()).unwrap_or_default(),
-            ));
+            return Err(Error::resource_exhausted(message)
+                .with_hint(Error::disk_full().hint().unwrap_or_default()));
         }
 
         let mut incoming =
@@ -246,11 +234,10 @@ impl Leader {
             self.copy_base(access, first, &mut incoming)?;
         }
         if incoming.length() != first.offset {
-            return Err(refuse(
-                Code::Unavailable,
-                "another upload of the same content is under way",
-                "try again",
-            ));
+            return Err(
+                Error::unavailable("another upload of the same content is under way")
+                    .with_hint("try again"),
+            );
         }
         Ok(incoming)
     }
@@ -260,7 +247,7 @@ impl Leader {
         access: &Access,
         first: &BlobChunk,
         incoming: &mut IncomingBlob,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let base = std::slice::from_ref(&first.base);
         require_hashes(base)?;
         let (found, _pin) = Handle::current()
@@ -274,11 +261,10 @@ impl Leader {
                 .get(&first.base)
                 .is_none_or(|base| base.size != first.offset)
         {
-            return Err(refuse(
-                Code::Unavailable,
-                "the blob that it begins with is not here",
-                "send all of it",
-            ));
+            return Err(
+                Error::unavailable("the blob that it begins with is not here")
+                    .with_hint("send all of it"),
+            );
         }
 
         for start in (0..first.offset).step_by(CHUNK_BYTES) {
@@ -306,13 +292,13 @@ fn start_writing_back(blob: &IncomingBlob, just_added: u64) {
     }
 }
 
-fn require_size(bytes: u64) -> Result<(), Status> {
+fn require_size(bytes: u64) -> Result<(), Error> {
     if bytes > blob::MAX_FILE_BYTES {
         let message = format!(
             "a file may be at most {}",
             text::bytes(blob::MAX_FILE_BYTES)
         );
-        return Err(refuse(Code::InvalidArgument, message, "split it"));
+        return Err(Error::invalid(message).with_hint("split it"));
     }
     Ok(())
 }

@@ -3,14 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::http::{HeaderMap, HeaderValue, Method, header};
-use runyard_proto::{endpoints_server::Endpoints, refusal::refuse, *};
+use runyard_proto::{endpoints_server::Endpoints, *};
 use runyard_spec::check;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::{Reply, with_target};
 use crate::{
     auth::{self, Principal, new_secret},
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         endpoints::{
@@ -27,9 +27,9 @@ const MAX_DEFINITION_BYTES: usize = 64 << 10;
 /// For replicas to end, beyond their grace period.
 const END_TIMEOUT: Duration = Duration::from_secs(120);
 
-fn require_small(definition: &impl prost::Message) -> Result<(), Status> {
+fn require_small(definition: &impl prost::Message) -> Result<(), Error> {
     if definition.encoded_len() > MAX_DEFINITION_BYTES {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "the definition is larger than {}",
             text::bytes(MAX_DEFINITION_BYTES as u64)
         )));
@@ -50,7 +50,7 @@ impl Endpoints for Leader {
             scoring_path: String::new(),
             ..endpoint.unwrap_or_default()
         };
-        check::endpoint(&endpoint).map_err(invalid)?;
+        check::endpoint(&endpoint).map_err(Error::invalid)?;
         require_small(&endpoint)?;
 
         let workspace = self.workspace(&workspace).await?;
@@ -142,11 +142,11 @@ impl Endpoints for Leader {
         let _settings_guard = self.settings_lock.lock().await;
         let _endpoints_guard = self.endpoints.lock.lock().await;
         if !handle.now().deployments.is_empty() {
-            return Err(refuse(
-                Code::Aborted,
-                format!("{name} has just been given a deployment"),
-                "delete it again",
-            ));
+            return Err(
+                Error::aborted(format!("{name} has just been given a deployment"))
+                    .with_hint("delete it again")
+                    .into(),
+            );
         }
         self.store
             .delete_endpoint(&handle.workspace, &name)
@@ -164,7 +164,7 @@ impl Endpoints for Leader {
             requests: None,
             ..request.deployment.unwrap_or_default()
         };
-        check::deployment(&given).map_err(invalid)?;
+        check::deployment(&given).map_err(Error::invalid)?;
         require_small(&given)?;
 
         let handle = self
@@ -260,11 +260,8 @@ impl Endpoints for Leader {
         };
         let (head, body) = gateway::answer(self, &handle, call).await.into_parts();
         let lost = |_| {
-            refuse(
-                Code::Aborted,
-                "the answer broke off, or is too large",
-                "call its `scoring_uri` instead",
-            )
+            Error::aborted("the answer broke off, or is too large")
+                .with_hint("call its `scoring_uri` instead")
         };
         let body = axum::body::to_bytes(body, MAX_MESSAGE_BYTES - 1024)
             .await
@@ -297,7 +294,7 @@ impl Leader {
         principal: &Principal,
         workspace: &str,
         name: &str,
-    ) -> Result<Arc<EndpointHandle>, Status> {
+    ) -> Result<Arc<EndpointHandle>, Error> {
         let handle = self.endpoint(workspace, name).await?;
         principal.require_own(
             &handle.workspace,
@@ -312,7 +309,7 @@ impl Leader {
         &self,
         handle: &Arc<EndpointHandle>,
         only: Option<&str>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let is_removed = |name: &String| only.is_none_or(|only| only == name);
         let mark = |record: &mut EndpointRecord| {
             if let Some(name) = only {
@@ -350,11 +347,8 @@ impl Leader {
             .await
             .is_err()
         {
-            return Err(refuse(
-                Code::Aborted,
-                "not every replica has ended yet",
-                "they go on ending; delete it again later",
-            ));
+            return Err(Error::aborted("not every replica has ended yet")
+                .with_hint("they go on ending; delete it again later"));
         }
         Ok(())
     }
@@ -366,19 +360,18 @@ fn put_revision(
     name: &str,
     mut wanted: Revision,
     takes_over: bool,
-) -> Result<DeploymentRecord, Status> {
+) -> Result<DeploymentRecord, Error> {
     if record.deployments.len() >= MAX_DEPLOYMENTS && !record.deployments.contains_key(name) {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "an endpoint has at most {MAX_DEPLOYMENTS} deployments; delete one"
         )));
     }
     let old = record.deployments.remove(name).unwrap_or_default();
     if old.is_deleting {
-        return Err(refuse(
-            Code::FailedPrecondition,
-            format!("{name} is being deleted"),
-            "wait until it is gone",
-        ));
+        return Err(
+            Error::failed_precondition(format!("{name} is being deleted"))
+                .with_hint("wait until it is gone"),
+        );
     }
 
     let is_same = old.wanted.job == wanted.job
@@ -414,20 +407,19 @@ fn put_revision(
     Ok(new)
 }
 
-fn require_kind(endpoint: &Endpoint, is_batch: bool) -> Result<(), Status> {
+fn require_kind(endpoint: &Endpoint, is_batch: bool) -> Result<(), Error> {
     if endpoint.is_batch == is_batch {
         return Ok(());
     }
     let name = &endpoint.name;
     let noun = endpoint.noun();
-    Err(refuse(
-        Code::FailedPrecondition,
-        format!("{name} is another kind of endpoint"),
-        format!("see `runyard {noun} show -n {name}`"),
-    ))
+    Err(
+        Error::failed_precondition(format!("{name} is another kind of endpoint"))
+            .with_hint(format!("see `runyard {noun} show -n {name}`")),
+    )
 }
 
-fn require_unused(record: &EndpointRecord, name: &str) -> Result<(), Status> {
+fn require_unused(record: &EndpointRecord, name: &str) -> Result<(), Error> {
     if !record.deployments.contains_key(name) {
         return Err(unknown_deployment(record, name));
     }
@@ -438,15 +430,11 @@ fn require_unused(record: &EndpointRecord, name: &str) -> Result<(), Status> {
         "move it first, with `runyard online-endpoint update -n {} --traffic`",
         record.endpoint.name
     );
-    Err(refuse(
-        Code::FailedPrecondition,
-        format!("{name} has {share}% of the traffic"),
-        hint,
-    ))
+    Err(Error::failed_precondition(format!("{name} has {share}% of the traffic")).with_hint(hint))
 }
 
 /// Applies a new definition. Traffic and the default deployment stay if it leaves them out. Shares of 0 are dropped.
-fn update(record: &mut EndpointRecord, mut new: Endpoint) -> Result<(), Status> {
+fn update(record: &mut EndpointRecord, mut new: Endpoint) -> Result<(), Error> {
     let old = &record.endpoint;
     require_kind(old, new.is_batch)?;
     for (shares, before) in [
@@ -467,11 +455,10 @@ fn update(record: &mut EndpointRecord, mut new: Endpoint) -> Result<(), Status> 
                     "see `runyard online-deployment show -e {} -n {name}`",
                     old.name
                 );
-                return Err(refuse(
-                    Code::FailedPrecondition,
-                    format!("{name} is not ready for traffic"),
-                    hint,
-                ));
+                return Err(
+                    Error::failed_precondition(format!("{name} is not ready for traffic"))
+                        .with_hint(hint),
+                );
             }
         }
     }
@@ -480,7 +467,7 @@ fn update(record: &mut EndpointRecord, mut new: Endpoint) -> Result<(), Status> 
     } else if !record.deployments.contains_key(&new.default_deployment) {
         return Err(unknown_deployment(record, &new.default_deployment));
     }
-    check::endpoint(&new).map_err(invalid)?;
+    check::endpoint(&new).map_err(Error::invalid)?;
     record.endpoint = Endpoint {
         owner: old.owner.clone(),
         created_at: old.created_at,

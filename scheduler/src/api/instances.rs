@@ -3,15 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use runyard_planner::Input;
-use runyard_proto::{instances_server::Instances, refusal::refuse, *};
+use runyard_proto::{instances_server::Instances, *};
 use runyard_spec::{check, sizes};
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::Reply;
 use crate::{
     auth::{self, Principal, principal_named},
     credentials,
-    error::{OrUnavailable, invalid, vault_failure},
+    error::{Error, ErrorKind, OrUnavailable, vault_failure},
     leader::{
         Leader,
         dependents::Needed,
@@ -52,7 +52,7 @@ impl Instances for Leader {
         let mut compute = given
             .compute
             .clone()
-            .ok_or_else(|| invalid("the instance has no `compute`"))?;
+            .ok_or_else(|| Error::invalid("the instance has no `compute`"))?;
         credentials::seal_variables(self.keys(), &mut compute)
             .await
             .map_err(vault_failure)?;
@@ -81,7 +81,7 @@ impl Instances for Leader {
             reason: String::new(),
             ..given
         };
-        check::instance(&record.instance).map_err(invalid)?;
+        check::instance(&record.instance).map_err(Error::invalid)?;
         self.limit_idle_time(&mut record.instance);
         if record.user() != principal.name && what_runs_in(&record.instance) != what_runs_in(&old) {
             principal.require_admin(
@@ -174,7 +174,7 @@ impl Instances for Leader {
             .apply(Input::DeleteCompute(name.as_str().into()))
             .await
         {
-            Err(status) if status.code() == Code::NotFound => {}
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
             deleted => deleted?,
         }
         self.wait_for_compute(name.as_str().into(), |view| !view.compute.deleting)
@@ -190,15 +190,12 @@ impl Instances for Leader {
     }
 }
 
-async fn wait_until_stopped(handle: &InstanceHandle, name: &str) -> Result<(), Status> {
+async fn wait_until_stopped(handle: &InstanceHandle, name: &str) -> Result<(), Error> {
     let mut records = handle.record.subscribe();
     let stopped = records.wait_for(|record| record.live_run.is_empty());
     if tokio::time::timeout(STOP_TIMEOUT, stopped).await.is_err() {
-        return Err(refuse(
-            Code::Aborted,
-            format!("{name} has not stopped yet"),
-            "delete it again later",
-        ));
+        return Err(Error::aborted(format!("{name} has not stopped yet"))
+            .with_hint("delete it again later"));
     }
     Ok(())
 }
@@ -210,7 +207,7 @@ impl Leader {
         record: &InstanceRecord,
         compute: ComputeSpec,
         before: Option<ComputeSpec>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         self.put(compute.clone()).await?;
         let Err(refusal) = self.validate_own_run(record).await else {
             return Ok(());
@@ -225,17 +222,14 @@ impl Leader {
         Err(refusal)
     }
 
-    async fn remove_homes(&self, instance: &str) -> Result<(), Status> {
+    async fn remove_homes(&self, instance: &str) -> Result<(), Error> {
         let homes = self.lasting_homes(instance);
         if let Err(error) = tokio::fs::remove_dir_all(&homes).await
             && homes.exists()
         {
             let message = format!("cannot remove {}: {error}", homes.display());
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "remove it by hand, and delete the instance again",
-            ));
+            return Err(Error::failed_precondition(message)
+                .with_hint("remove it by hand, and delete the instance again"));
         }
         Ok(())
     }
@@ -245,7 +239,7 @@ impl Leader {
         &self,
         principal: &Principal,
         name: &str,
-    ) -> Result<Arc<InstanceHandle>, Status> {
+    ) -> Result<Arc<InstanceHandle>, Error> {
         let handle = self.instance(name)?;
         let record = handle.now();
         let what = format!("the instance {name}");
@@ -259,18 +253,17 @@ impl Leader {
         principal: &Principal,
         workspace: &str,
         name: &str,
-    ) -> Result<InstanceRecord, Status> {
+    ) -> Result<InstanceRecord, Error> {
         if self.is_built_in(name)
             || self
                 .computes
                 .get(name)
                 .is_some_and(|other| !other.is_instance())
         {
-            return Err(refuse(
-                Code::AlreadyExists,
-                format!("there is already a compute named {name}"),
-                "choose another name",
-            ));
+            return Err(
+                Error::already_exists(format!("there is already a compute named {name}"))
+                    .with_hint("choose another name"),
+            );
         }
         let owned = lock(&self.instances.all)
             .values()
@@ -298,7 +291,7 @@ impl Leader {
         given: ComputeSpec,
         old: &Instance,
         is_on: bool,
-    ) -> Result<ComputeSpec, Status> {
+    ) -> Result<ComputeSpec, Error> {
         let defaults = ComputeSpec {
             provider: self.default_provider().into(),
             size: sizes::DEFAULT.into(),
@@ -361,9 +354,9 @@ impl Leader {
         compute: &ComputeSpec,
         exists: bool,
         is_on: bool,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let refused =
-            |message: &str, hint: &str| Err(refuse(Code::FailedPrecondition, message, hint));
+            |message: &str, hint: &str| Err(Error::failed_precondition(message).with_hint(hint));
         if exists && compute.provider != before.provider {
             return refused(
                 "an instance's provider cannot change",
@@ -386,7 +379,7 @@ impl Leader {
         Ok(())
     }
 
-    async fn clear_jobs(&self, name: &str, force: bool) -> Result<(), Status> {
+    async fn clear_jobs(&self, name: &str, force: bool) -> Result<(), Error> {
         let owned = name.to_owned();
         let jobs = self
             .planner
@@ -400,7 +393,7 @@ impl Leader {
             let hint = format!(
                 "wait for them, or cancel them with `runyard compute stop -n {name} --force`"
             );
-            return Err(refuse(Code::FailedPrecondition, message, hint));
+            return Err(Error::failed_precondition(message).with_hint(hint));
         }
         for (run, ..) in jobs {
             self.planner

@@ -14,6 +14,7 @@ mod runs;
 mod schedules;
 mod secrets;
 mod server;
+mod status;
 mod tunnels;
 mod views;
 mod webhooks;
@@ -36,6 +37,7 @@ use tonic::{Status, service::Routes, transport::Server};
 
 use crate::{
     ProcessState, Shared, auth,
+    error::Error,
     leader::{self, Leader},
     net::Listener,
 };
@@ -111,16 +113,13 @@ async fn grpc_services(leader: &Leader) -> anyhow::Result<axum::Router> {
 /// Answers health checks, and refuses every call, until `shutdown`.
 pub(crate) async fn stand_by(
     process: Arc<ProcessState>,
-    refusal: watch::Receiver<Option<Status>>,
+    refusal: watch::Receiver<Option<Error>>,
     listener: &mut Listener,
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
     let refuse = async move || {
-        refusal
-            .borrow()
-            .clone()
-            .unwrap_or(Status::unavailable(""))
-            .into_http::<axum::body::Body>()
+        let error = refusal.borrow().clone().unwrap_or(Error::unavailable(""));
+        Status::from(error).into_http::<axum::body::Body>()
     };
     // Only a client that connects again looks for the leader again.
     let server = Server::builder().max_connection_age(Duration::from_secs(1));

@@ -1,13 +1,13 @@
 //! The `People` service.
 
-use runyard_proto::{people_server::People, refusal::refuse, *};
+use runyard_proto::{people_server::People, *};
 use runyard_spec::names;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::{Reply, with_target};
 use crate::{
     auth::{self, principal_named},
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::Leader,
 };
 
@@ -23,7 +23,7 @@ impl People for Leader {
             notes: Vec::new(),
             ..request.into_inner().user.unwrap_or_default()
         };
-        names::user(&user.name).map_err(invalid)?;
+        names::user(&user.name).map_err(Error::invalid)?;
         if let Some(account) = &user.account {
             check_account(account)?;
         }
@@ -31,11 +31,11 @@ impl People for Leader {
         let create = async move {
             if leader.people.now().users.contains_key(&user.name) {
                 let hint = "change it with `runyard user update` or `runyard user grant`";
-                return Err(refuse(
-                    Code::AlreadyExists,
-                    format!("there is already a user named {}", user.name),
-                    hint,
-                ));
+                return Err(Error::already_exists(format!(
+                    "there is already a user named {}",
+                    user.name
+                ))
+                .with_hint(hint));
             }
             for (workspace, role) in std::mem::take(&mut user.roles) {
                 user.roles.insert(leader.workspace(&workspace).await?, role);
@@ -61,11 +61,9 @@ impl People for Leader {
             && self.peers.borrow().iter().any(|peer| peer.user == name)
         {
             let message = format!("{name} runs the scheduler, and so is always an admin");
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "to revoke the token in its home, remove that file and start it again",
-            ));
+            return Err(Error::failed_precondition(message)
+                .with_hint("to revoke the token in its home, remove that file and start it again")
+                .into());
         }
 
         let update = async move {
@@ -183,11 +181,7 @@ impl People for Leader {
         });
         // The id may be a secret that was given by mistake, so the message does not repeat it.
         let unknown = || {
-            refuse(
-                Code::NotFound,
-                "no token of yours has that id",
-                "see `runyard token list`",
-            )
+            Error::not_found("no token of yours has that id").with_hint("see `runyard token list`")
         };
         let (_, token) = found.ok_or_else(unknown)?;
 
@@ -240,14 +234,14 @@ impl People for Leader {
     }
 }
 
-fn check_account(UnixAccount { uid, gid, groups }: &UnixAccount) -> Result<(), Status> {
+fn check_account(UnixAccount { uid, gid, groups }: &UnixAccount) -> Result<(), Error> {
     let is_valid = groups.len() <= 1000
         && [uid, gid]
             .into_iter()
             .chain(groups)
             .all(|id| *id != u32::MAX);
     if !is_valid {
-        return Err(invalid(
+        return Err(Error::invalid(
             "an account has up to 1000 groups, and ids below 4294967295",
         ));
     }

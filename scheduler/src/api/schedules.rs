@@ -1,12 +1,12 @@
 //! The `Schedules` service.
 
-use runyard_proto::{refusal::refuse, schedules_server::Schedules, *};
-use tonic::{Code, Request, Response, Status};
+use runyard_proto::{schedules_server::Schedules, *};
+use tonic::{Request, Response};
 
 use super::Reply;
 use crate::{
     auth,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         references::assets::require_same_workspace,
@@ -24,7 +24,7 @@ impl Schedules for Leader {
         } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
         let now = unix_millis();
-        let schedule = schedule.ok_or_else(|| invalid("the request has no schedule"))?;
+        let schedule = schedule.ok_or_else(|| Error::invalid("the request has no schedule"))?;
         let mut schedule = Schedule {
             owner: principal.name.clone(),
             created_at: now,
@@ -32,7 +32,7 @@ impl Schedules for Leader {
             last_run: String::new(),
             ..schedule
         };
-        runyard_spec::names::asset(&schedule.name).map_err(invalid)?;
+        runyard_spec::names::asset(&schedule.name).map_err(Error::invalid)?;
         times(&schedule)?;
         if !schedule.job_of_run.is_empty() {
             require_same_workspace(
@@ -164,7 +164,7 @@ impl Schedules for Leader {
 
 impl Leader {
     /// Returns the workspace's name and the schedule.
-    async fn schedule(&self, workspace: &str, name: &str) -> Result<(String, Schedule), Status> {
+    async fn schedule(&self, workspace: &str, name: &str) -> Result<(String, Schedule), Error> {
         let workspace = self.workspace(workspace).await?;
         let mut found = self
             .store
@@ -172,11 +172,8 @@ impl Leader {
             .await
             .or_unavailable()?;
         found.pop().ok_or_else(|| {
-            refuse(
-                Code::NotFound,
-                format!("there is no schedule named {name}"),
-                "see `runyard schedule list`",
-            )
+            Error::not_found(format!("there is no schedule named {name}"))
+                .with_hint("see `runyard schedule list`")
         })
     }
 
@@ -185,13 +182,13 @@ impl Leader {
         principal: &auth::Principal,
         workspace: &str,
         name: &str,
-    ) -> Result<(String, Schedule), Status> {
+    ) -> Result<(String, Schedule), Error> {
         let (workspace, schedule) = self.schedule(workspace, name).await?;
         principal.require_own(&workspace, &schedule.owner, &format!("the schedule {name}"))?;
         Ok((workspace, schedule))
     }
 
-    pub(super) async fn disable_schedules_of(&self, owner: &str) -> Result<(), Status> {
+    pub(super) async fn disable_schedules_of(&self, owner: &str) -> Result<(), Error> {
         let _guard = self.schedules.lock.lock().await;
         for (workspace, schedule) in self.store.schedules(None, None).await.or_unavailable()? {
             if schedule.owner == owner && !schedule.disabled {
@@ -199,7 +196,11 @@ impl Leader {
                     disabled: true,
                     ..schedule
                 };
-                self.store_schedule(&workspace, disabled).await?;
+                self.store
+                    .put_schedule(&workspace, &disabled)
+                    .await
+                    .or_unavailable()?;
+                self.schedules.changed.notify_one();
             }
         }
         Ok(())

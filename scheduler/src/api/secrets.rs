@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use runyard_proto::{refusal::refuse, secrets_server::Secrets, *};
+use runyard_proto::{secrets_server::Secrets, *};
 use runyard_spec::names;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::Reply;
 use crate::{
     auth, encryption,
-    error::{OrUnavailable, invalid, vault_failure},
+    error::{Error, ErrorKind, OrUnavailable, vault_failure},
     leader::{
         Leader,
         dependents::Needed,
@@ -29,13 +29,14 @@ impl Secrets for Leader {
             remove_users,
         } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
-        names::secret(&name).map_err(invalid)?;
+        names::secret(&name).map_err(Error::invalid)?;
         if value.as_ref().is_some_and(|value| {
             value.is_empty() || value.len() > MAX_VALUE_BYTES || value.contains('\0')
         }) {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "a secret is text of 1 to {MAX_VALUE_BYTES} bytes, with no NUL in it"
-            )));
+            ))
+            .into());
         }
         for user in &add_users {
             if user != EVERYONE {
@@ -45,7 +46,7 @@ impl Secrets for Leader {
 
         let _guard = self.settings_lock.lock().await;
         let (mut secret, mut sealed) = match self.secret(&workspace, &name).await {
-            Err(status) if status.code() == Code::NotFound && value.is_some() => (
+            Err(error) if error.kind() == ErrorKind::NotFound && value.is_some() => (
                 Secret {
                     name: name.clone(),
                     owner: principal.name.clone(),
@@ -118,18 +119,17 @@ fn change_sharing(
     principal: &auth::Principal,
     add_users: Vec<String>,
     remove_users: &[String],
-) -> Result<(), Status> {
+) -> Result<(), Error> {
     let name = &secret.name;
     if let Some(user) = remove_users
         .iter()
         .find(|user| !secret.users.contains(user))
     {
         let hint = "`runyard secret list` shows with whom it is; to keep one out of `*`, unshare that and name the others";
-        return Err(refuse(
-            Code::FailedPrecondition,
-            format!("{name} is not shared with {user} by name"),
-            hint,
-        ));
+        return Err(Error::failed_precondition(format!(
+            "{name} is not shared with {user} by name"
+        ))
+        .with_hint(hint));
     }
     // An admin could otherwise read any secret by running a job.
     if !add_users.is_empty() && secret.owner != principal.name {
@@ -137,11 +137,8 @@ fn change_sharing(
             "only its owner, {}, can say who may use {name}",
             secret.owner
         );
-        return Err(refuse(
-            Code::PermissionDenied,
-            message,
-            "an admin can delete it, or give it a new value",
-        ));
+        return Err(Error::permission_denied(message)
+            .with_hint("an admin can delete it, or give it a new value"));
     }
 
     let users: BTreeSet<_> = secret

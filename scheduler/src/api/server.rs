@@ -3,11 +3,17 @@
 use std::time::Duration;
 
 use runyard_planner::Input;
-use runyard_proto::{refusal::refuse, server_server::Server, *};
-use tonic::{Code, Request, Response, Status};
+use runyard_proto::{server_server::Server, *};
+use tonic::{Request, Response};
 
 use super::Reply;
-use crate::{blobs::GcMode, error::OrUnavailable, gc, leader::Leader, origin};
+use crate::{
+    blobs::GcMode,
+    error::{Error, ErrorKind, OrUnavailable},
+    gc,
+    leader::Leader,
+    origin,
+};
 
 const TIME_TO_ANSWER: Duration = Duration::from_millis(200);
 
@@ -45,7 +51,7 @@ impl Server for Leader {
         let stopping = tokio::spawn(async move { leader.stop(force).await });
         stopping
             .await
-            .map_err(|error| Status::internal(error.to_string()))??;
+            .map_err(|error| Error::internal(error.to_string()))??;
         Ok(Response::new(StopServerResponse {}))
     }
 
@@ -74,25 +80,25 @@ impl Server for Leader {
             .shutdown
             .run_until_cancelled(gc::collect(self, GcMode::Everything))
             .await
-            .ok_or_else(|| Status::unavailable("the scheduler is stopping"))?;
+            .ok_or_else(|| Error::stopping())?;
         Ok(Response::new(collected.or_unavailable()?))
     }
 }
 
 impl Leader {
-    async fn stop(&self, force: bool) -> Result<(), Status> {
+    async fn stop(&self, force: bool) -> Result<(), Error> {
         // An inert scheduler's nodes and runs belong to the installation that it was copied from.
         if self.inertia.is_some() {
             self.exit.cancel();
             return Ok(());
         }
 
-        if let Err(status) = self.planner.apply(Input::Halt { force }).await {
-            if status.code() != Code::FailedPrecondition {
-                return Err(status);
+        if let Err(error) = self.planner.apply(Input::Halt { force }).await {
+            if error.kind() != ErrorKind::FailedPrecondition {
+                return Err(error);
             }
             let hint = "wait for them, cancel them with `--force`, or leave them running with `--keep-nodes`";
-            return Err(refuse(status.code(), status.message(), hint));
+            return Err(Error::new(error.kind(), error.message()).with_hint(hint));
         }
 
         // A node that cannot be released now stays in the store, for the next start to release.

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use runyard_client::tunnel;
-use runyard_proto::{refusal::refuse, tunnel_opening::Target, tunnels_server::Tunnels, *};
+use runyard_proto::{tunnel_opening::Target, tunnels_server::Tunnels, *};
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{Reply, Stream};
 use crate::{
     auth::{self, Principal},
-    error::invalid,
+    error::Error,
     leader::{
         Leader,
         tunnels::{ServedPage, proxy, require_owner},
@@ -29,7 +29,7 @@ impl Leader {
         principal: &Principal,
         place: &Place,
         is_for_viewers: bool,
-    ) -> Result<StoredRun, Status> {
+    ) -> Result<StoredRun, Error> {
         let run = match place.instance.as_str() {
             "" => {
                 let workspace = match place.workspace.as_str() {
@@ -52,15 +52,12 @@ impl Leader {
         Ok(run)
     }
 
-    async fn running_at(&self, run: &StoredRun, rank: u32) -> Result<RankAddress, Status> {
+    async fn running_at(&self, run: &StoredRun, rank: u32) -> Result<RankAddress, Error> {
         run.check_rank(LogStream::System, rank)?;
         self.address_of(run.state.id, rank).await?.ok_or_else(|| {
             let name = &run.state.name;
-            refuse(
-                Code::FailedPrecondition,
-                format!("the command of {name} is not running"),
-                format!("see `runyard job show -n {name}`"),
-            )
+            Error::failed_precondition(format!("the command of {name} is not running"))
+                .with_hint(format!("see `runyard job show -n {name}`"))
         })
     }
 
@@ -68,11 +65,11 @@ impl Leader {
         &self,
         principal: &Principal,
         place: &Place,
-        entered: &Result<StoredRun, Status>,
+        entered: &Result<StoredRun, Error>,
     ) {
         let (workspace, code) = match entered {
             Ok(run) => (run.workspace.clone(), Code::Ok),
-            Err(status) => (String::new(), status.code()),
+            Err(error) => (String::new(), Status::from(error.clone()).code()),
         };
         let entry = AuditEntry {
             user: principal.name.clone(),
@@ -93,7 +90,7 @@ impl Tunnels for Leader {
         let principal = auth::user(&request)?;
         let headers = request.metadata().clone().into_headers();
         let OpenPageRequest { place, service } = request.into_inner();
-        let place = place.ok_or_else(|| invalid("the request has no `place`"))?;
+        let place = place.ok_or_else(|| Error::invalid("the request has no `place`"))?;
         let run = self.run_to_enter(&principal, &place, true).await?;
         let page = match run
             .job
@@ -131,9 +128,10 @@ impl Tunnels for Leader {
         let (Some(place), Some(target @ (Target::Shell(_) | Target::Port(_)))) =
             (opening.place, opening.target)
         else {
-            return Err(invalid(
+            return Err(Error::invalid(
                 "the first frame needs `open`, with `place`, and `shell` or `port`",
-            ));
+            )
+            .into());
         };
 
         let entered = self.run_to_enter(&principal, &place, false).await;

@@ -1,13 +1,13 @@
 //! The `Webhooks` service.
 
-use runyard_proto::{refusal::refuse, webhooks_server::Webhooks, *};
+use runyard_proto::{webhooks_server::Webhooks, *};
 use runyard_spec::names;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::Reply;
 use crate::{
     encryption,
-    error::{OrUnavailable, invalid, vault_failure},
+    error::{Error, OrUnavailable, vault_failure},
     leader::Leader,
     store::{Delivery, EVENTS},
     webhooks::{self, WebhookTarget},
@@ -24,23 +24,21 @@ impl Webhooks for Leader {
             signing_key,
         } = request.into_inner();
         let workspace = self.workspace(&workspace).await?;
-        names::asset(&name).map_err(invalid)?;
+        names::asset(&name).map_err(Error::invalid)?;
         let parsed = url::Url::parse(&url)
             .ok()
             .filter(|url| ["http", "https"].contains(&url.scheme()));
         let origin = parsed
-            .ok_or_else(|| invalid("a webhook's URL starts with https:// or http://"))?
+            .ok_or_else(|| Error::invalid("a webhook's URL starts with https:// or http://"))?
             .origin()
             .ascii_serialization();
         if let Some(unknown) = events
             .iter()
             .find(|event| !EVENTS.contains(&event.as_str()))
         {
-            return Err(refuse(
-                Code::InvalidArgument,
-                format!("`{unknown}` is no event"),
-                runyard_spec::suggest(unknown, EVENTS),
-            ));
+            return Err(Error::invalid(format!("`{unknown}` is no event"))
+                .with_hint(runyard_spec::suggest(unknown, EVENTS))
+                .into());
         }
 
         let events = EVENTS
@@ -102,11 +100,8 @@ impl Webhooks for Leader {
             serde_json::Value::Null,
         );
         let failed = |error| {
-            refuse(
-                Code::FailedPrecondition,
-                format!("the event was not delivered: {error:#}"),
-                "check the URL",
-            )
+            Error::failed_precondition(format!("the event was not delivered: {error:#}"))
+                .with_hint("check the URL")
         };
         let delivery = Delivery {
             workspace,
@@ -132,20 +127,19 @@ impl Leader {
     async fn known_webhook(
         &self,
         WebhookName { workspace, name }: WebhookName,
-    ) -> Result<(String, String), Status> {
+    ) -> Result<(String, String), Error> {
         let workspace = self.workspace(&workspace).await?;
-        names::asset(&name).map_err(invalid)?;
+        names::asset(&name).map_err(Error::invalid)?;
         let found = self
             .store
             .webhooks(&workspace, Some(&name))
             .await
             .or_unavailable()?;
         if found.is_empty() {
-            return Err(refuse(
-                Code::NotFound,
-                format!("there is no webhook named {name}"),
-                "see `runyard webhook list`",
-            ));
+            return Err(
+                Error::not_found(format!("there is no webhook named {name}"))
+                    .with_hint("see `runyard webhook list`"),
+            );
         }
         Ok((workspace, name))
     }

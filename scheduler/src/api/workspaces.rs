@@ -1,13 +1,13 @@
 //! The `Workspaces` service: workspaces and their datastores.
 
-use runyard_proto::{refusal::refuse, workspaces_server::Workspaces, *};
+use runyard_proto::{workspaces_server::Workspaces, *};
 use runyard_spec::{check, names, uri};
-use tonic::{Code, Request, Response};
+use tonic::{Request, Response};
 
 use super::Reply;
 use crate::{
     auth, credentials,
-    error::{OrUnavailable, invalid, vault_failure},
+    error::{Error, OrUnavailable, vault_failure},
     leader::{
         Leader,
         dependents::Needed,
@@ -20,7 +20,7 @@ use crate::{
 impl Workspaces for Leader {
     async fn put_workspace(&self, request: Request<PutWorkspaceRequest>) -> Reply<Workspace> {
         let workspace = request.into_inner().workspace.unwrap_or_default();
-        names::workspace(&workspace.name).map_err(invalid)?;
+        names::workspace(&workspace.name).map_err(Error::invalid)?;
         self.store
             .put_workspace(&workspace)
             .await
@@ -54,11 +54,11 @@ impl Workspaces for Leader {
     ) -> Reply<DeleteWorkspaceResponse> {
         let name = self.workspace(&request.get_ref().name).await?;
         if name == DEFAULT_WORKSPACE {
-            return Err(refuse(
-                Code::FailedPrecondition,
-                "the default workspace always exists",
-                "name another one",
-            ));
+            return Err(
+                Error::failed_precondition("the default workspace always exists")
+                    .with_hint("name another one")
+                    .into(),
+            );
         }
         crate::gc::collect(self, crate::blobs::GcMode::Indexed)
             .await
@@ -71,13 +71,11 @@ impl Workspaces for Leader {
         let is_deleted = auth::Users::change(&self.0, delete).await?;
         if !is_deleted {
             let hint = "only an empty workspace can be deleted, so that no work is lost by a slip";
-            return Err(refuse(
-                Code::FailedPrecondition,
-                format!(
-                    "{name} has runs, assets, datastores, endpoints, schedules, instances or secrets"
-                ),
-                hint,
-            ));
+            return Err(Error::failed_precondition(format!(
+                "{name} has runs, assets, datastores, endpoints, schedules, instances or secrets"
+            ))
+            .with_hint(hint)
+            .into());
         }
         self.blobs.forget_granted_folders();
         Ok(Response::new(DeleteWorkspaceResponse {}))
@@ -88,7 +86,7 @@ impl Workspaces for Leader {
         let request = request.into_inner();
         let workspace = self.workspace(&request.workspace).await?;
         let mut datastore = request.datastore.unwrap_or_default();
-        check::datastore(&datastore).map_err(invalid)?;
+        check::datastore(&datastore).map_err(Error::invalid)?;
         if datastore.r#type() == DatastoreType::Folder {
             principal.require_admin("make a datastore of a folder on the nodes")?;
         }
@@ -157,11 +155,9 @@ impl Workspaces for Leader {
             &format!("the datastore {name}"),
         )?;
         if datastore.r#type() == DatastoreType::BuiltIn {
-            return Err(refuse(
-                Code::FailedPrecondition,
-                format!("{name} is built in"),
-                "create one of that name to replace it",
-            ));
+            return Err(Error::failed_precondition(format!("{name} is built in"))
+                .with_hint("create one of that name to replace it")
+                .into());
         }
         self.require_unneeded(Needed::Datastore {
             workspace: &workspace,
@@ -193,14 +189,12 @@ impl Workspaces for Leader {
                 "{name} is at {}, which the scheduler does not write to",
                 datastore.location
             );
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "copy the files there with your usual tools",
-            ));
+            return Err(Error::failed_precondition(message)
+                .with_hint("copy the files there with your usual tools")
+                .into());
         }
 
-        let folder = uri::relative_path(&path).map_err(invalid)?;
+        let folder = uri::relative_path(&path).map_err(Error::invalid)?;
         let (manifest, _pins) = self.checked_manifest(&content.unwrap_or_default()).await?;
         let entries = manifest.into_entries();
         require_fitting_paths(&folder, &entries)?;
@@ -217,11 +211,9 @@ impl Workspaces for Leader {
         if !overwrite && !lost.is_empty() {
             let paths = text::some_of(lost.iter().map(|file| tree::shown(&file.path)));
             let message = format!("{name} has other content at {paths}, so nothing was added");
-            return Err(refuse(
-                Code::AlreadyExists,
-                message,
-                "choose another `--target-path`, or give `--overwrite`",
-            ));
+            return Err(Error::already_exists(message)
+                .with_hint("choose another `--target-path`, or give `--overwrite`")
+                .into());
         }
         if !lost.is_empty() {
             self.gc.note_garbage();

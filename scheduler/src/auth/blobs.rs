@@ -2,13 +2,12 @@
 
 use prost_reflect::{DynamicMessage, ReflectMessage};
 use runyard_proto::{Content, Role};
-use tonic::Status;
 
 use super::Caller;
 use crate::{
     Shared,
     blobs::Access,
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         references::content::{not_uploaded, require_few_enough_files, require_hashes},
@@ -17,7 +16,7 @@ use crate::{
     store::{node_grantee, user_grantee},
 };
 
-pub(crate) async fn blob_access(shared: &Shared, caller: &Caller) -> Result<Access, Status> {
+pub(crate) async fn blob_access(shared: &Shared, caller: &Caller) -> Result<Access, Error> {
     let all: Vec<_> = shared
         .store
         .workspaces(None)
@@ -52,7 +51,7 @@ pub(crate) async fn blob_access(shared: &Shared, caller: &Caller) -> Result<Acce
                 workspaces,
             })
         }
-        Caller::Joining(_) => Err(Status::permission_denied("a join token reads no blobs")),
+        Caller::Joining(_) => Err(Error::permission_denied("a join token reads no blobs")),
     }
 }
 
@@ -78,7 +77,7 @@ impl Leader {
         caller: &Caller,
         workspace: &str,
         mut manifests: Vec<String>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         manifests.retain(|hash| !self.blobs.is_folder_granted(workspace, hash));
         manifests.sort();
         manifests.dedup();
@@ -122,7 +121,7 @@ impl Leader {
         caller: &Caller,
         workspace: &str,
         hashes: &[String],
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         if hashes.is_empty() {
             return Ok(());
         }

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Shared, credentials,
-    error::{invalid, unavailable, vault_failure},
+    error::{Error, ErrorKind, unavailable, vault_failure},
     leader::Leader,
     origin,
     store::DEFAULT_WORKSPACE,
@@ -45,7 +45,8 @@ pub(crate) async fn require_token(
     request: Request,
     next: Next,
 ) -> Response {
-    let refuse = |mut status: Status| {
+    let refuse = |error: Error| {
+        let mut status = Status::from(error);
         if let Ok(installation) = shared.installation.parse() {
             status
                 .metadata_mut()
@@ -57,17 +58,17 @@ pub(crate) async fn require_token(
         biased;
         response = pass_on(&shared, request, next) => response.unwrap_or_else(refuse),
         // A call that waits for an unreachable store should fail with that reason, not with a broken connection.
-        failure = shared.failed() => failure.into_http(),
+        failure = shared.failed() => Status::from(failure).into_http(),
     }
 }
 
-async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<Response, Status> {
+async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<Response, Error> {
     let (mut head, mut body) = request.into_parts();
     // Comes before authentication, since an agent whose token is refused concludes that its node was removed.
     if let Some(why) = &shared.inertia
         && head.uri.path().starts_with("/runyard.v1.Agents/")
     {
-        return Err(origin::refusal(Code::Unavailable, why));
+        return Err(origin::refusal(ErrorKind::Unavailable, why));
     }
 
     let caller = identify(shared, &head.headers).await?;
@@ -83,13 +84,12 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
         return Ok(next.run(Request::from_parts(head, body)).await);
     };
 
-    let unknown =
-        || Status::unimplemented("this scheduler has no such call; it may need upgrading");
+    let unknown = || Error::unimplemented("this scheduler has no such call; it may need upgrading");
     let (need, audited_fields) = rules::of(&name).ok_or_else(unknown)?;
     if let Some(why) = &shared.inertia
         && !rules::is_allowed_while_inert(&name)
     {
-        return Err(origin::refusal(Code::FailedPrecondition, why));
+        return Err(origin::refusal(ErrorKind::FailedPrecondition, why));
     }
     let method = describe(&name).ok_or_else(unknown)?;
 
@@ -100,7 +100,7 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
     if audited_fields.is_some() || is_single_user_message || is_in_workspace {
         let (bytes, body_permit) = shared.gate.read_body(&caller.name(), body).await?;
         let decoded = decode(&method, &bytes)
-            .ok_or_else(|| invalid("the request is not one plain message"))?;
+            .ok_or_else(|| Error::invalid("the request is not one plain message"))?;
         message = Some(decoded);
         body = bytes.into();
         permit = Some(body_permit);
@@ -134,7 +134,7 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
         }
         match admitted {
             Ok(()) => next.run(Request::from_parts(head, body)).await,
-            Err(status) => status.into_http(),
+            Err(error) => Status::from(error).into_http(),
         }
     };
     if let Some(paths) = audited_fields
@@ -153,7 +153,7 @@ async fn pass_on(shared: &Arc<Shared>, request: Request, next: Next) -> Result<R
         let task = tokio::spawn(respond_and_audit(shared.clone(), response, entry));
         return task
             .await
-            .map_err(|error| Status::internal(error.to_string()));
+            .map_err(|error| Error::internal(error.to_string()));
     }
 
     let response = respond(None).await;
@@ -171,7 +171,7 @@ async fn sealed_body(
     caller: &Caller,
     workspace: &str,
     request: &DynamicMessage,
-) -> Result<Option<Body>, Status> {
+) -> Result<Option<Body>, Error> {
     let mut sealed = request.clone();
     let owner = owner_of_credentials(method, caller, request);
     let has_changed = credentials::seal_urls(shared.keys(), (workspace, &owner), &mut sealed)
@@ -192,7 +192,7 @@ async fn respond_and_audit(
 ) -> Response {
     let response = tokio::select! {
         response = respond => response,
-        failure = shared.failed() => return failure.into_http(),
+        failure = shared.failed() => return Status::from(failure).into_http(),
     };
     shared.anything_changed.wake(&());
     if response.extensions().get::<Audited>().is_some() {
@@ -211,7 +211,7 @@ async fn respond_and_audit(
     response
 }
 
-fn admit(shared: &Shared, caller: &Caller, need: Need, workspace: &str) -> Result<(), Status> {
+fn admit(shared: &Shared, caller: &Caller, need: Need, workspace: &str) -> Result<(), Error> {
     match (need, caller) {
         (Need::AnyToken, _)
         | (Need::AnyUser, Caller::User(_))
@@ -228,9 +228,9 @@ fn admit(shared: &Shared, caller: &Caller, need: Need, workspace: &str) -> Resul
         }
         (Need::Blobs(_), Caller::Node(node)) if shared.agents.has_work(node) => Ok(()),
         (Need::Blobs(_), Caller::Node(_)) => {
-            Err(Status::failed_precondition("this node has no attempt"))
+            Err(Error::failed_precondition("this node has no attempt"))
         }
-        _ => Err(Status::permission_denied(
+        _ => Err(Error::permission_denied(
             "this kind of token cannot make this call",
         )),
     }

@@ -19,20 +19,20 @@ use axum::{
     http::HeaderMap,
 };
 use runyard_planner::{ComputeName, NodeName};
-use runyard_proto::{MAX_MESSAGE_BYTES, blob, lock, refusal::refuse, text};
-use tonic::{Code, Status};
+use runyard_proto::{MAX_MESSAGE_BYTES, blob, lock, text};
+
+use crate::{
+    ProcessState, Shared,
+    budget::{self, BodyError, Budget, Permit},
+    error::{Error, OrUnavailable},
+    store::TokenOwner,
+};
 
 pub(crate) use self::{
     blobs::blob_access,
     guard::{API, Audited, Target, audit, concluded, describe, require_token},
     people::{Principal, Users, principal_named, token_owner, until_revoked},
     tickets::{TICKET_PREFIX, Tickets},
-};
-use crate::{
-    ProcessState, Shared,
-    budget::{self, BodyError, Budget, Permit},
-    error::{OrUnavailable, invalid},
-    store::TokenOwner,
 };
 
 pub(crate) const TOKEN_HINT: &str = "use `runyard login`, or send `authorization: Bearer TOKEN` with a token from `runyard token create` \
@@ -89,7 +89,7 @@ pub fn new_secret() -> String {
 }
 
 /// When a token that is made now expires. A lifetime of 0 means `default_seconds`.
-pub(crate) fn expiry(lifetime_seconds: u64, default_seconds: u64) -> Result<i64, Status> {
+pub(crate) fn expiry(lifetime_seconds: u64, default_seconds: u64) -> Result<i64, Error> {
     const MAX_SECONDS: u64 = 3650 * 24 * 3600;
     let seconds = if lifetime_seconds == 0 {
         default_seconds
@@ -97,7 +97,7 @@ pub(crate) fn expiry(lifetime_seconds: u64, default_seconds: u64) -> Result<i64,
         lifetime_seconds
     };
     if seconds > MAX_SECONDS {
-        return Err(invalid("a token lasts at most 3650 days"));
+        return Err(Error::invalid("a token lasts at most 3650 days"));
     }
     Ok(runyard_proto::unix_millis() + seconds as i64 * 1000)
 }
@@ -125,7 +125,7 @@ impl Gate {
         nodes.removals += 1;
     }
 
-    fn count_call(&self, user: &str, limit: u32) -> Result<(), Status> {
+    fn count_call(&self, user: &str, limit: u32) -> Result<(), Error> {
         let mut rates = lock(&self.rates);
         let (since, calls) = rates.entry(user.into()).or_insert((Instant::now(), 0));
         if since.elapsed() >= Duration::from_secs(1) {
@@ -138,28 +138,27 @@ impl Gate {
         }
         let hint =
             "try again in a second, or raise `max_calls_per_second` in the scheduler's config.toml";
-        Err(refuse(
-            Code::ResourceExhausted,
-            format!("{user} has made more than {limit} calls in a second"),
-            hint,
+        Err(Error::resource_exhausted(format!(
+            "{user} has made more than {limit} calls in a second"
         ))
+        .with_hint(hint))
     }
 
-    pub async fn read_body(&self, caller: &str, body: Body) -> Result<(Bytes, Permit), Status> {
+    pub async fn read_body(&self, caller: &str, body: Body) -> Result<(Bytes, Permit), Error> {
         budget::read_body(body, MAX_MESSAGE_BYTES, &self.bodies, caller)
             .await
             .map_err(|error| match error {
                 BodyError::OverBudget => {
                     let message =
                         format!("the scheduler is busy with other large requests of {caller}");
-                    refuse(Code::Unavailable, message, "try again")
+                    Error::unavailable(message).with_hint("try again")
                 }
-                BodyError::TooLarge => invalid(format!(
+                BodyError::TooLarge => Error::invalid(format!(
                     "a request has at most {}",
                     text::bytes(MAX_MESSAGE_BYTES as u64)
                 )),
                 BodyError::BrokeOff => {
-                    refuse(Code::Unavailable, "the request broke off", "try again")
+                    Error::unavailable("the request broke off").with_hint("try again")
                 }
             })
     }
@@ -201,9 +200,9 @@ pub(crate) fn home_owner(process: &ProcessState, hash: &str) -> Option<String> {
         .map(|peer| peer.user.clone())
 }
 
-pub(crate) async fn identify(shared: &Shared, headers: &HeaderMap) -> Result<Caller, Status> {
+pub(crate) async fn identify(shared: &Shared, headers: &HeaderMap) -> Result<Caller, Error> {
     let token = presented(headers)
-        .ok_or_else(|| refuse(Code::Unauthenticated, "this call needs a token", TOKEN_HINT))?;
+        .ok_or_else(|| Error::unauthenticated("this call needs a token").with_hint(TOKEN_HINT))?;
     let caller = look_up(shared, hash_token(token)).await?;
     if let Caller::User(principal) = &caller {
         shared
@@ -214,7 +213,7 @@ pub(crate) async fn identify(shared: &Shared, headers: &HeaderMap) -> Result<Cal
     Ok(caller)
 }
 
-async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
+async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Error> {
     let (node, removals) = {
         let nodes = lock(&shared.gate.nodes);
         (nodes.by_hash.get(&hash).cloned(), nodes.removals)
@@ -231,11 +230,8 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
         // A standby may have only just started.
         shared.read_peers(&shared.store).await.or_unavailable()?;
         let invalid = || {
-            refuse(
-                Code::Unauthenticated,
-                "the token is not valid for this scheduler, or has been revoked",
-                TOKEN_HINT,
-            )
+            Error::unauthenticated("the token is not valid for this scheduler, or has been revoked")
+                .with_hint(TOKEN_HINT)
         };
         return people::token_owner(shared, &hash)?
             .map(Caller::User)
@@ -252,42 +248,40 @@ async fn look_up(shared: &Shared, hash: String) -> Result<Caller, Status> {
 }
 
 /// For plain HTTP, which only users call.
-pub(crate) async fn http_user(shared: &Shared, headers: &HeaderMap) -> Result<Principal, Status> {
+pub(crate) async fn http_user(shared: &Shared, headers: &HeaderMap) -> Result<Principal, Error> {
     match identify(shared, headers).await? {
         Caller::User(principal) => Ok(principal),
-        _ => Err(Status::permission_denied("this call needs a user's token")),
+        _ => Err(Error::permission_denied("this call needs a user's token")),
     }
 }
 
-pub(crate) fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Status> {
+pub(crate) fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Error> {
     request
         .extensions()
         .get()
         .cloned()
-        .ok_or_else(|| Status::unauthenticated("this call needs a token"))
+        .ok_or_else(|| Error::unauthenticated("this call needs a token"))
 }
 
-pub(crate) fn joining<T>(request: &tonic::Request<T>) -> Result<ComputeName, Status> {
+pub(crate) fn joining<T>(request: &tonic::Request<T>) -> Result<ComputeName, Error> {
     match request.extensions().get() {
         Some(Caller::Joining(compute)) => Ok(compute.clone()),
-        _ => Err(Status::permission_denied(
+        _ => Err(Error::permission_denied(
             "this call needs a compute's join token",
         )),
     }
 }
 
-pub(crate) fn user<T>(request: &tonic::Request<T>) -> Result<Principal, Status> {
+pub(crate) fn user<T>(request: &tonic::Request<T>) -> Result<Principal, Error> {
     match request.extensions().get() {
         Some(Caller::User(principal)) => Ok(principal.clone()),
-        _ => Err(Status::permission_denied("this call needs a user's token")),
+        _ => Err(Error::permission_denied("this call needs a user's token")),
     }
 }
 
-pub(crate) fn node<T>(request: &tonic::Request<T>) -> Result<NodeName, Status> {
+pub(crate) fn node<T>(request: &tonic::Request<T>) -> Result<NodeName, Error> {
     match request.extensions().get() {
         Some(Caller::Node(name)) => Ok(name.clone()),
-        _ => Err(Status::permission_denied(
-            "this call needs an agent's token",
-        )),
+        _ => Err(Error::permission_denied("this call needs an agent's token")),
     }
 }

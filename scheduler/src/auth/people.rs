@@ -7,13 +7,12 @@ use std::{
     time::Duration,
 };
 
-use runyard_proto::{CommandJob, Role, Token, User, refusal::refuse, unix_millis};
+use runyard_proto::{CommandJob, Role, Token, User, unix_millis};
 use tokio::sync::{Mutex, watch};
-use tonic::{Code, Status};
 
 use crate::{
     Shared,
-    error::{OrUnavailable, unavailable},
+    error::{Error, ErrorKind, OrUnavailable, unavailable},
     store::Store,
 };
 
@@ -84,12 +83,12 @@ impl Principal {
         self
     }
 
-    pub fn require(&self, role: Role, workspace: &str) -> Result<(), Status> {
+    pub fn require(&self, role: Role, workspace: &str) -> Result<(), Error> {
         let name = &self.name;
         let needed = role.name();
         let message = match self.role_in(workspace) {
             own if own >= role => return Ok(()),
-            _ if self.disabled => return Err(disabled(name, Code::PermissionDenied)),
+            _ if self.disabled => return Err(disabled(name, ErrorKind::PermissionDenied)),
             Role::Unspecified => format!("{name} has no role in the workspace {workspace}"),
             own => format!(
                 "that needs the role {needed}, and {name} has {} in the workspace {workspace}",
@@ -99,10 +98,10 @@ impl Principal {
         let hint = format!(
             "choose another with `-w`, or ask an admin for `runyard user grant -n {name} --role {needed} -w {workspace}`"
         );
-        Err(refuse(Code::PermissionDenied, message, hint))
+        Err(Error::permission_denied(message).with_hint(hint))
     }
 
-    pub fn require_admin(&self, what: &str) -> Result<(), Status> {
+    pub fn require_admin(&self, what: &str) -> Result<(), Error> {
         if self.admin {
             return Ok(());
         }
@@ -110,15 +109,11 @@ impl Principal {
             "only the server's admins can {what}, and {} is not one",
             self.name
         );
-        Err(refuse(
-            Code::PermissionDenied,
-            message,
-            "`runyard user list` shows who is",
-        ))
+        Err(Error::permission_denied(message).with_hint("`runyard user list` shows who is"))
     }
 
     /// Members change only what they own. Only admins change something whose `owner` is empty.
-    pub fn require_own(&self, workspace: &str, owner: &str, what: &str) -> Result<(), Status> {
+    pub fn require_own(&self, workspace: &str, owner: &str, what: &str) -> Result<(), Error> {
         if owner == self.name || self.role_in(workspace) == Role::Admin {
             return Ok(());
         }
@@ -127,20 +122,17 @@ impl Principal {
         } else {
             owner
         };
-        Err(refuse(
-            Code::PermissionDenied,
-            format!("{what} belongs to {owner}"),
-            "only its owner or an admin can change it",
-        ))
+        Err(
+            Error::permission_denied(format!("{what} belongs to {owner}"))
+                .with_hint("only its owner or an admin can change it"),
+        )
     }
 }
 
-fn disabled(name: &str, code: Code) -> Status {
-    refuse(
-        code,
-        format!("the user {name} is disabled"),
-        format!("an admin can undo that with `runyard user enable -n {name}`"),
-    )
+fn disabled(name: &str, kind: ErrorKind) -> Error {
+    Error::new(kind, format!("the user {name} is disabled")).with_hint(format!(
+        "an admin can undo that with `runyard user enable -n {name}`"
+    ))
 }
 
 async fn read(store: &Store) -> anyhow::Result<Arc<Directory>> {
@@ -166,8 +158,8 @@ impl Users {
     /// the reading back would leave a revoked token good.
     pub async fn change<T: Send + 'static>(
         shared: &Arc<Shared>,
-        write: impl Future<Output = Result<T, Status>> + Send + 'static,
-    ) -> Result<T, Status> {
+        write: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
         let shared = shared.clone();
         let changing = tokio::spawn(async move {
             let _guard = shared.people.lock.lock().await;
@@ -204,7 +196,7 @@ pub(crate) fn principal_named(shared: &Shared, name: &str) -> Principal {
 }
 
 /// `None` if the token is no user's.
-pub(crate) fn token_owner(shared: &Shared, hash: &str) -> Result<Option<Principal>, Status> {
+pub(crate) fn token_owner(shared: &Shared, hash: &str) -> Result<Option<Principal>, Error> {
     if let Some(name) = super::home_owner(shared, hash) {
         return Ok(Some(principal_named(shared, &name)));
     }
@@ -220,13 +212,13 @@ pub(crate) fn token_owner(shared: &Shared, hash: &str) -> Result<Option<Principa
 
     let principal = principal_named(shared, &user);
     if principal.disabled {
-        return Err(disabled(&user, Code::Unauthenticated));
+        return Err(disabled(&user, ErrorKind::Unauthenticated));
     }
     if expires_at <= unix_millis() {
         let hint = format!(
             "ask an admin for `runyard token create --user {user}`, and give that to `runyard login`"
         );
-        return Err(refuse(Code::Unauthenticated, "the token has expired", hint));
+        return Err(Error::unauthenticated("the token has expired").with_hint(hint));
     }
     Ok(Some(Principal {
         expires_at: Some(expires_at),

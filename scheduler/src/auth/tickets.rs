@@ -6,11 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use runyard_proto::{lock, refusal::refuse};
-use tonic::{Code, Status};
+use runyard_proto::lock;
 
 use super::{Principal, hash_token, new_secret, people};
-use crate::Shared;
+use crate::{Shared, error::Error};
 
 pub(crate) const TICKET_PREFIX: &str = "ticket_";
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -33,7 +32,7 @@ impl Ticket {
 }
 
 impl Tickets {
-    pub fn issue(&self, token: &str) -> Result<String, Status> {
+    pub fn issue(&self, token: &str) -> Result<String, Error> {
         let mut unused = lock(&self.0);
         let token_hash = hash_token(token);
         unused.retain(|_, ticket| ticket.is_fresh());
@@ -42,11 +41,8 @@ impl Tickets {
             .filter(|ticket| ticket.token_hash == token_hash);
         if of_token.count() >= MAX_PER_USER {
             let message = format!("{MAX_PER_USER} links to the page have not been used");
-            return Err(refuse(
-                Code::ResourceExhausted,
-                message,
-                "use one of them, or wait ten minutes",
-            ));
+            return Err(Error::resource_exhausted(message)
+                .with_hint("use one of them, or wait ten minutes"));
         }
         let ticket = format!("{TICKET_PREFIX}{}", new_secret());
         let issued_at = Instant::now();
@@ -61,7 +57,7 @@ impl Tickets {
     }
 
     /// `None` also if the token that asked for the ticket has been revoked since.
-    pub fn redeem(&self, shared: &Shared, ticket: &str) -> Result<Option<Principal>, Status> {
+    pub fn redeem(&self, shared: &Shared, ticket: &str) -> Result<Option<Principal>, Error> {
         match self.take(ticket) {
             Some(token_hash) => people::token_owner(shared, &token_hash),
             None => Ok(None),

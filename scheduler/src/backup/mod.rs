@@ -10,15 +10,16 @@ use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, stream};
 use runyard_client::{IncomingBlob, OnProgress};
 
-pub(crate) use self::archive::MARKER as BACKUP_MARKER;
-pub use self::{
-    archive::{back_up, restore},
-    migrate::migrate,
-};
 use crate::{
     blobs::{Backend, Staged},
     process::INSTALLATION_SETTING,
     store::{IndexedBlob, Store, StoreLocation},
+};
+
+pub(crate) use self::archive::MARKER as BACKUP_MARKER;
+pub use self::{
+    archive::{back_up, restore},
+    migrate::migrate,
 };
 
 const PIECE_BYTES: u64 = 4 << 20;

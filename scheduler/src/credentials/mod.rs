@@ -12,17 +12,16 @@ use prost_reflect::DynamicMessage;
 use runyard_proto::{
     ComputeSpec, Datastore, JobSpec,
     credentials::{self, MASK},
-    refusal::refuse,
 };
-use tonic::{Code, Status};
 
-pub(crate) use self::upgrade::seal_stored_credentials;
 use crate::{
     encryption::{self, Sealer},
-    error::{OrUnavailable, vault_failure},
+    error::{Error, OrUnavailable, vault_failure},
     reflect,
     store::Store,
 };
+
+pub(crate) use self::upgrade::seal_stored_credentials;
 
 /// In place of an owner: every member of the workspace may use it.
 pub(crate) const SHARED: &str = "";
@@ -44,7 +43,7 @@ fn seal(sealer: &Sealer, associated_data: &str, value: &str) -> anyhow::Result<S
 }
 
 /// What is not sealed comes back as it is.
-fn open(home: &Path, associated_data: &str, text: &str) -> Result<String, Status> {
+fn open(home: &Path, associated_data: &str, text: &str) -> Result<String, Error> {
     let Some(sealed) = ciphertext(text) else {
         return Ok(text.into());
     };
@@ -135,7 +134,7 @@ impl<'a> Opener<'a> {
         }
     }
 
-    pub fn open_text(&mut self, text: &mut String) -> Result<(), Status> {
+    pub fn open_text(&mut self, text: &mut String) -> Result<(), Error> {
         for range in credentials::in_urls(text).into_iter().rev() {
             let opened = open(
                 self.home,
@@ -147,7 +146,7 @@ impl<'a> Opener<'a> {
                 let message =
                     format!("a URL in the job has a password or a token that belongs to {owner}");
                 let hint = "submit its file with one of your own, or use a registered asset, a datastore or a shared secret";
-                return Err(refuse(Code::PermissionDenied, message, hint));
+                return Err(Error::permission_denied(message).with_hint(hint));
             }
             if credential != MASK {
                 self.masked.extend(credentials::to_mask(credential));
@@ -158,7 +157,7 @@ impl<'a> Opener<'a> {
     }
 
     /// Opens the credentials in what the job runs. Those in its description and its tags are not needed, and stay sealed.
-    pub fn open_job(&mut self, job: &mut JobSpec) -> Result<(), Status> {
+    pub fn open_job(&mut self, job: &mut JobSpec) -> Result<(), Error> {
         // Nearly every job has none, and this is much quicker than looking at each text.
         let encoded = prost::Message::encode_to_vec(job);
         if memchr::memmem::find(&encoded, MASK.as_bytes()).is_none() {
@@ -205,7 +204,7 @@ fn open_values(
     home: &Path,
     associated_data: &str,
     values: &BTreeMap<String, String>,
-) -> Result<BTreeMap<String, String>, Status> {
+) -> Result<BTreeMap<String, String>, Error> {
     values
         .iter()
         .map(|(name, value)| Ok((name.clone(), open(home, associated_data, value)?)))
@@ -231,7 +230,7 @@ pub(crate) async fn seal_variables(
 pub(crate) fn open_variables(
     home: &Path,
     compute: &ComputeSpec,
-) -> Result<BTreeMap<String, String>, Status> {
+) -> Result<BTreeMap<String, String>, Error> {
     open_values(
         home,
         &variable_associated_data(compute),
@@ -284,7 +283,7 @@ pub(crate) fn open_keys(
     home: &Path,
     workspace: &str,
     datastore: &Datastore,
-) -> Result<BTreeMap<String, String>, Status> {
+) -> Result<BTreeMap<String, String>, Error> {
     open_values(
         home,
         &key_associated_data(workspace, datastore),

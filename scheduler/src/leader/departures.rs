@@ -1,10 +1,12 @@
 //! What follows when a user is disabled, or is no longer a member of a workspace.
 
 use runyard_proto::{Role, lock, text};
-use tonic::Status;
 
 use super::Leader;
-use crate::{auth::principal_named, error::OrUnavailable};
+use crate::{
+    auth::principal_named,
+    error::{Error, OrUnavailable},
+};
 
 impl Leader {
     /// Returns what has become of the user's things, in one workspace or in all, as sentences.
@@ -12,7 +14,7 @@ impl Leader {
         &self,
         user: &str,
         only: Option<&str>,
-    ) -> Result<Vec<String>, Status> {
+    ) -> Result<Vec<String>, Error> {
         // On a task of its own, so that a client that disconnects leaves nothing half done.
         let leader = self.clone();
         let mut notes = tokio::spawn(async move { leader.settle_departures().await })
@@ -31,7 +33,7 @@ impl Leader {
     }
 
     /// Stops the instances of former members and releases their endpoints. It goes by the current roles, so it can be repeated.
-    pub(crate) async fn settle_departures(&self) -> Result<Vec<String>, Status> {
+    pub(crate) async fn settle_departures(&self) -> Result<Vec<String>, Error> {
         let mut notes = Vec::new();
         let instances: Vec<_> = lock(&self.instances.all).values().cloned().collect();
         for handle in instances {
@@ -77,7 +79,7 @@ impl Leader {
         &self,
         user: &str,
         workspace: &str,
-    ) -> Result<Vec<String>, Status> {
+    ) -> Result<Vec<String>, Error> {
         let owner = user.to_owned();
         let workspace_name = workspace.to_owned();
         let runs = self.planner.read(move |planner| {

@@ -1,17 +1,16 @@
 //! What live runs, schedules and deployments still need, and so cannot be deleted.
 
 use runyard_planner::RunId;
-use runyard_proto::{content::Location, deployment::Kind, refusal::refuse, *};
+use runyard_proto::{content::Location, deployment::Kind, *};
 use runyard_spec::{
     command::secrets_of,
     uri::{self, Uri},
 };
 use serde_json::Value;
-use tonic::{Code, Status};
 
 use super::{Leader, references::locate::lies_in};
 use crate::{
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     store::{DeploymentRecord, MlflowEntity, Store},
 };
 
@@ -29,7 +28,7 @@ pub(crate) enum Needed<'a> {
 }
 
 impl Leader {
-    pub(crate) async fn require_unneeded(&self, needed: Needed<'_>) -> Result<(), Status> {
+    pub(crate) async fn require_unneeded(&self, needed: Needed<'_>) -> Result<(), Error> {
         let mut dependents = Vec::new();
         // A child needs nothing that its parent's job does not name.
         let top_level_runs = |planner: &runyard_planner::Planner| -> Vec<_> {
@@ -66,7 +65,7 @@ impl Leader {
     }
 
     /// A live run has what it reads already. A schedule looks it up each time.
-    pub(crate) async fn require_unread(&self, name: &str, family: &[RunId]) -> Result<(), Status> {
+    pub(crate) async fn require_unread(&self, name: &str, family: &[RunId]) -> Result<(), Error> {
         let read = runs_that_schedules_read(&self.store)
             .await
             .or_unavailable()?;
@@ -265,15 +264,12 @@ fn with_steps(job: &JobSpec) -> Vec<&JobSpec> {
     [job].into_iter().chain(steps).collect()
 }
 
-fn refuse_if_any(name: &str, mut dependents: Vec<String>) -> Result<(), Status> {
+fn refuse_if_any(name: &str, mut dependents: Vec<String>) -> Result<(), Error> {
     dependents.dedup();
     if dependents.is_empty() {
         return Ok(());
     }
     let message = format!("{name} is needed by {}", text::some_of(dependents.iter()));
-    Err(refuse(
-        Code::FailedPrecondition,
-        message,
-        "first wait for those, or cancel, change or delete them",
-    ))
+    Err(Error::failed_precondition(message)
+        .with_hint("first wait for those, or cancel, change or delete them"))
 }

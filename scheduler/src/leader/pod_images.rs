@@ -4,16 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use prost::Message;
 use runyard_planner::RunId;
-use runyard_proto::{images::mirrored, refusal::refuse, *};
+use runyard_proto::{images::mirrored, *};
 use runyard_spec::check::MIN_CPUS;
-use tonic::{Code, Status};
 
 use super::{
     Leader, computes::serverless::LOCAL_COMPUTE, runs::naming::name_suffix, submit::Origin,
 };
 use crate::{
     Shared,
-    error::{OrUnavailable, is_retryable, with_hint},
+    error::{Error, OrUnavailable},
     store::{AttemptMetadata, EnvironmentRecord, StoredRun},
 };
 
@@ -50,17 +49,17 @@ pub(crate) async fn await_image(
     run: &StoredRun,
     settings: &KubernetesSpec,
     timeout: Duration,
-) -> Result<ImageState, Status> {
+) -> Result<ImageState, Error> {
     let leader = Leader(shared.clone());
     if let Some(image) = leader.pod_image(run).await? {
         return Ok(ImageState::Ready(image));
     }
 
     let (build, is_new) = match leader.build_for(run, settings).await {
-        Err(status) if !is_retryable(&status) => {
+        Err(error) if !error.is_transient() => {
             return Ok(ImageState::Failed(format!(
                 "Its environment cannot be built: {}.",
-                with_hint(&status)
+                error.message_and_hint()
             )));
         }
         started => started?,
@@ -103,7 +102,7 @@ pub(crate) async fn pin_image(
     shared: &Arc<Shared>,
     attempt: AttemptId,
     image: &PodImage,
-) -> Result<PodImage, Status> {
+) -> Result<PodImage, Error> {
     let note = (
         AttemptMetadata::PodImage,
         String::new(),
@@ -119,7 +118,7 @@ pub(crate) async fn pin_image(
 }
 
 /// The registry may have dropped the image, so the next run that needs it has it pushed again.
-pub(crate) async fn forget_published(shared: &Arc<Shared>, run: RunId) -> Result<(), Status> {
+pub(crate) async fn forget_published(shared: &Arc<Shared>, run: RunId) -> Result<(), Error> {
     let leader = Leader(shared.clone());
     let run = leader.store.run(run).await.or_unavailable()?;
     if run.job.command().is_some_and(needs_docker) {
@@ -142,10 +141,7 @@ impl Leader {
         blob::hash(text.as_bytes())
     }
 
-    pub(crate) async fn pinned_image(
-        &self,
-        attempt: AttemptId,
-    ) -> Result<Option<PodImage>, Status> {
+    pub(crate) async fn pinned_image(&self, attempt: AttemptId) -> Result<Option<PodImage>, Error> {
         let note = self
             .store
             .note(attempt, AttemptMetadata::PodImage, "")
@@ -157,7 +153,7 @@ impl Leader {
     }
 
     /// `None` until the image has been built.
-    async fn pod_image(&self, run: &StoredRun) -> Result<Option<PodImage>, Status> {
+    async fn pod_image(&self, run: &StoredRun) -> Result<Option<PodImage>, Error> {
         if run.job.command().is_some_and(needs_docker) {
             let known: Option<PodImage> = self
                 .store
@@ -188,7 +184,7 @@ impl Leader {
         &self,
         run: &StoredRun,
         image: &PodImage,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         self.store
             .put_fact(
                 EnvironmentRecord::Published,
@@ -205,7 +201,7 @@ impl Leader {
         &self,
         run: &StoredRun,
         settings: &KubernetesSpec,
-    ) -> Result<(RunId, bool), Status> {
+    ) -> Result<(RunId, bool), Error> {
         let key = self.published_key(run);
         let _guard = self.publishing_lock.lock().await;
         if let Some(id) = self
@@ -265,7 +261,7 @@ impl Leader {
         compute: &str,
         settings: &KubernetesSpec,
         job: &CommandJob,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         if !needs_docker(job) {
             return Ok(());
         }
@@ -299,10 +295,6 @@ impl Leader {
         };
         let message =
             format!("the environment {need}, and the pods of {compute} cannot do that themselves");
-        Err(refuse(
-            Code::FailedPrecondition,
-            message,
-            missing.join(", and "),
-        ))
+        Err(Error::failed_precondition(message).with_hint(missing.join(", and ")))
     }
 }

@@ -13,7 +13,6 @@ use runyard_control::trigger::Times;
 use runyard_planner::RunId;
 use runyard_proto::*;
 use tokio::sync::{Mutex, Notify};
-use tonic::Status;
 
 use super::{
     Leader,
@@ -21,7 +20,7 @@ use super::{
 };
 use crate::{
     Shared,
-    error::{OrUnavailable, invalid, is_retryable},
+    error::{Error, OrUnavailable},
 };
 
 /// Limits the runs for times that passed while no scheduler ran. A week of a schedule for every minute must not flood the queue.
@@ -45,12 +44,12 @@ impl ScheduleRegistry {
     }
 }
 
-pub(crate) fn times(schedule: &Schedule) -> Result<Times, Status> {
+pub(crate) fn times(schedule: &Schedule) -> Result<Times, Error> {
     Times::new(
         &schedule.trigger.clone().unwrap_or_default(),
         schedule.created_at,
     )
-    .map_err(|(_, why)| invalid(why))
+    .map_err(|(_, why)| Error::invalid(why))
 }
 
 pub(crate) async fn keep_schedules(shared: Arc<Shared>) {
@@ -74,7 +73,7 @@ pub(crate) async fn keep_schedules(shared: Arc<Shared>) {
 
 impl Leader {
     /// Returns when the next schedule is due.
-    async fn fire_all(&self) -> Result<Option<i64>, Status> {
+    async fn fire_all(&self) -> Result<Option<i64>, Error> {
         let _guard = self.schedules.lock.lock().await;
         let mut upcoming = Vec::new();
         let mut failure = None;
@@ -99,8 +98,8 @@ impl Leader {
                 {
                     Ok(id) => id,
                     // A schedule that is stuck must not hold up the others.
-                    Err(status) => {
-                        failure = Some(status);
+                    Err(error) => {
+                        failure = Some(error);
                         break;
                     }
                 };
@@ -118,7 +117,7 @@ impl Leader {
             }
         }
         match failure {
-            Some(status) => Err(status),
+            Some(error) => Err(error),
             None => Ok(upcoming.into_iter().min()),
         }
     }
@@ -131,13 +130,13 @@ impl Leader {
         time: i64,
         key: String,
         warning: Option<String>,
-    ) -> Result<RunId, Status> {
+    ) -> Result<RunId, Error> {
         let request = SubmitRunRequest {
             warnings: warning.into_iter().collect(),
             ..firing(workspace, schedule, time, key)
         };
         match self.fire(schedule, request.clone()).await {
-            Err(status) if !is_retryable(&status) => {
+            Err(error) if !error.is_transient() => {
                 let mut job = request.job.unwrap_or_default();
                 job.properties
                     .insert(UNRESOLVED_PROPERTY.into(), "true".into());
@@ -147,7 +146,7 @@ impl Leader {
                     job,
                     request.idempotency_key,
                 );
-                let input = controlled(&run, None, None, Some(&status));
+                let input = controlled(&run, None, None, Some(&error));
                 self.planner.submit(run, Some(input)).await
             }
             fired => fired,
@@ -158,7 +157,7 @@ impl Leader {
         &self,
         schedule: &Schedule,
         request: SubmitRunRequest,
-    ) -> Result<RunId, Status> {
+    ) -> Result<RunId, Error> {
         let submitted = self
             .submit(schedule.owner.clone(), request, origin_of(schedule), None)
             .await?;

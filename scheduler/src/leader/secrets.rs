@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{refusal::refuse, *};
+use runyard_proto::*;
 use runyard_spec::names;
-use tonic::{Code, Status};
 
 use super::Leader;
 use crate::{
     auth::{Principal, principal_named},
     credentials, encryption,
-    error::{OrUnavailable, invalid, vault_failure},
+    error::{Error, OrUnavailable, vault_failure},
 };
 
 pub(crate) const EVERYONE: &str = "*";
@@ -24,8 +23,8 @@ impl Leader {
         &self,
         workspace: &str,
         name: &str,
-    ) -> Result<(Secret, Vec<u8>), Status> {
-        names::secret(name).map_err(invalid)?;
+    ) -> Result<(Secret, Vec<u8>), Error> {
+        names::secret(name).map_err(Error::invalid)?;
         let hint = format!("set it with `runyard secret set -n {name}`");
         let found = self
             .store
@@ -34,11 +33,7 @@ impl Leader {
             .or_unavailable()?
             .pop();
         found.ok_or_else(|| {
-            refuse(
-                Code::NotFound,
-                format!("there is no secret named {name}"),
-                hint,
-            )
+            Error::not_found(format!("there is no secret named {name}")).with_hint(hint)
         })
     }
 
@@ -48,7 +43,7 @@ impl Leader {
         workspace: &str,
         principal: &Principal,
         names: Vec<String>,
-    ) -> Result<BTreeMap<String, String>, Status> {
+    ) -> Result<BTreeMap<String, String>, Error> {
         let user = &principal.name;
         let mut values = BTreeMap::new();
         for name in names {
@@ -59,11 +54,10 @@ impl Leader {
                 let hint = format!(
                     "{owner} can allow that with `runyard secret share -n {name} --with {user}`"
                 );
-                return Err(refuse(
-                    Code::PermissionDenied,
-                    format!("{user} may not use the secret {name}"),
-                    hint,
-                ));
+                return Err(Error::permission_denied(format!(
+                    "{user} may not use the secret {name}"
+                ))
+                .with_hint(hint));
             }
             let value = encryption::open(&self.home, &associated_data(workspace, &name), &sealed)
                 .map_err(vault_failure)?;
@@ -79,7 +73,7 @@ impl Leader {
         user: &str,
         job: &CommandJob,
         unpinned: &[(AssetKind, AssetRef)],
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         for (kind, asset) in unpinned {
             let authors = self
                 .store
@@ -102,7 +96,7 @@ impl Leader {
                 );
                 let hint =
                     format!("name a version that you trust, as in `azureml:{name}:{version}`");
-                return Err(refuse(Code::PermissionDenied, message, hint));
+                return Err(Error::permission_denied(message).with_hint(hint));
             }
         }
         Ok(())
@@ -114,7 +108,7 @@ impl Leader {
         workspace: &str,
         job: &CommandJob,
         user: &str,
-    ) -> Result<Option<String>, Status> {
+    ) -> Result<Option<String>, Error> {
         for name in runyard_spec::command::secrets_of(job) {
             let (secret, _) = self.secret(workspace, &name).await?;
             if !may_use(&secret, user) {

@@ -1,10 +1,12 @@
 //! Making and revoking a user's token.
 
-use runyard_proto::{refusal::refuse, *};
-use tonic::{Code, Status};
+use runyard_proto::*;
 
 use super::Leader;
-use crate::{auth, error::OrUnavailable};
+use crate::{
+    auth,
+    error::{Error, OrUnavailable},
+};
 
 const USUAL_LIFETIME_SECONDS: u64 = 90 * 24 * 3600;
 const MAX_TOKENS_PER_USER: usize = 200;
@@ -14,7 +16,7 @@ impl Leader {
         &self,
         principal: &auth::Principal,
         request: CreateTokenRequest,
-    ) -> Result<CreateTokenResponse, Status> {
+    ) -> Result<CreateTokenResponse, Error> {
         let CreateTokenRequest {
             user,
             description,
@@ -47,11 +49,10 @@ impl Leader {
             .filter(|token| token.user == user && token.expires_at > created_at)
             .count();
         if live_tokens >= MAX_TOKENS_PER_USER {
-            return Err(refuse(
-                Code::FailedPrecondition,
-                format!("{user} has {MAX_TOKENS_PER_USER} tokens"),
-                "revoke some with `runyard token revoke`",
-            ));
+            return Err(Error::failed_precondition(format!(
+                "{user} has {MAX_TOKENS_PER_USER} tokens"
+            ))
+            .with_hint("revoke some with `runyard token revoke`"));
         }
 
         let secret = format!("runyard_{}", auth::new_secret());
@@ -89,16 +90,13 @@ impl Leader {
     }
 
     /// The token's id, and the ids of the tokens that it descends from and that still exist.
-    fn lineage(&self, id: Option<String>) -> Result<Vec<String>, Status> {
+    fn lineage(&self, id: Option<String>) -> Result<Vec<String>, Error> {
         let Some(id) = id else { return Ok(Vec::new()) };
         let directory = self.people.now();
         let find = |id: &String| directory.tokens.values().find(|token| token.id == *id);
         let revoked = || {
-            refuse(
-                Code::PermissionDenied,
-                "the token that asked for it has been revoked",
-                "sign in, and start it again",
-            )
+            Error::permission_denied("the token that asked for it has been revoked")
+                .with_hint("sign in, and start it again")
         };
         let token = find(&id).ok_or_else(revoked)?;
         let ancestors = token
@@ -111,7 +109,7 @@ impl Leader {
     }
 
     /// Returns every token that was revoked.
-    pub(crate) async fn revoke_with_descendants(&self, id: &str) -> Result<Vec<Token>, Status> {
+    pub(crate) async fn revoke_with_descendants(&self, id: &str) -> Result<Vec<Token>, Error> {
         let leader = self.clone();
         let id = id.to_owned();
         let revoke = async move {
@@ -129,14 +127,10 @@ impl Leader {
         auth::Users::change(&self.0, revoke).await
     }
 
-    pub(crate) fn known_user(&self, name: &str) -> Result<User, Status> {
+    pub(crate) fn known_user(&self, name: &str) -> Result<User, Error> {
         let hint = "see `runyard user list`, or add one with `runyard user create`";
         self.people.now().users.get(name).cloned().ok_or_else(|| {
-            refuse(
-                Code::NotFound,
-                format!("there is no user named {name}"),
-                hint,
-            )
+            Error::not_found(format!("there is no user named {name}")).with_hint(hint)
         })
     }
 }

@@ -2,24 +2,23 @@
 
 use std::collections::BTreeSet;
 
-use runyard_proto::{refusal::refuse, *};
+use runyard_proto::*;
 use runyard_spec::{names, uri};
-use tonic::{Code, Status};
 
 use super::Leader;
 use crate::{
     Shared,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     store::DEFAULT_WORKSPACE,
 };
 
 impl Leader {
     /// The name of the workspace that a request means.
-    pub(crate) async fn workspace(&self, requested: &str) -> Result<String, Status> {
+    pub(crate) async fn workspace(&self, requested: &str) -> Result<String, Error> {
         if matches!(requested, "" | DEFAULT_WORKSPACE) {
             return Ok(DEFAULT_WORKSPACE.into());
         }
-        names::workspace(requested).map_err(invalid)?;
+        names::workspace(requested).map_err(Error::invalid)?;
         let found = self
             .store
             .workspaces(Some(requested))
@@ -36,15 +35,11 @@ impl Leader {
             Some(nearest) => format!("did you mean {nearest}? If not, {create}"),
             None => create,
         };
-        Err(refuse(
-            Code::NotFound,
-            format!("there is no workspace named {requested}"),
-            hint,
-        ))
+        Err(Error::not_found(format!("there is no workspace named {requested}")).with_hint(hint))
     }
 
     /// The workspace's datastores, with their sealed credentials.
-    pub(crate) async fn datastores(&self, workspace: &str) -> Result<Vec<Datastore>, Status> {
+    pub(crate) async fn datastores(&self, workspace: &str) -> Result<Vec<Datastore>, Error> {
         let mut all = self
             .store
             .datastores(Some(workspace))
@@ -63,7 +58,7 @@ impl Leader {
         Ok(all)
     }
 
-    pub(crate) async fn datastore(&self, workspace: &str, name: &str) -> Result<Datastore, Status> {
+    pub(crate) async fn datastore(&self, workspace: &str, name: &str) -> Result<Datastore, Error> {
         let hint =
             "see `runyard datastore list`, or add it with `runyard datastore create -f FILE`";
         let found = self
@@ -72,21 +67,17 @@ impl Leader {
             .into_iter()
             .find(|datastore| datastore.name == name);
         found.ok_or_else(|| {
-            refuse(
-                Code::NotFound,
-                format!("there is no datastore named {name}"),
-                hint,
-            )
+            Error::not_found(format!("there is no datastore named {name}")).with_hint(hint)
         })
     }
 }
 
-pub(crate) fn require_fitting_paths(folder: &str, files: &[File]) -> Result<(), Status> {
+pub(crate) fn require_fitting_paths(folder: &str, files: &[File]) -> Result<(), Error> {
     match files
         .iter()
         .find(|file| !blob::is_contained_path(&blob::join(folder, &file.path)))
     {
-        Some(file) => Err(invalid(format!(
+        Some(file) => Err(Error::invalid(format!(
             "in the datastore, the path of {} would be too long",
             text::shorten(&file.path, 80)
         ))),

@@ -7,8 +7,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub(crate) use self::{certificate::Certificate, listener::Listener};
 use crate::Config;
+
+pub(crate) use self::{certificate::Certificate, listener::Listener};
 
 pub(crate) fn host_name() -> String {
     rustix::system::uname()

@@ -14,12 +14,13 @@ use runyard_planner::{NodeName, Pool};
 use runyard_proto::{Capacity, ComputeSpec};
 use serde::Deserialize;
 
+use crate::{Config, ProcessState};
+
 pub(crate) use self::{
     driver::{Driver, spawn_reconcilers},
     join_script::join_script,
     local::LocalProvider,
 };
-use crate::{Config, ProcessState};
 
 pub(crate) const LOCAL: &str = "local";
 pub(crate) const KUBERNETES: &str = "kubernetes";

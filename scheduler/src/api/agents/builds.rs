@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use runyard_planner::{NodeName, RunId};
 use runyard_proto::*;
-use tonic::Status;
 
 use crate::{
     auth::Caller,
     blobs::Access,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{Leader, references::content::require_hashes},
     store::EnvironmentRecord,
 };
@@ -26,7 +25,7 @@ pub(in crate::api) fn prepared_key(
     blob::hash(format!("{compute} {}", spec.build_key(workspace)).as_bytes())
 }
 
-fn built_key(workspace: &str, agents_key: &str) -> Result<String, Status> {
+fn built_key(workspace: &str, agents_key: &str) -> Result<String, Error> {
     require_hashes(&[agents_key.into()])?;
     Ok(format!("{workspace} {agents_key}"))
 }
@@ -45,7 +44,7 @@ impl Leader {
         &self,
         claimant: (NodeName, AttemptId),
         request: ClaimBuildRequest,
-    ) -> Result<BuildClaim, Status> {
+    ) -> Result<BuildClaim, Error> {
         let workspace = self
             .store
             .run(RunId(claimant.1.run))
@@ -105,7 +104,7 @@ impl Leader {
         workspace: &str,
         key: &str,
         image_key: &str,
-    ) -> Result<Option<BuiltEnvironment>, Status> {
+    ) -> Result<Option<BuiltEnvironment>, Error> {
         let built: Option<BuiltEnvironment> = self
             .store
             .fact(EnvironmentRecord::Built, key)
@@ -133,9 +132,9 @@ impl Leader {
         node: &Caller,
         workspace: &str,
         RecordBuildRequest { key, built, .. }: RecordBuildRequest,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let key = built_key(workspace, &key)?;
-        let new = built.ok_or_else(|| invalid("the request has no build"))?;
+        let new = built.ok_or_else(|| Error::invalid("the request has no build"))?;
         self.bring_files(node, workspace, &archive_hashes(&new))
             .await?;
         let old: BuiltEnvironment = self
@@ -164,7 +163,7 @@ impl Leader {
         &self,
         user: &str,
         request: SubmitRunRequest,
-    ) -> Result<bool, Status> {
+    ) -> Result<bool, Error> {
         let workspace = self.workspace(&request.workspace).await?;
         let mut job = request.job.unwrap_or_default();
         let compute = self
@@ -177,7 +176,7 @@ impl Leader {
         let environment = job
             .command_mut()
             .and_then(|command| command.environment.as_mut())
-            .ok_or_else(|| invalid("the job has no environment"))?;
+            .ok_or_else(|| Error::invalid("the job has no environment"))?;
         self.resolve_environment(&workspace, environment).await?;
         let Some(spec) = job.environment() else {
             return Ok(true);

@@ -8,13 +8,13 @@ mod work;
 
 use runyard_planner::{RunId, RunKind};
 use runyard_proto::{agents_server::Agents, *};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use self::session::machine_for_planner;
 use super::{Reply, Stream, with_target};
 use crate::{
     auth,
-    error::{OrUnavailable, invalid, is_retryable, with_hint},
+    error::{Error, OrUnavailable},
     leader::Leader,
     planner_task::JoiningMachine,
     store::LogKey,
@@ -23,17 +23,17 @@ use crate::{
 const MIN_CREDENTIAL: usize = 32;
 
 /// An agent repeats a call that fails with FAILED_PRECONDITION, and shows no hint.
-fn final_refusal(status: Status) -> Status {
-    if is_retryable(&status) {
-        status
+fn final_refusal(error: Error) -> Error {
+    if error.is_transient() {
+        error
     } else {
-        invalid(with_hint(&status))
+        Error::invalid(error.message_and_hint())
     }
 }
 
-fn hash_of(credential: &str) -> Result<String, Status> {
+fn hash_of(credential: &str) -> Result<String, Error> {
     if credential.trim().len() < MIN_CREDENTIAL {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "a credential has at least {MIN_CREDENTIAL} characters"
         )));
     }
@@ -52,7 +52,7 @@ impl Agents for Leader {
             name,
             machine,
         } = request.into_inner();
-        runyard_spec::names::node(&name).map_err(invalid)?;
+        runyard_spec::names::node(&name).map_err(Error::invalid)?;
         let machine = machine_for_planner(&machine.unwrap_or_default());
         let joining = JoiningMachine {
             compute,
@@ -188,7 +188,7 @@ impl Agents for Leader {
         let id = self.fence(&request, request.get_ref().id)?;
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         if !matches!(run.state.kind, RunKind::Build { .. }) && !run.job.publishes() {
-            return Err(Status::failed_precondition("the attempt is not a build"));
+            return Err(Error::failed_precondition("the attempt is not a build").into());
         }
         match &request.get_ref().published {
             Some(image) => self.note_published(&run, image).await?,
@@ -230,9 +230,9 @@ impl Agents for Leader {
 }
 
 impl Leader {
-    fn fence<T>(&self, request: &Request<T>, id: Option<AttemptId>) -> Result<AttemptId, Status> {
+    fn fence<T>(&self, request: &Request<T>, id: Option<AttemptId>) -> Result<AttemptId, Error> {
         let node = auth::node(request)?;
         id.filter(|id| self.agents.holds(&node, *id))
-            .ok_or_else(|| Status::failed_precondition("the attempt is not this node's"))
+            .ok_or_else(|| Error::failed_precondition("the attempt is not this node's"))
     }
 }

@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, HashSet};
 use prost::Message;
 use runyard_planner::RunId;
 use runyard_proto::{record::Record as Kind, *};
-use tonic::Status;
 
 use super::{builds::prepared_key, final_refusal};
 use crate::{
     auth::Caller,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{Leader, parent_runs::OBSERVES},
     store::{AttemptMetadata, EnvironmentRecord, MlflowEntity, merge_ranks},
 };
@@ -22,7 +21,7 @@ impl Leader {
         node: &Caller,
         of_rank: AttemptId,
         mut records: Vec<Record>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let id = AttemptId::new(of_rank.run, of_rank.number);
         merge_ranks(of_rank.rank, &mut records);
         let hashes = records
@@ -97,7 +96,7 @@ impl Leader {
         &self,
         id: AttemptId,
         records: &mut Vec<Record>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let identity = |name: &str, point: MetricPoint| {
             (
                 name.to_owned(),
@@ -151,7 +150,7 @@ impl Leader {
         &self,
         id: AttemptId,
         records: &[Record],
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let linked: Vec<_> = records
             .iter()
             .filter_map(metric)
@@ -177,7 +176,7 @@ impl Leader {
             .or_unavailable()
     }
 
-    async fn note_environment(&self, id: AttemptId, used: &UsedEnvironment) -> Result<(), Status> {
+    async fn note_environment(&self, id: AttemptId, used: &UsedEnvironment) -> Result<(), Error> {
         let mut used = used.clone();
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let rank = run
@@ -226,7 +225,7 @@ fn metric(record: &Record) -> Option<&MetricRecord> {
 }
 
 /// Returns the hash of the blob that the record refers to, if any.
-fn check_record(record: &Record) -> Result<Option<String>, Status> {
+fn check_record(record: &Record) -> Result<Option<String>, Error> {
     let (key, value) = match &record.record {
         Some(Kind::File(FileRecord {
             output,
@@ -234,9 +233,9 @@ fn check_record(record: &Record) -> Result<Option<String>, Status> {
             ..
         })) => {
             if !matches!(output.as_str(), "" | WORKDIR_OUTPUT) {
-                runyard_spec::names::pipeline_port(output).map_err(invalid)?;
+                runyard_spec::names::pipeline_port(output).map_err(Error::invalid)?;
             }
-            file.check().map_err(invalid)?;
+            file.check().map_err(Error::invalid)?;
             return Ok(file.is_regular().then(|| file.hash.clone()));
         }
         Some(Kind::Metric(MetricRecord { name, .. }) | Kind::RemovedTag(name)) => (name, ""),
@@ -245,7 +244,7 @@ fn check_record(record: &Record) -> Result<Option<String>, Status> {
             file: Some(file),
             ..
         })) if file.path.contains('\0') || output.contains('\0') => {
-            return Err(invalid("a path cannot hold a NUL character"));
+            return Err(Error::invalid("a path cannot hold a NUL character"));
         }
         Some(
             Kind::Parameter(label)
@@ -256,7 +255,7 @@ fn check_record(record: &Record) -> Result<Option<String>, Status> {
         _ => return Ok(None),
     };
     if key.len() > MAX_KEY_BYTES || value.len() > MAX_VALUE_BYTES {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "a name has at most {MAX_KEY_BYTES} bytes, and a value {MAX_VALUE_BYTES}"
         )));
     }

@@ -2,9 +2,12 @@
 
 use runyard_planner::Attempt;
 use runyard_proto::*;
-use tonic::Status;
 
-use crate::{error::OrUnavailable, leader::Leader, store::StoredRun};
+use crate::{
+    error::{Error, OrUnavailable},
+    leader::Leader,
+    store::StoredRun,
+};
 
 impl Leader {
     /// Whether the run's outputs are saved as it goes, for a next attempt.
@@ -30,7 +33,7 @@ impl Leader {
         &self,
         workspace: &str,
         id: AttemptId,
-    ) -> Result<(String, Vec<u32>), Status> {
+    ) -> Result<(String, Vec<u32>), Error> {
         let inherited = self.store.inherit(id).await.or_unavailable()?;
         let oldest_first: Vec<_> = inherited
             .into_iter()

@@ -6,14 +6,14 @@ use std::{
 };
 
 use runyard_planner::{self as planner, GpuId, GpuKind, Input, NodeName, Report, RunId, SessionId};
-use runyard_proto::{agent_message::Message, refusal::refuse, *};
+use runyard_proto::{agent_message::Message, *};
 use tokio::sync::oneshot;
-use tonic::{Code, Status, Streaming};
+use tonic::Streaming;
 
 use crate::{
     agents::Session,
     api::Stream,
-    error::invalid,
+    error::Error,
     leader::{Leader, computes::millis},
     provider::kubernetes,
 };
@@ -60,8 +60,8 @@ impl Leader {
                         .await;
                     leader.tunnel_pool.clear(&node);
                 }
-                Err(status) => {
-                    let _ = opened.send(Err(status));
+                Err(error) => {
+                    let _ = opened.send(Err(error));
                 }
             }
             leader
@@ -73,7 +73,7 @@ impl Leader {
         let leader = self.clone();
         let heartbeat = self.config.heartbeat();
         Box::pin(async_stream::try_stream! {
-            let opened = session.await.map_err(|_| Status::unavailable("the scheduler is stopping"))?;
+            let opened = session.await.map_err(|_| Error::stopping())?;
             let Session { mut desired, evicted } = opened?;
             let mut folders = leader.folders.subscribe();
             loop {
@@ -114,21 +114,20 @@ impl Leader {
         node: &NodeName,
         id: SessionId,
         messages: &mut Streaming<AgentMessage>,
-    ) -> Result<(Session, AgentFacts), Status> {
+    ) -> Result<(Session, AgentFacts), Error> {
         let mut hello = match self.next_message(messages).await {
             Some(Message::Hello(hello)) => hello,
-            Some(_) => return Err(invalid("a session starts with a Hello")),
-            None => return Err(Status::unavailable("no Hello came in time")),
+            Some(_) => return Err(Error::invalid("a session starts with a Hello")),
+            None => return Err(Error::unavailable("no Hello came in time")),
         };
         if hello.protocol_version > PROTOCOL_VERSION {
-            return Err(refuse(
-                Code::Unimplemented,
-                "this agent is newer than the scheduler",
-                "upgrade the scheduler first",
-            ));
+            return Err(
+                Error::unimplemented("this agent is newer than the scheduler")
+                    .with_hint("upgrade the scheduler first"),
+            );
         }
         if self.agents.has_other_agent(node, hello.process) {
-            return Err(Status::unavailable(format!(
+            return Err(Error::unavailable(format!(
                 "another agent is connected as {node}; if this folder is a copy of its, join with an empty one"
             )));
         }
@@ -165,7 +164,7 @@ impl Leader {
         let session = self
             .agents
             .open_session(node, id, hello.process, machine)
-            .ok_or_else(|| Status::unavailable("the node has a newer session"))?;
+            .ok_or_else(|| Error::unavailable("the node has a newer session"))?;
         Ok((session, agent))
     }
 

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use runyard_planner::{NodeName, RunId, RunKind};
 use runyard_proto::*;
-use tonic::Status;
 
 use crate::{
     auth::{self, principal_named},
     credentials::{Opener, is_credential_variable},
-    error::{OrUnavailable, invalid, is_retryable, with_hint},
+    error::{Error, OrUnavailable},
     leader::{Leader, parent_runs::OBSERVES},
     store::{AttemptMetadata, StoredRun},
 };
@@ -32,7 +31,7 @@ fn runs_command(run: &StoredRun) -> bool {
 }
 
 impl Leader {
-    pub(super) async fn work_for(&self, node: &NodeName, id: AttemptId) -> Result<Work, Status> {
+    pub(super) async fn work_for(&self, node: &NodeName, id: AttemptId) -> Result<Work, Error> {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let (granted, refusal) = self.grant_or_refusal(&run, node).await?;
         let Granted {
@@ -127,22 +126,22 @@ impl Leader {
         &self,
         run: &StoredRun,
         node: &NodeName,
-    ) -> Result<(Granted, String), Status> {
+    ) -> Result<(Granted, String), Error> {
         match self.grant(run, node).await {
             Ok(granted) => Ok((granted, String::new())),
-            Err(status) if is_retryable(&status) => Err(status),
-            Err(status) => {
+            Err(error) if error.is_transient() => Err(error),
+            Err(error) => {
                 let nothing = Granted {
                     command: runs_command(run).then(Command::default),
                     ..Granted::default()
                 };
-                let refusal = format!("It could not be started: {}.", with_hint(&status));
+                let refusal = format!("It could not be started: {}.", error.message_and_hint());
                 Ok((nothing, refusal))
             }
         }
     }
 
-    async fn grant(&self, run: &StoredRun, node: &NodeName) -> Result<Granted, Status> {
+    async fn grant(&self, run: &StoredRun, node: &NodeName) -> Result<Granted, Error> {
         let mut opener = Opener::new(&self.home, &run.workspace, &run.owner);
         let mut job = run.job.clone();
         opener.open_job(&mut job)?;
@@ -194,9 +193,9 @@ impl Leader {
         run: &StoredRun,
         job: &CommandJob,
         opener: &mut Opener<'_>,
-    ) -> Result<Command, Status> {
-        let mut command =
-            runyard_spec::command::render(job).map_err(|error| invalid(error.to_string()))?;
+    ) -> Result<Command, Error> {
+        let mut command = runyard_spec::command::render(job)
+            .map_err(|error| Error::invalid(error.to_string()))?;
         for port in command.inputs.iter_mut().chain(&mut command.outputs) {
             self.add_credentials(opener, port).await?;
         }
@@ -216,7 +215,7 @@ impl Leader {
         Ok(command)
     }
 
-    async fn launch_key(&self, id: AttemptId) -> Result<String, Status> {
+    async fn launch_key(&self, id: AttemptId) -> Result<String, Error> {
         let proposed = auth::new_secret().into_bytes();
         self.store
             .put_notes(

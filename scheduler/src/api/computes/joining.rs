@@ -9,13 +9,12 @@ use axum::{
     routing::get,
 };
 use runyard_planner::{ComputeName, Refusal};
-use runyard_proto::{CreateJoinTokenRequest, CreateJoinTokenResponse, refusal::refuse};
+use runyard_proto::{CreateJoinTokenRequest, CreateJoinTokenResponse};
 use tokio_util::io::ReaderStream;
-use tonic::{Code, Status};
 
 use crate::{
     auth::{self, Caller},
-    error::{OrUnavailable, refused},
+    error::{Error, ErrorKind, OrUnavailable},
     leader::Leader,
     provider::join_script,
     store::TokenOwner,
@@ -30,13 +29,13 @@ pub(in crate::api) fn routes(leader: Leader) -> Router {
         .with_state(leader)
 }
 
-fn refusal(status: Status) -> (StatusCode, String) {
-    let code = match status.code() {
-        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-        Code::PermissionDenied => StatusCode::FORBIDDEN,
+fn refusal(error: Error) -> (StatusCode, String) {
+    let code = match error.kind() {
+        ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
+        ErrorKind::PermissionDenied => StatusCode::FORBIDDEN,
         _ => StatusCode::SERVICE_UNAVAILABLE,
     };
-    (code, format!("{}\n", status.message()))
+    (code, format!("{}\n", error.message()))
 }
 
 async fn script(
@@ -45,7 +44,7 @@ async fn script(
 ) -> Result<String, (StatusCode, String)> {
     let caller = auth::identify(&leader, &headers).await.map_err(refusal)?;
     let (Caller::Joining(_), Some(secret)) = (caller, auth::presented(&headers)) else {
-        return Err(refusal(Status::permission_denied(
+        return Err(refusal(Error::permission_denied(
             "this needs a compute's join token",
         )));
     };
@@ -74,7 +73,7 @@ async fn program(
 }
 
 impl Leader {
-    pub(in crate::api) async fn require_attached(&self, compute: &str) -> Result<(), Status> {
+    pub(in crate::api) async fn require_attached(&self, compute: &str) -> Result<(), Error> {
         let compute = ComputeName::from(compute);
         self.planner
             .read(|planner| planner.check_join(compute))
@@ -84,16 +83,16 @@ impl Leader {
                     let hint = format!(
                         "create it with `runyard compute create --name {name} --type attached`"
                     );
-                    refuse(Code::NotFound, refusal.to_string(), hint)
+                    Error::not_found(refusal.to_string()).with_hint(hint)
                 }
-                other => refused(other),
+                other => Error::from(other),
             })
     }
 
     pub(in crate::api) async fn new_join_token(
         &self,
         request: CreateJoinTokenRequest,
-    ) -> Result<CreateJoinTokenResponse, Status> {
+    ) -> Result<CreateJoinTokenResponse, Error> {
         self.require_attached(&request.compute).await?;
         let expires_at = auth::expiry(request.lifetime_seconds, DEFAULT_LIFETIME_SECONDS)?;
         let token = self.token_for(auth::new_secret(), String::new());

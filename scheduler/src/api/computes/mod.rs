@@ -9,13 +9,13 @@ use std::time::Duration;
 use runyard_planner::{self as planner, ComputeName, ComputeView, Input};
 use runyard_proto::{computes_server::Computes, credentials::MASK, *};
 use tokio::time::Instant;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::Reply;
 use crate::{
     auth::{self, Principal},
     credentials,
-    error::{OrUnavailable, invalid},
+    error::{Error, ErrorKind, OrUnavailable},
     leader::{Leader, computes::keep_present_hosts, dependents::Needed},
     now, provider,
 };
@@ -29,10 +29,11 @@ impl Computes for Leader {
         let principal = auth::user(&request)?;
         let mut spec = request.into_inner().compute.unwrap_or_default();
         if self.is_built_in(&spec.name) {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "{} is built in, and is set in config.toml; choose another name",
                 spec.name
-            )));
+            ))
+            .into());
         }
         if spec.is_instance()
             || self
@@ -42,11 +43,11 @@ impl Computes for Leader {
         {
             let hint =
                 "an instance is put with `type: computeinstance`, and no two computes share a name";
-            return Err(refusal::refuse(
-                Code::FailedPrecondition,
-                format!("{} is an instance", spec.name),
-                hint,
-            ));
+            return Err(
+                Error::failed_precondition(format!("{} is an instance", spec.name))
+                    .with_hint(hint)
+                    .into(),
+            );
         }
         self.check_provider(&spec)?;
         self.check_kubernetes(&mut spec).await?;
@@ -90,24 +91,20 @@ impl Computes for Leader {
         if self.instances.has(name.as_str()) {
             let hint =
                 format!("`runyard compute delete -n {name} --yes` deletes it with its home folder");
-            return Err(refusal::refuse(
-                Code::FailedPrecondition,
-                format!("{name} is an instance"),
-                hint,
-            ));
+            return Err(Error::failed_precondition(format!("{name} is an instance"))
+                .with_hint(hint)
+                .into());
         }
         self.require_unneeded(Needed::Compute(name.as_str()))
             .await?;
         self.planner
             .apply(Input::DeleteCompute(name.clone()))
             .await
-            .map_err(|status| match status.code() {
-                Code::NotFound => refusal::refuse(
-                    Code::NotFound,
-                    status.message(),
-                    "see `runyard compute list`",
-                ),
-                _ => status,
+            .map_err(|error| match error.kind() {
+                ErrorKind::NotFound => {
+                    Error::not_found(error.message()).with_hint("see `runyard compute list`")
+                }
+                _ => error,
             })?;
         self.wait_for_compute(name, |view| !view.compute.deleting)
             .await?;
@@ -219,7 +216,7 @@ impl Leader {
         &self,
         principal: &Principal,
         mut spec: ComputeSpec,
-    ) -> Result<Compute, Status> {
+    ) -> Result<Compute, Error> {
         let view = self.view_compute(&spec.name).await?;
         keep_present_hosts(&mut spec, &view);
         if spec.is_instance() {
@@ -270,7 +267,7 @@ impl Leader {
         &self,
         name: ComputeName,
         is_done: fn(&ComputeView) -> bool,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let deadline = Instant::now()
             + Duration::from_secs(self.config.cancel_grace_seconds.into())
             + RELEASE_TIMEOUT;
@@ -293,11 +290,8 @@ impl Leader {
                     .iter()
                     .map(|node| format!("{} ({})", node.node.name, self.explain_node(node)));
                 let message = format!("not every node is gone yet: {}", text::some_of(nodes));
-                return Err(refusal::refuse(
-                    Code::Aborted,
-                    message,
-                    "the scheduler keeps trying whenever it runs",
-                ));
+                return Err(Error::aborted(message)
+                    .with_hint("the scheduler keeps trying whenever it runs"));
             }
         }
     }

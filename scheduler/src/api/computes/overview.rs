@@ -2,10 +2,14 @@
 
 use runyard_planner::{ComputeName, NodeView, Planner};
 use runyard_proto::*;
-use tonic::Status;
 
 use super::shown;
-use crate::{auth::Principal, error::OrUnavailable, leader::Leader, now};
+use crate::{
+    auth::Principal,
+    error::{Error, OrUnavailable},
+    leader::Leader,
+    now,
+};
 
 const MAX_QUEUED: usize = 50;
 const MAX_PAST_NODES: usize = 200;
@@ -18,7 +22,7 @@ impl Leader {
         &self,
         principal: Principal,
         only: String,
-    ) -> Result<Overview, Status> {
+    ) -> Result<Overview, Error> {
         if !only.is_empty() {
             self.compute_spec(&only).await?;
         }
@@ -58,10 +62,7 @@ impl Leader {
         })
     }
 
-    pub(in crate::api) async fn node_history(
-        &self,
-        compute: &str,
-    ) -> Result<Vec<NodeLife>, Status> {
+    pub(in crate::api) async fn node_history(&self, compute: &str) -> Result<Vec<NodeLife>, Error> {
         self.compute_spec(compute).await?;
         let present = self.planner.read(Planner::node_spans).await?;
         let mut nodes = self

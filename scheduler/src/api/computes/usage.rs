@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use runyard_proto::*;
-use tonic::Status;
 
 use crate::{
     auth::Principal,
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{Charge, Charged},
 };
@@ -137,7 +136,7 @@ impl Leader {
         &self,
         principal: &Principal,
         request: &GetUsageRequest,
-    ) -> Result<Vec<UsageRow>, Status> {
+    ) -> Result<Vec<UsageRow>, Error> {
         let read = |planner: &runyard_planner::Planner| {
             let placed = planner
                 .live_runs()

@@ -2,7 +2,7 @@
 
 use axum::http::StatusCode;
 use runyard_planner::RunKind;
-use runyard_proto::{AssetKind, AssetRef, AuditEntry, Role, refusal::refuse};
+use runyard_proto::{AssetKind, AssetRef, AuditEntry, Role};
 use runyard_spec::uri::{self, Uri};
 use serde_json::Value;
 use tonic::Code;
@@ -62,11 +62,11 @@ impl Call<'_> {
             return self.require_member();
         }
         let hint = "a job can write to its own run, to its parent's family, and to its owner's runs that are its inputs or that MLflow made";
-        Err(refuse(
-            Code::PermissionDenied,
-            format!("the job {} cannot change the run {name}", job.state.name),
-            hint,
-        )
+        Err(crate::error::Error::permission_denied(format!(
+            "the job {} cannot change the run {name}",
+            job.state.name
+        ))
+        .with_hint(hint)
         .into())
     }
 

@@ -15,7 +15,7 @@ use runyard_mlflow::{Error, Route};
 use runyard_proto::{File, MlflowCall, Role, blob, text};
 
 use super::{Answer, Result, Stored};
-use crate::{auth, blobs::Staged, leader::Leader};
+use crate::{auth, blobs::Staged, error::ErrorKind, leader::Leader};
 
 pub(in crate::api) fn routes(leader: Leader) -> Router {
     Router::new()
@@ -60,7 +60,7 @@ async fn respond(leader: &Leader, request: Request) -> Result<Response> {
     if let Some(why) = &leader.inertia
         && !only_reads
     {
-        return Err(crate::origin::refusal(tonic::Code::FailedPrecondition, why).into());
+        return Err(crate::origin::refusal(ErrorKind::FailedPrecondition, why).into());
     }
 
     let workspace = leader.workspace(workspace).await?;

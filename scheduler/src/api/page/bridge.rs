@@ -16,7 +16,7 @@ use tonic::{
 };
 
 use super::{Page, Refusal};
-use crate::{auth, error::invalid};
+use crate::{auth, error::Error};
 
 const AS_IN_THE_PROTO: SerializeOptions = SerializeOptions::new()
     .use_proto_field_name(true)
@@ -33,7 +33,7 @@ pub(super) async fn call(
     // Authenticate before reading the body.
     auth::http_user(&page.leader, &head.headers).await?;
     let json = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await;
-    let json = json.map_err(|_| invalid("the request broke off, or is too large"))?;
+    let json = json.map_err(|_| Error::invalid("the request broke off, or is too large"))?;
     let mut replies = page
         .call(&head.headers, &format!("{service}/{method}"), &json)
         .await?;
@@ -82,7 +82,7 @@ impl Page {
             .ok_or_else(unknown)?;
         let mut deserializer = serde_json::Deserializer::from_slice(json);
         let message = DynamicMessage::deserialize(method.input(), &mut deserializer)
-            .map_err(|error| invalid(format!("the request does not fit {name}: {error}")))?;
+            .map_err(|error| Error::invalid(format!("the request does not fit {name}: {error}")))?;
 
         let mut forwarded = HeaderMap::new();
         if let Some(token) = headers.get(header::AUTHORIZATION) {

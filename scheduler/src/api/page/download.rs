@@ -13,7 +13,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use prost_reflect::DynamicMessage;
 
 use super::{Page, Refusal};
-use crate::{auth, error::invalid};
+use crate::{auth, error::Error};
 
 pub(super) async fn send(State(page): State<Page>, form: Bytes) -> Result<Response, Refusal> {
     let form: HashMap<_, _> = url::form_urlencoded::parse(&form).collect();
@@ -21,7 +21,7 @@ pub(super) async fn send(State(page): State<Page>, form: Bytes) -> Result<Respon
     let headers = auth::bearing(field("token"));
     auth::http_user(&page.leader, &headers).await?;
     if !["Blobs/DownloadBlobs", "Runs/ReadLog"].contains(&field("call")) {
-        return Err(invalid("only blobs and logs can be downloaded").into());
+        return Err(Error::invalid("only blobs and logs can be downloaded").into());
     }
     let chunks = page
         .call(&headers, field("call"), field("request").as_bytes())

@@ -21,7 +21,7 @@ use runyard_proto::refusal;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use crate::{ProcessState, leader::Leader};
+use crate::{ProcessState, error::Error, leader::Leader};
 
 /// Each file's path below `page/`, and its content.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/page.rs"));
@@ -75,6 +75,12 @@ fn file(path: &str) -> Response {
 impl From<Status> for Refusal {
     fn from(status: Status) -> Self {
         Self(status)
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self(error.into())
     }
 }
 

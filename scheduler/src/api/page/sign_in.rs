@@ -1,12 +1,11 @@
 //! From a ticket, a login or a bare token to the token that the page keeps.
 
 use axum::{Json, extract::State, http::HeaderMap};
-use runyard_proto::{CreateTokenRequest, JoinToken, refusal::refuse, unix_millis};
+use runyard_proto::{CreateTokenRequest, JoinToken, unix_millis};
 use serde_json::{Value, json};
-use tonic::Code;
 
 use super::{Page, Refusal};
-use crate::auth;
+use crate::{auth, error::Error};
 
 const LIFETIME_SECONDS: i64 = 30 * 24 * 3600;
 
@@ -24,11 +23,8 @@ pub(super) async fn sign_in(
         return Ok(Json(json!({"token": token})));
     }
     let spent = || {
-        refuse(
-            Code::Unauthenticated,
-            "this link has been used, or has expired",
-            "run `runyard ui` again",
-        )
+        Error::unauthenticated("this link has been used, or has expired")
+            .with_hint("run `runyard ui` again")
     };
     let principal = leader.tickets.redeem(&leader, given)?.ok_or_else(spent)?;
     if auth::http_user(&leader, &headers)

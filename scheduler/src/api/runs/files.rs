@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use runyard_proto::{tree::Links, *};
-use tonic::Status;
 
 use super::follow::position;
 use crate::{
     api::Stream,
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{LogKey, StoredRun, Tree},
 };
@@ -90,7 +89,7 @@ impl Leader {
         run: StoredRun,
         request: ListRunFilesRequest,
         reader: &str,
-    ) -> Result<Stream<RunFile>, Status> {
+    ) -> Result<Stream<RunFile>, Error> {
         let leader = self.clone();
         let id = run.attempt_id(request.attempt)?;
         // Scripts leave keys and other people's data in the working directory without a thought.

@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use futures::future::OptionFuture;
 use runyard_planner::RunName;
 use runyard_proto::{run_event::Event, *};
-use tonic::Status;
 
 use crate::{
     api::Stream,
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{LogKey, StoredRun},
 };
@@ -73,7 +72,7 @@ impl Leader {
                     while *offset < end {
                         let data = leader.logs.read(key, *offset).await.or_unavailable()?;
                         if data.is_empty() {
-                            Err(Status::data_loss(format!("a part of the log of {name} is missing from the store")))?;
+                            Err(Error::data_loss(format!("a part of the log of {name} is missing from the store")))?;
                         }
                         let position = Some(position(name.as_str(), key, *offset));
                         *offset += data.len() as u64;
@@ -93,7 +92,7 @@ impl Leader {
                     () = compute_changed.woken() => Ok(true),
                     () = log_grown.woken() => Ok(false),
                     Some(()) = build_log_grows => Ok(false),
-                    () = leader.shutdown.cancelled() => Err(Status::unavailable("the scheduler is stopping")),
+                    () = leader.shutdown.cancelled() => Err(Error::stopping()),
                 };
                 state_changed = woken?;
             }

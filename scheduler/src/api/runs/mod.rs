@@ -5,13 +5,13 @@ pub(super) mod follow;
 
 use runyard_planner::{Input, RunKind};
 use runyard_proto::{runs_server::Runs, *};
-use tonic::{Code, Request, Response};
+use tonic::{Request, Response};
 
 use self::follow::position;
 use super::{Reply, Stream, with_target};
 use crate::{
     auth::{self, Principal},
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         submit::{OWN_PREFIX, Origin, Submitted},
@@ -29,7 +29,7 @@ impl Leader {
         principal: &Principal,
         workspace: &str,
         name: &str,
-    ) -> Result<StoredRun, tonic::Status> {
+    ) -> Result<StoredRun, Error> {
         let run = self.stored_run(workspace, name).await?;
         principal.require_own(&run.workspace, &run.owner, &format!("the run {name}"))?;
         Ok(run)
@@ -130,7 +130,7 @@ impl Runs for Leader {
             "" => i64::MAX,
             token => token
                 .parse()
-                .map_err(|_| invalid("`page_token` is not one that ListRuns gave"))?,
+                .map_err(|_| Error::invalid("`page_token` is not one that ListRuns gave"))?,
         };
         if !request.parent.is_empty() {
             self.stored_run(&workspace, &request.parent).await?;
@@ -210,11 +210,9 @@ impl Runs for Leader {
         if has_live_parent || run.state.end.is_none() {
             let live = if has_live_parent { &run.parent } else { &name };
             let hint = format!("wait for it, or end it with `runyard job cancel -n {live}`");
-            return Err(refusal::refuse(
-                Code::FailedPrecondition,
-                format!("{live} has not ended"),
-                hint,
-            ));
+            return Err(Error::failed_precondition(format!("{live} has not ended"))
+                .with_hint(hint)
+                .into());
         }
 
         let run_tree = self.family_of(run).await?;
@@ -274,7 +272,7 @@ impl Runs for Leader {
                 }
                 if length == 0 {
                     let message = format!("a part of the log of {} is missing from the store", request.name);
-                    Err(tonic::Status::data_loss(message))?;
+                    Err(Error::data_loss(message))?;
                 }
             }
         })))

@@ -1,11 +1,10 @@
 //! Metrics, thinned for drawing.
 
 use runyard_proto::{Chart, ChartRequest, MAX_NODES, MetricPoint, ReadChartsRequest, Span};
-use tonic::Status;
 
 use super::thinning::Thinning;
 use crate::{
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::MetricCursor,
 };
@@ -17,7 +16,7 @@ const MAX_BUCKETS: u32 = 2000;
 const MAX_BUCKETS_IN_ALL: usize = 150_000;
 
 impl Leader {
-    pub(super) async fn charts(&self, request: ReadChartsRequest) -> Result<Vec<Chart>, Status> {
+    pub(super) async fn charts(&self, request: ReadChartsRequest) -> Result<Vec<Chart>, Error> {
         let ReadChartsRequest {
             workspace,
             name,
@@ -27,7 +26,7 @@ impl Leader {
             buckets,
         } = request;
         if wanted.len() > MAX_CHARTS {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "one call reads at most {MAX_CHARTS} charts"
             )));
         }
@@ -51,7 +50,7 @@ impl Leader {
         } in wanted
         {
             if marks.len() > 2 * MAX_NODES as usize {
-                return Err(invalid("`marks` is not one that ReadCharts gave"));
+                return Err(Error::invalid("`marks` is not one that ReadCharts gave"));
             }
             let mut cursor = MetricCursor::new(marks);
             let mut thinning = Thinning::new(buckets);

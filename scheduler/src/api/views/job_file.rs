@@ -3,10 +3,9 @@
 use runyard_proto::*;
 use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths};
 use tokio::task::spawn_blocking;
-use tonic::Status;
 
 use crate::{
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::Leader,
 };
 
@@ -16,7 +15,7 @@ impl Leader {
     pub(super) async fn job_file(
         &self,
         request: ReadJobFileRequest,
-    ) -> Result<ReadJobFileResponse, Status> {
+    ) -> Result<ReadJobFileResponse, Error> {
         if !request.run.is_empty() {
             let mut run = self.stored_run(&request.workspace, &request.run).await?;
             let job = self.view_run(&mut run).await?.job.unwrap_or_default();
@@ -30,7 +29,7 @@ impl Leader {
         let content = request.content;
         if content.len() > MAX_FILE_BYTES {
             let limit = text::bytes(MAX_FILE_BYTES as u64);
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "the file is larger than {limit}; submit it with `runyard job create`"
             )));
         }
@@ -43,7 +42,7 @@ impl Leader {
         };
         let (json, document) = spawn_blocking(read).await.or_unavailable()?;
         if json.len() > MAX_MESSAGE_BYTES / 4 {
-            return Err(invalid(
+            return Err(Error::invalid(
                 "the file's aliases expand to too much; submit it with `runyard job create`",
             ));
         }

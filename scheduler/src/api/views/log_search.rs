@@ -2,10 +2,9 @@
 
 use memchr::memmem;
 use runyard_proto::{SearchLogRequest, SearchLogResponse};
-use tonic::Status;
 
 use crate::{
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::LogKey,
 };
@@ -19,7 +18,7 @@ impl Leader {
     pub(super) async fn find_in_log(
         &self,
         request: SearchLogRequest,
-    ) -> Result<SearchLogResponse, Status> {
+    ) -> Result<SearchLogResponse, Error> {
         let SearchLogRequest {
             workspace,
             from,
@@ -27,7 +26,7 @@ impl Leader {
             backwards,
         } = request;
         if !(1..=MAX_TEXT_LENGTH).contains(&text.len()) {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "the text to find has 1 to {MAX_TEXT_LENGTH} bytes"
             )));
         }

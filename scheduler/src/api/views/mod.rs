@@ -30,9 +30,9 @@ impl Views for Leader {
     }
 
     async fn search_runs(&self, request: Request<SearchRunsRequest>) -> Reply<SearchRunsResponse> {
-        self.matching_runs(request.into_inner())
-            .await
-            .map(Response::new)
+        Ok(Response::new(
+            self.matching_runs(request.into_inner()).await?,
+        ))
     }
 
     async fn list_experiments(
@@ -71,15 +71,13 @@ impl Views for Leader {
     }
 
     async fn search_log(&self, request: Request<SearchLogRequest>) -> Reply<SearchLogResponse> {
-        self.find_in_log(request.into_inner())
-            .await
-            .map(Response::new)
+        Ok(Response::new(self.find_in_log(request.into_inner()).await?))
     }
 
     async fn read_job_file(
         &self,
         request: Request<ReadJobFileRequest>,
     ) -> Reply<ReadJobFileResponse> {
-        self.job_file(request.into_inner()).await.map(Response::new)
+        Ok(Response::new(self.job_file(request.into_inner()).await?))
     }
 }

@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 
 use runyard_proto::*;
-use tonic::Status;
 
 use crate::{
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{Condition, Labels, MlflowEntity, StoredRun},
 };
@@ -21,12 +20,12 @@ impl Leader {
     pub(super) async fn matching_runs(
         &self,
         mut request: SearchRunsRequest,
-    ) -> Result<SearchRunsResponse, Status> {
+    ) -> Result<SearchRunsResponse, Error> {
         if request.words.len() > MAX_TERMS
             || request.conditions.len() > MAX_TERMS
             || request.statuses.len() > MAX_TERMS
         {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "a search has at most {MAX_TERMS} words, and as many conditions"
             )));
         }
@@ -79,7 +78,7 @@ impl Leader {
     pub(super) async fn experiment_summaries(
         &self,
         workspace: &str,
-    ) -> Result<Vec<ExperimentSummary>, Status> {
+    ) -> Result<Vec<ExperimentSummary>, Error> {
         let workspace = self.workspace(workspace).await?;
         let counts = self
             .store
@@ -146,7 +145,7 @@ fn table_row(
     }
 }
 
-fn condition(given: &RunCondition) -> Result<Condition, Status> {
+fn condition(given: &RunCondition) -> Result<Condition, Error> {
     let key = given.key.clone();
     let value = given.value.clone();
     let one_of = |what: &str, operators: &[&'static str]| {
@@ -155,7 +154,7 @@ fn condition(given: &RunCondition) -> Result<Condition, Status> {
             .copied()
             .find(|operator| *operator == given.operator);
         found.ok_or_else(|| {
-            invalid(format!(
+            Error::invalid(format!(
                 "{what} is compared with one of {}",
                 operators.join(" ")
             ))
@@ -170,7 +169,7 @@ fn condition(given: &RunCondition) -> Result<Condition, Status> {
         RunField::Metric => {
             let number = value.parse().ok().filter(|number: &f64| !number.is_nan());
             let value = number.ok_or_else(|| {
-                invalid(format!("a metric is compared with a number, not `{value}`"))
+                Error::invalid(format!("a metric is compared with a number, not `{value}`"))
             })?;
             Ok(Condition::Metric {
                 key,
@@ -178,6 +177,8 @@ fn condition(given: &RunCondition) -> Result<Condition, Status> {
                 value,
             })
         }
-        _ => Err(invalid("a condition is about a metric or a parameter")),
+        _ => Err(Error::invalid(
+            "a condition is about a metric or a parameter",
+        )),
     }
 }

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt, select_all};
 use runyard_proto::Change;
-use tonic::Status;
 
-use crate::{api::Stream, leader::Leader, store::StoredRun};
+use crate::{api::Stream, error::Error, leader::Leader, store::StoredRun};
 
 const MIN_GAP: Duration = Duration::from_millis(200);
 const MAX_GAP: Duration = Duration::from_secs(5);
@@ -77,7 +76,7 @@ impl Leader {
                         Ok(also_ready.fold(first, merge))
                     }
                     Some(Err(_)) => Ok(Change::default()),
-                    None => Err(Status::unavailable("the scheduler is stopping")),
+                    None => Err(Error::stopping()),
                 };
                 // A scheduler that started by itself must not leave while somebody looks at it.
                 leader.gate.note_activity();

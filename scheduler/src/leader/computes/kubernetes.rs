@@ -1,13 +1,12 @@
 //! What a Kubernetes compute must have, and what a job may ask of one.
 
 use runyard_planner::{ComputeName, Constraints, Pods, Policy, Request};
-use runyard_proto::{refusal::refuse, *};
+use runyard_proto::*;
 use runyard_spec::{check, docker_args::is_within, kubernetes::share_of};
-use tonic::{Code, Status};
 
 use super::millis;
 use crate::{
-    error::invalid,
+    error::Error,
     leader::Leader,
     provider::{
         KUBERNETES,
@@ -15,8 +14,8 @@ use crate::{
     },
 };
 
-fn failed_precondition(message: String, hint: impl AsRef<str>) -> Status {
-    refuse(Code::FailedPrecondition, message, hint.as_ref())
+fn failed_precondition(message: String, hint: impl AsRef<str>) -> Error {
+    Error::failed_precondition(message).with_hint(hint.as_ref())
 }
 
 pub(crate) fn policy(compute: &ComputeSpec, settings: &KubernetesSpec) -> Policy {
@@ -39,11 +38,11 @@ impl Leader {
     }
 
     /// Tries the cluster, so that a mistake shows now and not in the first job.
-    pub(crate) async fn check_kubernetes(&self, compute: &mut ComputeSpec) -> Result<(), Status> {
+    pub(crate) async fn check_kubernetes(&self, compute: &mut ComputeSpec) -> Result<(), Error> {
         let Some(mut settings) = compute.kubernetes.clone() else {
             return Ok(());
         };
-        check::compute(compute).map_err(invalid)?;
+        check::compute(compute).map_err(Error::invalid)?;
         let name = &compute.name;
         if settings.agent_image.is_empty() {
             let hint = "build deploy/Dockerfile, push it where the cluster can pull, and give it as `--agent-image`";
@@ -95,7 +94,7 @@ impl Leader {
         settings: &KubernetesSpec,
         job: &CommandJob,
         needs: &Constraints,
-    ) -> Result<Request, Status> {
+    ) -> Result<Request, Error> {
         let resources = job.resources.clone().unwrap_or_default();
         let lacks_volume = |folder: &&String| {
             !settings
@@ -145,7 +144,7 @@ impl Leader {
         self.check_image_source(compute, settings, job)?;
 
         let instance_type = kubernetes::instance_type(&self.config, settings, &resources)
-            .map_err(|why| invalid(format!("{compute} {why}")))?;
+            .map_err(|why| Error::invalid(format!("{compute} {why}")))?;
         let Capacity { cpus, memory, gpus } = share_of(&instance_type);
         Ok(Request::Share {
             cpu_millis: Some(millis(cpus).max(1)),

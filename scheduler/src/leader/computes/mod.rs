@@ -8,17 +8,16 @@ use std::{collections::BTreeMap, sync::Arc};
 use runyard_planner::{self as planner, ComputeName, ComputeView, Policy, Refusal, UserName};
 use runyard_proto::*;
 use runyard_spec::{check, sizes};
-use tonic::{Code, Status};
 
 use super::Leader;
 use crate::{
     Shared, credentials,
-    error::{invalid, refused, vault_failure},
+    error::{Error, vault_failure},
     now, provider,
 };
 
 impl Leader {
-    pub(crate) async fn put(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Status> {
+    pub(crate) async fn put(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Error> {
         credentials::seal_variables(self.keys(), &mut spec)
             .await
             .map_err(vault_failure)?;
@@ -39,8 +38,8 @@ impl Leader {
         Ok(spec)
     }
 
-    async fn put_attached(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Status> {
-        check::compute(&spec).map_err(invalid)?;
+    async fn put_attached(&self, mut spec: ComputeSpec) -> Result<ComputeSpec, Error> {
+        check::compute(&spec).map_err(Error::invalid)?;
         let _guard = self.settings_lock.lock().await;
         let old = self.computes.get(&spec.name).unwrap_or_default();
         let hosts: BTreeMap<_, _> = old
@@ -71,10 +70,10 @@ impl Leader {
         }
     }
 
-    fn cluster_policy(&self, spec: &ComputeSpec) -> Result<Policy, Status> {
-        check::compute(spec).map_err(invalid)?;
+    fn cluster_policy(&self, spec: &ComputeSpec) -> Result<Policy, Error> {
+        check::compute(spec).map_err(Error::invalid)?;
         let capabilities = provider::capabilities(&self.config, &spec.provider)
-            .map_err(|error| invalid(error.to_string()))?;
+            .map_err(|error| Error::invalid(error.to_string()))?;
         let capacity = provider::node_capacity(self, &spec.provider, self.capacity_of(&spec.size)?);
         Ok(Policy {
             provider: Some(spec.provider.clone()),
@@ -97,7 +96,7 @@ impl Leader {
     }
 
     /// Built-in computes are made on first use.
-    pub(crate) async fn compute_spec(&self, name: &str) -> Result<ComputeSpec, Status> {
+    pub(crate) async fn compute_spec(&self, name: &str) -> Result<ComputeSpec, Error> {
         if let Some(spec) = self.computes.get(name) {
             return Ok(spec);
         }
@@ -105,35 +104,30 @@ impl Leader {
             return self.put(self.built_in(name)).await;
         }
 
-        let unknown = refused(Refusal::UnknownCompute(name.into()));
+        let unknown = Error::from(Refusal::UnknownCompute(name.into()));
         let others = self.computes.all();
         let nearest = runyard_spec::nearest(name, others.iter().map(|other| other.name.as_str()));
         let Some(nearest) = nearest else {
             return Err(unknown);
         };
-        let create = refusal::hint(&unknown).unwrap_or_default();
+        let create = unknown.hint().unwrap_or_default();
         let hint = format!("did you mean {nearest}? If not, {create}");
-        Err(refusal::refuse(Code::NotFound, unknown.message(), hint))
+        Err(Error::not_found(unknown.message()).with_hint(hint))
     }
 
-    pub(crate) fn capacity_of(&self, size: &str) -> Result<Capacity, Status> {
-        let unknown = || {
-            refusal::refuse(
-                Code::InvalidArgument,
-                format!("the size `{size}` is unknown"),
-                sizes::HINT,
-            )
-        };
+    pub(crate) fn capacity_of(&self, size: &str) -> Result<Capacity, Error> {
+        let unknown =
+            || Error::invalid(format!("the size `{size}` is unknown")).with_hint(sizes::HINT);
         self.config.capacity_of(size).ok_or_else(unknown)
     }
 
-    pub(crate) async fn view_compute(&self, name: &str) -> Result<ComputeView, Status> {
+    pub(crate) async fn view_compute(&self, name: &str) -> Result<ComputeView, Error> {
         let key = ComputeName::from(name);
         let view = self
             .planner
             .read(move |planner| planner.view_compute(now(), &key))
             .await?;
-        view.ok_or_else(|| refused(Refusal::UnknownCompute(name.into())))
+        view.ok_or_else(|| Error::from(Refusal::UnknownCompute(name.into())))
     }
 }
 
@@ -146,8 +140,8 @@ pub(crate) async fn refresh_computes(shared: &Arc<Shared>) -> anyhow::Result<()>
         } else {
             spec
         };
-        if let Err(status) = leader.put(spec).await {
-            tracing::warn!(why = status.message(), "a compute keeps its stored size");
+        if let Err(error) = leader.put(spec).await {
+            tracing::warn!(why = error.message(), "a compute keeps its stored size");
         }
     }
     Ok(())

@@ -1,10 +1,9 @@
 //! The computes that exist without being asked for: `local`, and a hidden cluster for each size.
 
-use runyard_proto::{refusal::refuse, *};
+use runyard_proto::*;
 use runyard_spec::sizes;
-use tonic::{Code, Status};
 
-use crate::{auth::principal_named, leader::Leader, provider};
+use crate::{auth::principal_named, error::Error, leader::Leader, provider};
 
 pub(crate) const LOCAL_COMPUTE: &str = "local";
 pub(crate) const SERVERLESS: &str = "serverless";
@@ -25,7 +24,7 @@ impl Leader {
         user: &str,
         named: &str,
         job: &CommandJob,
-    ) -> Result<ComputeSpec, Status> {
+    ) -> Result<ComputeSpec, Error> {
         let resources = job.resources.clone().unwrap_or_default();
         let name = match (named, resources.instance_type.to_lowercase().as_str()) {
             ("" | SERVERLESS, "") => self.serverless_for(&resources)?,
@@ -67,7 +66,7 @@ impl Leader {
             .chain([own])
     }
 
-    pub(crate) fn size_refusal(&self, what: &str, size: &str) -> Status {
+    pub(crate) fn size_refusal(&self, what: &str, size: &str) -> Error {
         let listed = &self.config.serverless_sizes;
         let allowed = if listed.is_empty() {
             self.small_sizes().collect::<Vec<_>>().join(", ")
@@ -77,15 +76,11 @@ impl Leader {
         let hint = format!(
             "choose one of {allowed}, or ask an admin to list it under `serverless_sizes` in config.toml"
         );
-        refuse(
-            Code::PermissionDenied,
-            format!("{what} cannot have the size {size} here"),
-            hint,
-        )
+        Error::permission_denied(format!("{what} cannot have the size {size} here")).with_hint(hint)
     }
 
     /// For a job that names no size. As in Azure, it gets GPUs only by asking for them.
-    fn serverless_for(&self, resources: &JobResources) -> Result<String, Status> {
+    fn serverless_for(&self, resources: &JobResources) -> Result<String, Error> {
         let provider = self.default_provider();
         let default = self.capacity_of(self.default_size())?;
         if resources.gpus <= default.gpus
@@ -101,11 +96,8 @@ impl Leader {
             "the job asks for more than {} has, which is the size of a job that names none",
             self.default_size()
         );
-        Err(refuse(
-            Code::FailedPrecondition,
-            message,
-            "choose one with `resources.instance_type`",
-        ))
+        Err(Error::failed_precondition(message)
+            .with_hint("choose one with `resources.instance_type`"))
     }
 
     fn default_size(&self) -> &str {

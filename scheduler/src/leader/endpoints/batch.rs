@@ -1,14 +1,13 @@
 //! The jobs that batch deployments make.
 
-use runyard_proto::{deployment::Kind, job_spec::Type, refusal::refuse, *};
+use runyard_proto::{deployment::Kind, job_spec::Type, *};
 use runyard_spec::{Definition, Diagnostic, Draft, Paths, check};
 use serde_json::{Value, json};
-use tonic::{Code, Status};
 
 use super::unknown_deployment;
 use crate::{
     blobs::Pin,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         references::resolve::Resolved,
@@ -68,12 +67,8 @@ fn rows_path(file_name: &str) -> String {
     }
 }
 
-fn refused_file(error: Diagnostic) -> Status {
-    refuse(
-        Code::InvalidArgument,
-        &error.message,
-        error.hint.as_deref().unwrap_or_default(),
-    )
+fn refused_file(error: Diagnostic) -> Error {
+    Error::invalid(&error.message).with_hint(error.hint.as_deref().unwrap_or_default())
 }
 
 impl Leader {
@@ -81,7 +76,7 @@ impl Leader {
         &self,
         workspace: &str,
         pipeline: &mut PipelineSettings,
-    ) -> Result<Vec<Pin>, Status> {
+    ) -> Result<Vec<Pin>, Error> {
         if let Some(reference) = &mut pipeline.asset {
             let asset = self
                 .asset(workspace, AssetKind::Component, reference)
@@ -97,7 +92,7 @@ impl Leader {
             .as_mut()
             .filter(|component| component.r#type == "pipeline");
         let component = component.ok_or_else(|| {
-            invalid("a pipeline deployment needs a `component` of `type: pipeline`")
+            Error::invalid("a pipeline deployment needs a `component` of `type: pipeline`")
         })?;
         let mut pins = Vec::new();
         for (_, content) in component.contents_mut() {
@@ -111,7 +106,7 @@ impl Leader {
         (workspace, owner): (String, String),
         record: &EndpointRecord,
         mut request: InvokeBatchRequest,
-    ) -> Result<Submitted, Status> {
+    ) -> Result<Submitted, Error> {
         let endpoint = &record.endpoint;
         let name = if request.deployment.is_empty() {
             endpoint.default_deployment.clone()
@@ -120,11 +115,11 @@ impl Leader {
         };
         if name.is_empty() {
             let hint = "name one with `--deployment-name`, or create one with `--set-default`";
-            return Err(refuse(
-                Code::FailedPrecondition,
-                format!("{} has no default deployment", endpoint.name),
-                hint,
-            ));
+            return Err(Error::failed_precondition(format!(
+                "{} has no default deployment",
+                endpoint.name
+            ))
+            .with_hint(hint));
         }
         let revision = &record
             .deployments
@@ -178,7 +173,7 @@ impl Leader {
         workspace: &str,
         pipeline: &PipelineSettings,
         request: &InvokeBatchRequest,
-    ) -> Result<JobSpec, Status> {
+    ) -> Result<JobSpec, Error> {
         let file = job_file(pipeline, request);
         let component = pipeline.component.clone().unwrap_or_default();
         let read = move || {
@@ -198,7 +193,7 @@ impl Leader {
             return Err(refused_file(unsupported));
         }
         let Definition::Job(job) = document.definition else {
-            return Err(invalid("the component is no pipeline"));
+            return Err(Error::invalid("the component is no pipeline"));
         };
 
         let mut job = *job;
@@ -243,15 +238,13 @@ fn job_file(pipeline: &PipelineSettings, request: &InvokeBatchRequest) -> Value 
     })
 }
 
-fn with_data(mut job: JobSpec, request: &InvokeBatchRequest) -> Result<JobSpec, Status> {
+fn with_data(mut job: JobSpec, request: &InvokeBatchRequest) -> Result<JobSpec, Error> {
     let given: Vec<_> = request.inputs.values().map(Input::data).collect();
     let (Some(Type::Parallel(parallel)), [Some(data)]) = (&mut job.r#type, &given[..]) else {
         let hint = "give `--input` a folder, a file, a URI or `azureml:NAME:VERSION`";
-        return Err(refuse(
-            Code::InvalidArgument,
-            "a model deployment takes one input, which is data",
-            hint,
-        ));
+        return Err(
+            Error::invalid("a model deployment takes one input, which is data").with_hint(hint),
+        );
     };
 
     let task = parallel.task.get_or_insert_default();
@@ -265,7 +258,7 @@ fn with_data(mut job: JobSpec, request: &InvokeBatchRequest) -> Result<JobSpec, 
         .extend(request.environment_variables.clone());
     for (name, path) in &request.output_paths {
         let unknown = || {
-            invalid(format!(
+            Error::invalid(format!(
                 "a model deployment has no output {name}, only {SCORE}"
             ))
         };
@@ -277,7 +270,7 @@ fn with_data(mut job: JobSpec, request: &InvokeBatchRequest) -> Result<JobSpec, 
     }
 
     if let Some(file_name) = &request.output_file_name {
-        check::output_file_name(file_name).map_err(invalid)?;
+        check::output_file_name(file_name).map_err(Error::invalid)?;
         parallel.append_row_to = rows_path(file_name);
     }
     parallel.instance_count = request.instance_count.unwrap_or(parallel.instance_count);

@@ -8,7 +8,6 @@ use std::{
 
 use runyard_control::replicas::{self, Scaler};
 use runyard_proto::{lock, text, unix_millis};
-use tonic::Status;
 
 use super::{
     EndpointHandle,
@@ -16,7 +15,7 @@ use super::{
     replica_set::ReplicaSet,
 };
 use crate::{
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::{Leader, runs::naming::name_suffix},
     store::{DeploymentRecord, EndpointRecord},
 };
@@ -70,8 +69,8 @@ pub(super) async fn run(
         .replica_set(&controller.name)
         .is_some_and(|replica_set| Arc::ptr_eq(&replica_set, &controller.replica_set))
     {
-        if let Err(status) = controller.reconcile().await {
-            *lock(&controller.replica_set.last_error) = status.message().into();
+        if let Err(error) = controller.reconcile().await {
+            *lock(&controller.replica_set.last_error) = error.message().into();
         }
         let _ = tokio::time::timeout(TICK, controller.replica_set.wake_controller.notified()).await;
     }
@@ -79,7 +78,7 @@ pub(super) async fn run(
 
 impl DeploymentController {
     /// Each change of the record wakes the task again, so a call makes at most one change.
-    async fn reconcile(&mut self) -> Result<(), Status> {
+    async fn reconcile(&mut self) -> Result<(), Error> {
         let endpoint = self.handle.now();
         let Some(record) = endpoint.deployments.get(&self.name) else {
             return Ok(());
@@ -153,7 +152,7 @@ impl DeploymentController {
         .await
     }
 
-    async fn change(&self, change: impl FnOnce(&mut EndpointRecord, &str)) -> Result<(), Status> {
+    async fn change(&self, change: impl FnOnce(&mut EndpointRecord, &str)) -> Result<(), Error> {
         let change = |endpoint: &mut EndpointRecord| {
             change(endpoint, &self.name);
             Ok(())
@@ -162,7 +161,7 @@ impl DeploymentController {
     }
 
     /// Gives each replica in the record its task.
-    async fn adopt(&self, record: &DeploymentRecord) -> Result<(), Status> {
+    async fn adopt(&self, record: &DeploymentRecord) -> Result<(), Error> {
         let known = self.replica_set.all();
         for (name, number) in &record.replicas {
             if known.iter().any(|replica| replica.name == *name) {
@@ -213,7 +212,7 @@ impl DeploymentController {
         Ok(())
     }
 
-    async fn handle_exit(&mut self, replica: &Arc<Replica>, ending: Ending) -> Result<(), Status> {
+    async fn handle_exit(&mut self, replica: &Arc<Replica>, ending: Ending) -> Result<(), Error> {
         let never_served = ending.is_failure && !replica.state().has_been_ready;
         self.change(|endpoint, name| {
             let Some(record) = endpoint.deployments.get_mut(name) else {

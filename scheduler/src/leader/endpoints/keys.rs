@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use axum::http::HeaderMap;
-use runyard_proto::{AuditEntry, Credentials, Token, lock, refusal::refuse, text, unix_millis};
-use tonic::{Code, Status};
+use runyard_proto::{AuditEntry, Credentials, Token, lock, text, unix_millis};
 
 use super::EndpointHandle;
 use crate::{
     auth::{self, Principal, hash_token, new_secret},
     encryption,
-    error::{OrUnavailable, vault_failure},
+    error::{Error, OrUnavailable, vault_failure},
     leader::Leader,
     store::{EndpointRecord, KeyHolder},
 };
@@ -35,15 +34,9 @@ fn token([primary, _]: &Keys, expires_at: i64, user: &str, made_with: &str) -> S
 }
 
 impl Leader {
-    fn keys_of(&self, workspace: &str, record: &EndpointRecord) -> Result<Keys, Status> {
+    fn keys_of(&self, workspace: &str, record: &EndpointRecord) -> Result<Keys, Error> {
         let hint = "`runyard batch-endpoint invoke` needs none";
-        let none = || {
-            refuse(
-                Code::FailedPrecondition,
-                "a batch endpoint has no keys",
-                hint,
-            )
-        };
+        let none = || Error::failed_precondition("a batch endpoint has no keys").with_hint(hint);
         let sealed = record.sealed.as_ref().ok_or_else(none)?;
         let opened = encryption::open(&self.home, &associated_data(workspace, record), sealed)
             .map_err(vault_failure)?;
@@ -57,7 +50,7 @@ impl Leader {
         workspace: &str,
         record: &mut EndpointRecord,
         keys: Keys,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let sealed = encryption::seal(
             self,
             &associated_data(workspace, record),
@@ -70,12 +63,12 @@ impl Leader {
         Ok(())
     }
 
-    fn key_from(&self, seed: &str) -> Result<String, Status> {
+    fn key_from(&self, seed: &str) -> Result<String, Error> {
         encryption::digest(&self.home, format!("endpoint key {seed}").as_bytes())
             .map_err(vault_failure)
     }
 
-    fn renew(&self, holder: &mut KeyHolder, slot: usize) -> Result<(), Status> {
+    fn renew(&self, holder: &mut KeyHolder, slot: usize) -> Result<(), Error> {
         holder.seeds.resize(2, String::new());
         holder.hashes.resize(2, String::new());
         holder.seeds[slot] = new_secret();
@@ -87,7 +80,7 @@ impl Leader {
         &self,
         handle: &Arc<EndpointHandle>,
         principal: &Principal,
-    ) -> Result<Credentials, Status> {
+    ) -> Result<Credentials, Error> {
         let record = handle.now();
         let expires_at = unix_millis() + TOKEN_MILLISECONDS;
         let keys = self.keys_of(&handle.workspace, &record)?;
@@ -125,7 +118,7 @@ impl Leader {
         record: &mut EndpointRecord,
         user: &str,
         token: &String,
-    ) -> Result<Keys, Status> {
+    ) -> Result<Keys, Error> {
         let holders = &mut record.key_holders;
         holders.retain(|holder| holder.ends_at.is_none_or(|end| end > unix_millis()));
         let index = holders
@@ -159,7 +152,7 @@ impl Leader {
         &self,
         handle: &Arc<EndpointHandle>,
         slot: usize,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let _guard = self.settings_lock.lock().await;
         let mut changed = EndpointRecord::clone(&handle.now());
         let mut keys = self.keys_of(&handle.workspace, &changed)?;
@@ -180,7 +173,7 @@ impl Leader {
     pub(crate) async fn expire_keys_of_former_members(
         &self,
         handle: &Arc<EndpointHandle>,
-    ) -> Result<Vec<String>, Status> {
+    ) -> Result<Vec<String>, Error> {
         if let Some(former_member) = self.former_member_with_shared_keys(handle).await? {
             let _guard = self.settings_lock.lock().await;
             let mut changed = EndpointRecord::clone(&handle.now());
@@ -214,7 +207,7 @@ impl Leader {
     async fn former_member_with_shared_keys(
         &self,
         handle: &EndpointHandle,
-    ) -> Result<Option<String>, Status> {
+    ) -> Result<Option<String>, Error> {
         let record = handle.now();
         if record.has_private_keys || record.endpoint.is_batch {
             return Ok(None);
@@ -237,7 +230,7 @@ impl Leader {
         user: &str,
         workspace: &str,
         endpoint: &str,
-    ) -> Result<bool, Status> {
+    ) -> Result<bool, Error> {
         let reads_keys = |entry: &AuditEntry| {
             entry.outcome == "done"
                 && ["GetCredentials", "RegenerateKey"].contains(&entry.action.as_str())
@@ -260,10 +253,7 @@ impl Leader {
         }
     }
 
-    pub(crate) async fn end_keys_read_with(
-        &self,
-        revoked: &[Token],
-    ) -> Result<Vec<String>, Status> {
+    pub(crate) async fn end_keys_read_with(&self, revoked: &[Token]) -> Result<Vec<String>, Error> {
         let endpoints: Vec<_> = lock(&self.endpoints.all).values().cloned().collect();
         let mut notes = Vec::new();
         for handle in endpoints {
@@ -282,7 +272,7 @@ impl Leader {
         &self,
         handle: &Arc<EndpointHandle>,
         ends: impl Fn(&KeyHolder) -> bool,
-    ) -> Result<Vec<String>, Status> {
+    ) -> Result<Vec<String>, Error> {
         let ends = |holder: &KeyHolder| holder.ends_at.is_none() && ends(holder);
         if !handle.now().key_holders.iter().any(ends) {
             return Ok(Vec::new());

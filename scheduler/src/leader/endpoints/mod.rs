@@ -16,14 +16,18 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use runyard_proto::{lock, refusal::refuse};
+use runyard_proto::lock;
 use tokio::sync::watch;
-use tonic::{Code, Status};
 
-pub(crate) use self::gateway::routes;
 use self::replica_set::ReplicaSet;
 use super::Leader;
-use crate::{Shared, error::OrUnavailable, store::EndpointRecord};
+use crate::{
+    Shared,
+    error::{Error, OrUnavailable},
+    store::EndpointRecord,
+};
+
+pub(crate) use self::gateway::routes;
 
 #[derive(Default)]
 pub(crate) struct EndpointRegistry {
@@ -88,7 +92,7 @@ impl Leader {
         &self,
         workspace: &str,
         name: &str,
-    ) -> Result<Arc<EndpointHandle>, Status> {
+    ) -> Result<Arc<EndpointHandle>, Error> {
         self.endpoints
             .find(&self.workspace(workspace).await?, name)
             .ok_or_else(|| unknown_endpoint(name))
@@ -97,8 +101,8 @@ impl Leader {
     pub(crate) async fn change_endpoint<T>(
         &self,
         handle: &Arc<EndpointHandle>,
-        change: impl FnOnce(&mut EndpointRecord) -> Result<T, Status>,
-    ) -> Result<T, Status> {
+        change: impl FnOnce(&mut EndpointRecord) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let _guard = self.endpoints.lock.lock().await;
         let mut record = EndpointRecord::clone(&handle.now());
         let name = &record.endpoint.name;
@@ -140,16 +144,12 @@ impl Leader {
     }
 }
 
-fn unknown_endpoint(name: &str) -> Status {
+fn unknown_endpoint(name: &str) -> Error {
     let hint = "see `runyard online-endpoint list` and `runyard batch-endpoint list`, or create it with their `create`";
-    refuse(
-        Code::NotFound,
-        format!("there is no endpoint named {name}"),
-        hint,
-    )
+    Error::not_found(format!("there is no endpoint named {name}")).with_hint(hint)
 }
 
-pub(crate) fn unknown_deployment(record: &EndpointRecord, name: &str) -> Status {
+pub(crate) fn unknown_deployment(record: &EndpointRecord, name: &str) -> Error {
     let hint = if record.deployments.is_empty() {
         let noun = record.endpoint.noun().replace("endpoint", "deployment");
         format!("create one with `runyard {noun} create`")
@@ -159,9 +159,9 @@ pub(crate) fn unknown_deployment(record: &EndpointRecord, name: &str) -> Status 
             runyard_proto::text::some_of(record.deployments.keys())
         )
     };
-    refuse(
-        Code::NotFound,
-        format!("{} has no deployment named {name}", record.endpoint.name),
-        hint,
-    )
+    Error::not_found(format!(
+        "{} has no deployment named {name}",
+        record.endpoint.name
+    ))
+    .with_hint(hint)
 }

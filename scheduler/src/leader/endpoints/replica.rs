@@ -9,11 +9,10 @@ use axum::{body::Body, http::Request};
 use runyard_planner::{Input, Planner, RunId};
 use runyard_proto::{tunnel_opening::Target, *};
 use tokio::{sync::Notify, time::timeout};
-use tonic::Status;
 
 use super::{replica_set::ReplicaSet, revision::SERVER};
 use crate::{
-    error::{OrUnavailable, invalid, is_retryable, with_hint},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         submit::Origin,
@@ -373,11 +372,12 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
         let ending = loop {
             match self.follow().await {
                 Ok(ending) => break ending,
-                Err(status) if is_retryable(&status) => {
-                    self.replica.state().reason = status.message().into()
+                Err(error) if error.is_transient() => {
+                    self.replica.state().reason = error.message().into()
                 }
-                Err(status) => {
-                    let reason = format!("It could not be submitted: {}.", with_hint(&status));
+                Err(error) => {
+                    let reason =
+                        format!("It could not be submitted: {}.", error.message_and_hint());
                     break Ending {
                         is_failure: self.revision.is_some(),
                         has_run: false,
@@ -393,7 +393,7 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
         self.replica_set.wake_controller.notify_one();
     }
 
-    async fn submit(&self) -> Result<RunId, Status> {
+    async fn submit(&self) -> Result<RunId, Error> {
         let name = self.replica.name.clone();
         let existing = self
             .leader
@@ -409,7 +409,7 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
         } = self
             .revision
             .clone()
-            .ok_or_else(|| invalid("it is outdated"))?;
+            .ok_or_else(|| Error::invalid("it is outdated"))?;
         let request = SubmitRunRequest {
             workspace: self.workspace.clone(),
             job: Some(JobSpec { name, ..job }),
@@ -422,7 +422,7 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
         Ok(submitted.id)
     }
 
-    async fn follow(&self) -> Result<Ending, Status> {
+    async fn follow(&self) -> Result<Ending, Error> {
         let id = self.submit().await?;
         let replica = &self.replica;
         replica.state().has_run = true;

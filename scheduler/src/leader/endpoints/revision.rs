@@ -1,13 +1,12 @@
 //! From a deployment to the job that serves its model.
 
-use runyard_proto::{deployment::Kind, job_spec::Type, refusal::refuse, *};
+use runyard_proto::{deployment::Kind, job_spec::Type, *};
 use runyard_spec::{Draft, deployment::MODEL};
-use tonic::{Code, Status};
 
 use super::batch;
 use crate::{
     blobs::Pin,
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         references::{
@@ -28,8 +27,8 @@ const MAX_CONDA_FILE_BYTES: u64 = 1 << 20;
 /// The pins that keep a revision's blobs from being collected until it is stored.
 pub(super) type RevisionPins = (Resolved, Vec<Pin>);
 
-fn invalid_with_hint(message: &str, hint: &str) -> Status {
-    refuse(Code::InvalidArgument, message, hint)
+fn invalid_with_hint(message: &str, hint: &str) -> Error {
+    Error::invalid(message).with_hint(hint)
 }
 
 /// Whether the deployment is a custom container, which runs its image's own command.
@@ -48,7 +47,7 @@ impl Leader {
         workspace: &str,
         endpoint: &Endpoint,
         mut deployment: Deployment,
-    ) -> Result<(Revision, RevisionPins), Status> {
+    ) -> Result<(Revision, RevisionPins), Error> {
         let mut resolved = Resolved::default();
         let mut pins = Vec::new();
         if let Some(Kind::Pipeline(pipeline)) = &mut deployment.kind {
@@ -114,7 +113,7 @@ impl Leader {
         deployment: &mut Deployment,
         resolved: &mut Resolved,
         pins: &mut Vec<Pin>,
-    ) -> Result<CommandJob, Status> {
+    ) -> Result<CommandJob, Error> {
         let mut command = CommandJob {
             code: deployment.code.clone(),
             environment_variables: deployment.environment_variables.clone(),
@@ -157,7 +156,7 @@ impl Leader {
         settings: &BatchSettings,
         command: CommandJob,
         pins: &mut Vec<Pin>,
-    ) -> Result<(Type, Type), Status> {
+    ) -> Result<(Type, Type), Error> {
         let parallel = batch::parallel_job(deployment, settings, command);
         let data = self.programs(workspace, pins).await?;
         let mut to_validate = parallel.clone();
@@ -173,7 +172,7 @@ impl Leader {
         deployment: &Deployment,
         command: CommandJob,
         pins: &mut Vec<Pin>,
-    ) -> Result<(Type, Type), Status> {
+    ) -> Result<(Type, Type), Error> {
         let programs = if runs_image(deployment) {
             None
         } else {
@@ -199,7 +198,7 @@ impl Leader {
         deployment: &mut Deployment,
         resolved: &mut Resolved,
         pins: &mut Vec<Pin>,
-    ) -> Result<Option<(DataInput, Vec<File>)>, Status> {
+    ) -> Result<Option<(DataInput, Vec<File>)>, Error> {
         let Some(mut model) = deployment.model.take() else {
             return Ok(None);
         };
@@ -259,7 +258,7 @@ impl Leader {
         &self,
         deployment: &Deployment,
         model: &[File],
-    ) -> Result<JobEnvironment, Status> {
+    ) -> Result<JobEnvironment, Error> {
         let find = |name: &str| model.iter().find(|file| file.path == name);
         let has_script = !deployment.scoring_script.is_empty();
         let runs_image = runs_image(deployment);
@@ -316,7 +315,7 @@ impl Leader {
         Ok(environment)
     }
 
-    async fn check_script(&self, deployment: &Deployment) -> Result<Vec<Pin>, Status> {
+    async fn check_script(&self, deployment: &Deployment) -> Result<Vec<Pin>, Error> {
         let (manifest, pins) = match &deployment.code {
             Some(code) => self.checked_manifest(code).await?,
             None => Default::default(),

@@ -8,11 +8,10 @@ use std::{
 use runyard_control::trigger::Times;
 use runyard_planner::{Input, Planner, RunId};
 use runyard_proto::*;
-use tonic::Status;
 
 use super::{InstanceHandle, ObservedState, idleness::Sample, jobs_on};
 use crate::{
-    error::{OrUnavailable, is_retryable, with_hint},
+    error::{Error, OrUnavailable},
     leader::{Leader, tunnels::ServedPage},
     now,
     store::InstanceRecord,
@@ -44,8 +43,8 @@ pub(super) async fn run(leader: Leader, handle: Arc<InstanceHandle>) {
     while controller.leader.is_registered(&controller.handle) {
         let pause = match controller.reconcile().await {
             Ok(pause) => pause,
-            Err(status) => {
-                controller.handle.observed().reason = status.message().into();
+            Err(error) => {
+                controller.handle.observed().reason = error.message().into();
                 PAUSE_AFTER_FAILURE
             }
         };
@@ -87,7 +86,7 @@ fn due(record: &InstanceRecord, now: i64) -> (Option<bool>, Option<i64>) {
 
 impl InstanceController {
     /// Returns how long nothing needs doing. Each change of the record wakes the task again, so a call makes at most one change.
-    async fn reconcile(&mut self) -> Result<Duration, Status> {
+    async fn reconcile(&mut self) -> Result<Duration, Error> {
         let record = self.handle.now();
         let time = unix_millis();
         let (stops, next) = due(&record, time);
@@ -135,12 +134,12 @@ impl InstanceController {
         Ok(pause.min(until_next).min(MAX_PAUSE))
     }
 
-    async fn change(&self, change: impl FnOnce(&mut InstanceRecord)) -> Result<Duration, Status> {
+    async fn change(&self, change: impl FnOnce(&mut InstanceRecord)) -> Result<Duration, Error> {
         self.leader.change_instance(&self.handle, change).await?;
         Ok(STARTING_POLL_INTERVAL)
     }
 
-    async fn cancel(&self, run: RunId, reason: &str) -> Result<(), Status> {
+    async fn cancel(&self, run: RunId, reason: &str) -> Result<(), Error> {
         let reason = reason.into();
         self.leader
             .planner
@@ -148,11 +147,7 @@ impl InstanceController {
             .await
     }
 
-    async fn follow(
-        &mut self,
-        record: &InstanceRecord,
-        has_jobs: bool,
-    ) -> Result<Duration, Status> {
+    async fn follow(&mut self, record: &InstanceRecord, has_jobs: bool) -> Result<Duration, Error> {
         let is_wanted = record.wanted_run == record.live_run;
         let known = self.handle.observed().run;
         let Some(id) = known else {
@@ -211,7 +206,7 @@ impl InstanceController {
         }
     }
 
-    async fn find_run(&self, record: &InstanceRecord, is_wanted: bool) -> Result<Duration, Status> {
+    async fn find_run(&self, record: &InstanceRecord, is_wanted: bool) -> Result<Duration, Error> {
         let stored = self
             .leader
             .store
@@ -229,19 +224,15 @@ impl InstanceController {
                     .await
             }
             Ok(None) => self.end(None).await,
-            Err(status) if is_retryable(&status) => Err(status),
-            Err(status) => {
-                let failure = format!("It could not be started: {}.", with_hint(&status));
+            Err(error) if error.is_transient() => Err(error),
+            Err(error) => {
+                let failure = format!("It could not be started: {}.", error.message_and_hint());
                 self.end(Some(failure)).await
             }
         }
     }
 
-    async fn handle_exit(
-        &mut self,
-        record: &InstanceRecord,
-        id: RunId,
-    ) -> Result<Duration, Status> {
+    async fn handle_exit(&mut self, record: &InstanceRecord, id: RunId) -> Result<Duration, Error> {
         let run = self.leader.store.run(id).await.or_unavailable()?;
         self.leader
             .revoke_tokens_of(record.name(), &run.owner)
@@ -266,7 +257,7 @@ impl InstanceController {
         self.end(failure).await
     }
 
-    async fn end(&self, failure: Option<String>) -> Result<Duration, Status> {
+    async fn end(&self, failure: Option<String>) -> Result<Duration, Error> {
         self.change(|record| {
             let ended_run = std::mem::take(&mut record.live_run);
             if ended_run == record.wanted_run {
@@ -284,7 +275,7 @@ impl InstanceController {
         .await
     }
 
-    async fn stop_if_idle(&mut self, limit: Duration, has_jobs: bool) -> Result<Duration, Status> {
+    async fn stop_if_idle(&mut self, limit: Duration, has_jobs: bool) -> Result<Duration, Error> {
         let period = (limit / 4).min(MAX_PAUSE);
         let Some((address, last)) = &mut self.jupyter else {
             return Ok(period);

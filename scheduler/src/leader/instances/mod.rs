@@ -11,15 +11,14 @@ use std::{
 };
 
 use runyard_planner::{Planner, Request, RunId, RunKind};
-use runyard_proto::{refusal::refuse, *};
+use runyard_proto::*;
 use tokio::sync::{Notify, watch};
-use tonic::{Code, Status};
 
 use super::{Leader, runs::naming::name_suffix, tunnels::require_owner};
 use crate::{
     Shared,
     auth::{Principal, principal_named},
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     provider,
     store::{InstanceRecord, StoredRun},
 };
@@ -167,21 +166,14 @@ pub(crate) fn jobs_on(planner: &Planner, instance: &str) -> Vec<(RunId, String, 
         .collect()
 }
 
-fn unknown(name: &str) -> Status {
-    refuse(
-        Code::NotFound,
-        format!("there is no instance named {name}"),
-        "see `runyard compute list`",
-    )
+fn unknown(name: &str) -> Error {
+    Error::not_found(format!("there is no instance named {name}"))
+        .with_hint("see `runyard compute list`")
 }
 
-fn not_running(name: &str) -> Status {
+fn not_running(name: &str) -> Error {
     let hint = format!("start it with `runyard compute start -n {name}`");
-    refuse(
-        Code::FailedPrecondition,
-        format!("the instance {name} is not running"),
-        hint,
-    )
+    Error::failed_precondition(format!("the instance {name} is not running")).with_hint(hint)
 }
 
 impl Leader {
@@ -208,7 +200,7 @@ impl Leader {
         }
     }
 
-    pub(crate) fn instance(&self, name: &str) -> Result<Arc<InstanceHandle>, Status> {
+    pub(crate) fn instance(&self, name: &str) -> Result<Arc<InstanceHandle>, Error> {
         self.instances.find(name).ok_or_else(|| unknown(name))
     }
 
@@ -222,7 +214,7 @@ impl Leader {
         &self,
         handle: &Arc<InstanceHandle>,
         change: impl FnOnce(&mut InstanceRecord),
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let _guard = self.instances.lock.lock().await;
         let mut record = InstanceRecord::clone(&handle.now());
         if !self.is_registered(handle) {
@@ -236,7 +228,7 @@ impl Leader {
         Ok(())
     }
 
-    pub(crate) async fn note_page_port(&self, name: &str, port: u16) -> Result<(), Status> {
+    pub(crate) async fn note_page_port(&self, name: &str, port: u16) -> Result<(), Error> {
         self.change_instance(&self.instance(name)?, |record| {
             record.page_port = port.into()
         })
@@ -247,7 +239,7 @@ impl Leader {
         &self,
         principal: &Principal,
         name: &str,
-    ) -> Result<String, Status> {
+    ) -> Result<String, Error> {
         let record = self.instance(name)?.now();
         let workspace = &record.instance.workspace;
         let described = format!("the instance {name}");
@@ -255,7 +247,7 @@ impl Leader {
         Ok(workspace.clone())
     }
 
-    pub(crate) fn live_run_of_instance(&self, name: &str) -> Result<RunId, Status> {
+    pub(crate) fn live_run_of_instance(&self, name: &str) -> Result<RunId, Error> {
         self.instance(name)?
             .observed()
             .run
@@ -266,7 +258,7 @@ impl Leader {
         &self,
         principal: &Principal,
         name: &str,
-    ) -> Result<StoredRun, Status> {
+    ) -> Result<StoredRun, Error> {
         self.workspace_of_own_instance(principal, name)?;
         self.store
             .run(self.live_run_of_instance(name)?)
@@ -280,7 +272,7 @@ impl Leader {
         owner: &str,
         compute: &ComputeSpec,
         job: &CommandJob,
-    ) -> Result<Request, Status> {
+    ) -> Result<Request, Error> {
         let name = &compute.name;
         if job
             .keeper
@@ -293,11 +285,10 @@ impl Leader {
         }
         if job.keeper.is_some() {
             let hint = "name a cluster, or leave `compute` out";
-            return Err(refuse(
-                Code::FailedPrecondition,
-                format!("a deployment cannot be on the instance {name}"),
-                hint,
-            ));
+            return Err(Error::failed_precondition(format!(
+                "a deployment cannot be on the instance {name}"
+            ))
+            .with_hint(hint));
         }
         self.workspace_of_own_instance(&principal_named(self, owner), name)?;
         if self.instance(name)?.now().wanted_run.is_empty() {

@@ -5,13 +5,12 @@ use std::{collections::BTreeMap, path::PathBuf};
 use runyard_planner::{RunId, RunKind};
 use runyard_proto::*;
 use serde_json::json;
-use tonic::Status;
 
 use super::JUPYTER;
 use crate::{
     auth::principal_named,
     blobs::Pin,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         references::{
@@ -63,13 +62,13 @@ fn add_setup_scripts(command: &mut CommandJob, instance: &Instance) {
 }
 
 impl Leader {
-    pub(crate) async fn validate_own_run(&self, record: &InstanceRecord) -> Result<(), Status> {
+    pub(crate) async fn validate_own_run(&self, record: &InstanceRecord) -> Result<(), Error> {
         let (request, _pins) = self.own_run_request(record).await?;
         self.validate(record.user().into(), request, Origin::Scheduler)
             .await
     }
 
-    pub(super) async fn submit_own_run(&self, record: &InstanceRecord) -> Result<RunId, Status> {
+    pub(super) async fn submit_own_run(&self, record: &InstanceRecord) -> Result<RunId, Error> {
         let (mut request, _pins) = self.own_run_request(record).await?;
         request
             .job
@@ -86,13 +85,12 @@ impl Leader {
     async fn own_run_request(
         &self,
         record: &InstanceRecord,
-    ) -> Result<(SubmitRunRequest, (Vec<Pin>, Resolved)), Status> {
+    ) -> Result<(SubmitRunRequest, (Vec<Pin>, Resolved)), Error> {
         let instance = &record.instance;
         let environment = match &instance.environment {
             Some(environment) => environment.clone(),
-            None => {
-                runyard_spec::notebook_environment().map_err(|error| invalid(error.to_string()))?
-            }
+            None => runyard_spec::notebook_environment()
+                .map_err(|error| Error::invalid(error.to_string()))?,
         };
         let mut command = CommandJob {
             command: program("instance.py") + " \"${{inputs.scripts}}\"",
@@ -147,7 +145,7 @@ impl Leader {
     pub(crate) async fn service_secrets(
         &self,
         run: &StoredRun,
-    ) -> Result<BTreeMap<String, String>, Status> {
+    ) -> Result<BTreeMap<String, String>, Error> {
         let mut secrets = BTreeMap::new();
         let instance = instance_of(run);
         let mut services = run
@@ -175,7 +173,7 @@ impl Leader {
         Ok(secrets)
     }
 
-    pub(super) async fn revoke_tokens_of(&self, instance: &str, user: &str) -> Result<(), Status> {
+    pub(super) async fn revoke_tokens_of(&self, instance: &str, user: &str) -> Result<(), Error> {
         let directory = self.people.now();
         let description = token_description(instance);
         for token in directory.tokens.values() {
@@ -210,9 +208,9 @@ impl Leader {
         })
     }
 
-    pub(crate) async fn keep_home(&self, run: StoredRun, manifest: String) -> Result<(), Status> {
+    pub(crate) async fn keep_home(&self, run: StoredRun, manifest: String) -> Result<(), Error> {
         let name = instance_of(&run)
-            .ok_or_else(|| Status::failed_precondition("it is no instance's run"))?;
+            .ok_or_else(|| Error::failed_precondition("it is no instance's run"))?;
         let handle = self.instance(name)?;
         let _pins = self
             .check_folder(&Content::uploaded(manifest.clone()))
@@ -229,7 +227,7 @@ impl Leader {
     }
 
     /// Files that the later save has too are still referred to, and stay.
-    async fn free_saved_home(&self, manifest: String) -> Result<(), Status> {
+    async fn free_saved_home(&self, manifest: String) -> Result<(), Error> {
         let Ok((listed, _pin)) = self.manifest(&Content::uploaded(manifest.clone())).await else {
             return Ok(());
         };

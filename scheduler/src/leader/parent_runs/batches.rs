@@ -7,11 +7,10 @@ use runyard_planner::RunId;
 use runyard_proto::{job_spec::Type, *};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tonic::Status;
 
 use super::{ParentHandle, controller::Controller};
 use crate::{
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{AttemptMetadata, StoredRun, Tree},
 };
@@ -41,7 +40,7 @@ struct LeaseRequest {
 }
 
 impl Leader {
-    async fn load_lease_state(&self, parent: RunId) -> Result<Option<LeaseState>, Status> {
+    async fn load_lease_state(&self, parent: RunId) -> Result<Option<LeaseState>, Error> {
         let run = self.store.run(parent).await.or_unavailable()?;
         let Some(Type::Parallel(parallel)) = &run.job.r#type else {
             return Ok(None);
@@ -63,11 +62,7 @@ impl Leader {
         }))
     }
 
-    pub(super) async fn tally(
-        &self,
-        handle: &ParentHandle,
-        parent: RunId,
-    ) -> Result<Tally, Status> {
+    pub(super) async fn tally(&self, handle: &ParentHandle, parent: RunId) -> Result<Tally, Error> {
         let mut state = handle.leases.lock().await;
         if state.is_none() {
             *state = self.load_lease_state(parent).await?;
@@ -83,7 +78,7 @@ impl Leader {
         worker: &StoredRun,
         id: AttemptId,
         body: &[u8],
-    ) -> Result<MlflowReply, Status> {
+    ) -> Result<MlflowReply, Error> {
         let (status, body) = match self.lease(worker, id, body).await? {
             Ok(answer) => (200, answer),
             Err(why) => (400, runyard_mlflow::Error::invalid(why).json()),
@@ -100,7 +95,7 @@ impl Leader {
         worker: &StoredRun,
         id: AttemptId,
         body: &[u8],
-    ) -> Result<Result<Value, String>, Status> {
+    ) -> Result<Result<Value, String>, Error> {
         let request: LeaseRequest = match serde_json::from_slice(body) {
             Ok(request) => request,
             Err(error) => return Ok(Err(format!("the request is not valid: {error}"))),
@@ -181,7 +176,7 @@ impl Leader {
     }
 
     /// The run and attempt number of each lease holder whose attempt is still live.
-    async fn live_holders(&self, table: &LeaseTable) -> Result<BTreeSet<(u64, u32)>, Status> {
+    async fn live_holders(&self, table: &LeaseTable) -> Result<BTreeSet<(u64, u32)>, Error> {
         let mut holders: BTreeSet<_> = table
             .holders()
             .map(|holder| (holder.run, holder.attempt))
@@ -200,7 +195,7 @@ impl Leader {
 
 impl Controller {
     /// For each mini-batch, the files of the try that settled it, in a folder named by the mini-batch's number.
-    pub(super) async fn batch_results(&self) -> Result<Vec<File>, Status> {
+    pub(super) async fn batch_results(&self) -> Result<Vec<File>, Error> {
         let batches = self
             .leader
             .store

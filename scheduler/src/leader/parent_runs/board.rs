@@ -4,13 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 
 use runyard_control::{Child, automl, parallel, ranked, sampling, sweep};
 use runyard_proto::{job_spec::Type, *};
-use tonic::Status;
 
 use super::{
     REUSE,
     controller::{ChildRun, Controller},
 };
-use crate::{error::OrUnavailable, store::Tree};
+use crate::{
+    error::{Error, OrUnavailable},
+    store::Tree,
+};
 
 /// A script that logs only other metrics for this long may still log the primary one at its end, but that is worth a warning.
 const SUSPICIOUS_MILLISECONDS: i64 = 120_000;
@@ -46,7 +48,7 @@ impl ChildWarning<'_> {
 }
 
 impl Controller {
-    pub(super) async fn board(&self) -> Result<Board, Status> {
+    pub(super) async fn board(&self) -> Result<Board, Error> {
         let job = &self.parent.job;
         let trials = self.parent_state().numbered();
         let mut board = Board {
@@ -229,7 +231,7 @@ impl Controller {
     }
 
     /// The notices that AutoML's preparation has written.
-    async fn notices(&self) -> Result<Vec<String>, Status> {
+    async fn notices(&self) -> Result<Vec<String>, Error> {
         let Some(ChildRun { run, .. }) = self
             .child_run(automl::PREPARE)
             .filter(|prepare| prepare.run.state.end.is_some())

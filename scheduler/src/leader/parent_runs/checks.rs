@@ -9,13 +9,12 @@ use prost::Message;
 use runyard_control::reuse::{self, Observations};
 use runyard_planner::{ChildOf, RunId};
 use runyard_proto::{job_spec::Type, *};
-use tonic::Status;
 
 use super::{OBSERVES, controller::Controller};
 use crate::{
     auth::principal_named,
     encryption,
-    error::{OrUnavailable, is_retryable, with_hint},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         submit::{Origin, new_run},
@@ -51,7 +50,7 @@ impl Leader {
         compute: &ComputeSpec,
         setting: &Setting,
         secrets: &BTreeMap<String, String>,
-    ) -> Result<Observations, Status> {
+    ) -> Result<Observations, Error> {
         let mut observations = reuse::observe_compute(compute, setting);
         // Only a pod could list a volume's files, so they are a blind spot.
         for volume in compute
@@ -75,7 +74,7 @@ impl Leader {
         &self,
         id: AttemptId,
         observations: Observations,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let notes = observations
             .into_iter()
             .map(|(what, digest)| (AttemptMetadata::Observation, what, digest.into()));
@@ -85,7 +84,7 @@ impl Leader {
             .or_unavailable()
     }
 
-    pub(super) async fn observations_of(&self, run: &StoredRun) -> Result<Observations, Status> {
+    pub(super) async fn observations_of(&self, run: &StoredRun) -> Result<Observations, Error> {
         let labels = self
             .store
             .labels(run.last_attempt())
@@ -104,7 +103,7 @@ impl Controller {
         &mut self,
         step: &str,
         job: &JobSpec,
-    ) -> Result<Option<CheckResult>, Status> {
+    ) -> Result<Option<CheckResult>, Error> {
         if let Some(key) = self.checks.awaited.get(step) {
             return Ok(self.checks.results.get(key).cloned());
         }
@@ -150,11 +149,11 @@ impl Controller {
         if !self.checks.results.contains_key(&key) {
             match self.submit_check(&key, job).await {
                 Ok(id) => self.read_child(id).await?,
-                Err(status) if is_retryable(&status) => return Err(status),
-                Err(status) => {
+                Err(error) if error.is_transient() => return Err(error),
+                Err(error) => {
                     self.checks
                         .results
-                        .insert(key.clone(), Err(with_hint(&status)));
+                        .insert(key.clone(), Err(error.message_and_hint()));
                 }
             }
         }
@@ -162,7 +161,7 @@ impl Controller {
         Ok(self.checks.results.get(&key).cloned())
     }
 
-    async fn submit_check(&self, key: &str, mut job: JobSpec) -> Result<RunId, Status> {
+    async fn submit_check(&self, key: &str, mut job: JobSpec) -> Result<RunId, Error> {
         let parent = &self.parent;
         job.name = format!("{:.200}_{key}", parent.state.name.as_str());
         job.experiment_name.clone_from(&parent.job.experiment_name);
@@ -176,7 +175,7 @@ impl Controller {
         );
 
         let Some(command) = run.job.command_mut() else {
-            return Err(Status::internal("a check is a command"));
+            return Err(Error::internal("a check is a command"));
         };
         let mut resolved = self
             .leader
@@ -193,7 +192,7 @@ impl Controller {
         self.leader.planner.submit(run, Some(input)).await
     }
 
-    pub(super) async fn read_check(&mut self, key: String, run: &StoredRun) -> Result<(), Status> {
+    pub(super) async fn read_check(&mut self, key: String, run: &StoredRun) -> Result<(), Error> {
         let Some(end) = &run.state.end else {
             self.checks.live.insert(run.state.id);
             return Ok(());

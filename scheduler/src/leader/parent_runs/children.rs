@@ -7,7 +7,6 @@ use runyard_control::{
 use runyard_mlflow::{PARENT_TAG, ROOT_TAG};
 use runyard_planner::{ChildOf, Input};
 use runyard_proto::{job_spec::Type, *};
-use tonic::{Code, Status};
 
 use super::{
     OBSERVES, POINT,
@@ -16,7 +15,7 @@ use super::{
 };
 use crate::{
     blobs::Pin,
-    error::{OrUnavailable, invalid, is_retryable},
+    error::{Error, ErrorKind, OrUnavailable},
     leader::{
         references::resolve::Resolved,
         submit::{OWN_PREFIX, Origin, controlled, new_run},
@@ -29,7 +28,7 @@ const MAX_NAME_LENGTH: usize = 240;
 
 impl Controller {
     /// A child that is refused is stored as a failed run, which says why. Returns false if the child waits for a check.
-    pub(super) async fn start(&mut self, key: &str) -> Result<bool, Status> {
+    pub(super) async fn start(&mut self, key: &str) -> Result<bool, Error> {
         if self.checks.is_pending_for(key) {
             return Ok(false);
         }
@@ -54,8 +53,8 @@ impl Controller {
                 .map(Some)
         };
         let submitted = match submit.await {
-            Err(status) if !is_retryable(&status) && status.code() != Code::AlreadyExists => {
-                let input = controlled(&run, child_of, None, Some(&status));
+            Err(error) if !error.is_transient() && error.kind() != ErrorKind::AlreadyExists => {
+                let input = controlled(&run, child_of, None, Some(&error));
                 self.leader.planner.submit(run, Some(input)).await.map(Some)
             }
             submitted => submitted,
@@ -63,8 +62,8 @@ impl Controller {
 
         match submitted {
             // The parent is being cancelled, as the next round will see.
-            Err(status) if status.code() == Code::Aborted => Ok(true),
-            Err(status) => Err(status),
+            Err(error) if error.kind() == ErrorKind::Aborted => Ok(true),
+            Err(error) => Err(error),
             Ok(Some(id)) => {
                 self.read_child(id).await?;
                 Ok(true)
@@ -78,7 +77,7 @@ impl Controller {
         key: &str,
         run: &mut NewRun,
         child_of: Option<ChildOf>,
-    ) -> Result<Option<(Input, Resolved)>, Status> {
+    ) -> Result<Option<(Input, Resolved)>, Error> {
         let mut resolved = match run.job.command_mut() {
             Some(command) => {
                 self.leader
@@ -100,7 +99,7 @@ impl Controller {
         })
     }
 
-    async fn free_name(&self, key: &str) -> Result<String, Status> {
+    async fn free_name(&self, key: &str) -> Result<String, Error> {
         let name = format!("{}_{key}", self.parent.state.name);
         if name.len() <= MAX_NAME_LENGTH {
             let taken = self
@@ -144,7 +143,7 @@ impl Controller {
         }
     }
 
-    async fn job_of(&mut self, key: &str, pins: &mut Vec<Pin>) -> Result<JobSpec, Status> {
+    async fn job_of(&mut self, key: &str, pins: &mut Vec<Pin>) -> Result<JobSpec, Error> {
         let mut job = JobSpec {
             compute: self.parent.job.compute.clone(),
             ..JobSpec::default()
@@ -162,7 +161,9 @@ impl Controller {
             }
             Some(Type::Parallel(parallel)) => self.parallel_child(&parallel, key, pins).await?,
             Some(Type::Automl(automl)) => self.automl_child(&automl, key, pins).await?,
-            Some(Type::Command(_)) | None => return Err(invalid("a command makes no children")),
+            Some(Type::Command(_)) | None => {
+                return Err(Error::invalid("a command makes no children"));
+            }
         };
 
         for output in command.outputs.values_mut() {
@@ -185,7 +186,7 @@ impl Controller {
         job: &ParallelJob,
         key: &str,
         pins: &mut Vec<Pin>,
-    ) -> Result<CommandJob, Status> {
+    ) -> Result<CommandJob, Error> {
         let workspace = &self.parent.workspace;
         let results = if key == parallel::COLLECT {
             let files = self.batch_results().await?;
@@ -207,7 +208,7 @@ impl Controller {
         job: &AutoMlJob,
         key: &str,
         pins: &mut Vec<Pin>,
-    ) -> Result<CommandJob, Status> {
+    ) -> Result<CommandJob, Error> {
         let programs = self.leader.programs(&self.parent.workspace, pins).await?;
         let mut inputs = automl::ChildInputs {
             programs: programs.content.unwrap_or_default(),
@@ -250,7 +251,7 @@ impl Controller {
             .collect()
     }
 
-    async fn trial(&self, sweep: SweepJob, key: &str) -> Result<(Vec<f64>, CommandJob), Status> {
+    async fn trial(&self, sweep: SweepJob, key: &str) -> Result<(Vec<f64>, CommandJob), Error> {
         let is_bayesian = sweep
             .sampling
             .is_some_and(|sampling| sampling.algorithm() == SamplingAlgorithm::Bayesian);
@@ -270,11 +271,11 @@ impl Controller {
         };
         tokio::task::spawn_blocking(propose)
             .await
-            .map_err(|error| Status::internal(error.to_string()))
+            .map_err(|error| Error::internal(error.to_string()))
     }
 
     /// The files of each completed trial's `output`, in a folder named by the trial's number.
-    async fn outputs_of_trials(&mut self, output: &'static str) -> Result<Vec<File>, Status> {
+    async fn outputs_of_trials(&mut self, output: &'static str) -> Result<Vec<File>, Error> {
         let mut all = Vec::new();
         for (child, child_run) in self.children.iter().zip(&self.child_runs) {
             let id = child_run.run.state.id;

@@ -10,11 +10,10 @@ use prost::Message;
 use runyard_control::{Child, ParentState, Verdict, batches::Tally};
 use runyard_planner::{Input, RunId, RunKind};
 use runyard_proto::{Board, File, RunStatus, RunType, lock, unix_millis};
-use tonic::Status;
 
 use super::{ParentHandle, checks::Checks, parent_log::ParentLog};
 use crate::{
-    error::{OrUnavailable, is_retryable, with_hint},
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{AttemptMetadata, StoredRun},
 };
@@ -53,20 +52,20 @@ pub(super) struct ChildRun {
 
 pub(super) async fn control(leader: Leader, id: RunId, handle: Arc<ParentHandle>) {
     loop {
-        let status = match run(&leader, id, &handle).await {
+        let error = match run(&leader, id, &handle).await {
             Ok(()) => return,
-            Err(status) => status,
+            Err(error) => error,
         };
         tracing::warn!(
             run = id.0,
-            error = status.message(),
+            error = error.message(),
             "a controller has to start again"
         );
         tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
     }
 }
 
-async fn run(leader: &Leader, id: RunId, handle: &Arc<ParentHandle>) -> Result<(), Status> {
+async fn run(leader: &Leader, id: RunId, handle: &Arc<ParentHandle>) -> Result<(), Error> {
     let parent = leader.store.run(id).await.or_unavailable()?;
     if let RunKind::Controlled {
         reuses: Some(original),
@@ -130,13 +129,16 @@ async fn run(leader: &Leader, id: RunId, handle: &Arc<ParentHandle>) -> Result<(
 }
 
 /// Outputs become assets in the commit that completes the run, as a command's do.
-async fn conclude(leader: &Leader, run: &StoredRun, mut verdict: Verdict) -> Result<(), Status> {
+async fn conclude(leader: &Leader, run: &StoredRun, mut verdict: Verdict) -> Result<(), Error> {
     if verdict.status == RunStatus::Completed {
         match leader.plan_publications(run.last_attempt()).await {
-            Err(status) if !is_retryable(&status) => {
+            Err(error) if !error.is_transient() => {
                 verdict = Verdict {
                     status: RunStatus::Failed,
-                    reason: format!("Its outputs were not published: {}.", with_hint(&status)),
+                    reason: format!(
+                        "Its outputs were not published: {}.",
+                        error.message_and_hint()
+                    ),
                 }
             }
             planned => planned?,
@@ -169,7 +171,7 @@ impl Controller {
     }
 
     /// Takes each child's key, with the reason that the child will give.
-    async fn stop_children(&self, children: Vec<(String, String)>) -> Result<(), Status> {
+    async fn stop_children(&self, children: Vec<(String, String)>) -> Result<(), Error> {
         for (key, reason) in children {
             if let Some(child_run) = self.child_run(&key) {
                 let run = child_run.run.state.id;
@@ -183,7 +185,7 @@ impl Controller {
     }
 
     /// Returns how many children were started.
-    async fn start_children(&mut self, keys: &[String]) -> Result<usize, Status> {
+    async fn start_children(&mut self, keys: &[String]) -> Result<usize, Error> {
         let mut started = 0;
         for key in keys {
             let has_started = self.start(key).await?;
@@ -197,7 +199,7 @@ impl Controller {
         Ok(started)
     }
 
-    async fn catch_up(&mut self) -> Result<(), Status> {
+    async fn catch_up(&mut self) -> Result<(), Error> {
         let changed = std::mem::take(&mut *lock(&self.handle.changed));
         for id in changed {
             if id != self.parent.state.id {
@@ -223,7 +225,7 @@ impl Controller {
         Ok(())
     }
 
-    pub async fn read_child(&mut self, id: RunId) -> Result<(), Status> {
+    pub async fn read_child(&mut self, id: RunId) -> Result<(), Error> {
         let run = self.leader.store.run(id).await.or_unavailable()?;
         let Some(of) = run
             .state
@@ -295,7 +297,7 @@ impl Controller {
         &self,
         child_run: &mut ChildRun,
         reports: &mut Vec<f64>,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let Some(objective) = self.parent.job.objective() else {
             return Ok(());
         };
@@ -324,7 +326,7 @@ impl Controller {
     }
 
     /// Reads the child's warnings, and an AutoML trial's title.
-    async fn read_labels(&self, child_run: &mut ChildRun) -> Result<(), Status> {
+    async fn read_labels(&self, child_run: &mut ChildRun) -> Result<(), Error> {
         let is_automl = self.parent.job.run_type() == RunType::Automl;
         if !is_automl && child_run.run.state.end.is_none() {
             return Ok(());
@@ -344,7 +346,7 @@ impl Controller {
     }
 
     /// Writes the parent's log, and wakes the clients that follow the parent.
-    async fn publish(&mut self) -> Result<Board, Status> {
+    async fn publish(&mut self) -> Result<Board, Error> {
         let board = self.board().await?;
         self.log
             .record(&self.leader, &self.children, &board)
@@ -360,7 +362,7 @@ impl Controller {
         Ok(board)
     }
 
-    async fn finish(&self, verdict: Verdict, board: Board) -> Result<(), Status> {
+    async fn finish(&self, verdict: Verdict, board: Board) -> Result<(), Error> {
         self.adopt_results().await?;
         self.record_dependencies().await?;
         let last_board = vec![(AttemptMetadata::Board, String::new(), board.encode_to_vec())];

@@ -20,11 +20,15 @@ use runyard_mlflow::{PARENT_TAG, ROOT_TAG};
 use runyard_planner::{Run, RunId};
 use runyard_proto::{Board, lock};
 use tokio::sync::Notify;
-use tonic::Status;
+
+use super::Leader;
+use crate::{
+    Shared,
+    error::{Error, OrUnavailable},
+    store::StoredRun,
+};
 
 pub(crate) use self::batches::LEASE_ROUTE;
-use super::Leader;
-use crate::{Shared, error::OrUnavailable, store::StoredRun};
 
 /// Properties of a child's job, which MLflow shows as tags.
 pub(crate) const INHERITED: [&str; 2] = [PARENT_TAG, ROOT_TAG];
@@ -108,7 +112,7 @@ impl ParentRegistry {
 
 impl Leader {
     /// The run, and then all that descends from it.
-    pub(crate) async fn family_of(&self, run: StoredRun) -> Result<Vec<RunId>, Status> {
+    pub(crate) async fn family_of(&self, run: StoredRun) -> Result<Vec<RunId>, Error> {
         let mut ids = Vec::new();
         let mut unvisited = vec![run];
         while let Some(run) = unvisited.pop() {

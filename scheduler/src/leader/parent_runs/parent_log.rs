@@ -5,9 +5,12 @@ use std::collections::HashSet;
 use runyard_control::Child;
 use runyard_planner::RunId;
 use runyard_proto::{Board, LogStream, RunStatus, text};
-use tonic::Status;
 
-use crate::{error::OrUnavailable, leader::Leader, store::LogKey};
+use crate::{
+    error::{Error, OrUnavailable},
+    leader::Leader,
+    store::LogKey,
+};
 
 const MAX_LINE_LENGTH: usize = 400;
 
@@ -27,7 +30,7 @@ fn topic(line: &str) -> String {
 }
 
 impl ParentLog {
-    pub async fn open(leader: &Leader, run: RunId) -> Result<Self, Status> {
+    pub async fn open(leader: &Leader, run: RunId) -> Result<Self, Error> {
         let key = LogKey::new(run, 1, 0, LogStream::User);
         let mut log = Vec::new();
         loop {
@@ -58,7 +61,7 @@ impl ParentLog {
         leader: &Leader,
         children: &[Child],
         board: &Board,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let mut lines = Vec::new();
         for child in children
             .iter()

@@ -4,7 +4,6 @@ use prost::Message;
 use runyard_control::{Verdict, automl, parallel, sweep};
 use runyard_planner::RunId;
 use runyard_proto::*;
-use tonic::Status;
 
 use super::{
     REUSE,
@@ -12,7 +11,7 @@ use super::{
 };
 use crate::{
     blobs::Pin,
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{AttemptMetadata, Copied, StoredRun, Tree, outside_sequence},
 };
@@ -41,7 +40,7 @@ impl Controller {
     }
 
     /// Copies the children's results to the parent, even if it has failed, so that what was achieved is not lost.
-    pub(super) async fn adopt_results(&self) -> Result<(), Status> {
+    pub(super) async fn adopt_results(&self) -> Result<(), Error> {
         let leader = &self.leader;
         let parent = &self.parent;
         if let Some(ChildRun { run, .. }) = self.source() {
@@ -81,7 +80,7 @@ impl Leader {
         name: &str,
         to: &StoredRun,
         new_name: &str,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let output = self
             .outputs_of(from)
             .await?
@@ -120,7 +119,7 @@ impl Leader {
         from: &StoredRun,
         to: &StoredRun,
         output: &str,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let files = self.model_files(from, from.last_attempt()).await?;
         let record = |(file, sequence)| Record {
             sequence,
@@ -146,7 +145,7 @@ impl Leader {
         &self,
         original: RunId,
         run: &StoredRun,
-    ) -> Result<Verdict, Status> {
+    ) -> Result<Verdict, Error> {
         if let Some(original) = self.store.kept_run(original).await.or_unavailable()? {
             self.store
                 .copy_results(original.last_attempt(), run.state.id, Copied::Everything)
@@ -172,7 +171,7 @@ impl Leader {
     }
 
     /// Returns `output`, or the empty name if `output` stands for the artifacts.
-    async fn where_written<'a>(&self, run: &StoredRun, output: &'a str) -> Result<&'a str, Status> {
+    async fn where_written<'a>(&self, run: &StoredRun, output: &'a str) -> Result<&'a str, Error> {
         if output != ARTIFACTS {
             return Ok(output);
         }
@@ -190,7 +189,7 @@ impl Leader {
         run: &StoredRun,
         name: &str,
         pins: &mut Vec<Pin>,
-    ) -> Result<DataInput, Status> {
+    ) -> Result<DataInput, Error> {
         let name = self.where_written(run, name).await?;
         let run_name = &run.state.name;
         let output = self.outputs_of(run).await?.remove(name).unwrap_or_default();
@@ -213,7 +212,7 @@ impl Leader {
         let is_file = input.r#type() == DataType::UriFile;
         let written = self.written_output(run.last_attempt(), name, is_file).await;
         let mut entries = written
-            .map_err(|status| prefix_with_run(run_name.as_str(), status))?
+            .map_err(|error| prefix_with_run(run_name.as_str(), error))?
             .into_entries();
         if name.is_empty() {
             entries.extend(self.model_files(run, run.last_attempt()).await?);
@@ -229,6 +228,6 @@ impl Leader {
     }
 }
 
-fn prefix_with_run(run: &str, status: Status) -> Status {
-    Status::new(status.code(), format!("in {run}, {}", status.message()))
+fn prefix_with_run(run: &str, error: Error) -> Error {
+    Error::new(error.kind(), format!("in {run}, {}", error.message()))
 }

@@ -3,7 +3,6 @@
 use runyard_control::reuse::{Fingerprint, Observations, blind_spot, obstacle};
 use runyard_planner::{RunId, Stop};
 use runyard_proto::{job_spec::Type, *};
-use tonic::Status;
 
 use super::{
     OBSERVES, REUSE,
@@ -11,7 +10,7 @@ use super::{
 };
 use crate::{
     blobs::Pin,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{AttemptMetadata, Labels, PastStep, StoredRun},
 };
@@ -34,7 +33,7 @@ impl Controller {
         self.parent.job.steps().iter().find(|step| step.name == key)
     }
 
-    pub(super) async fn step_job(&self, key: &str, pins: &mut Vec<Pin>) -> Result<JobSpec, Status> {
+    pub(super) async fn step_job(&self, key: &str, pins: &mut Vec<Pin>) -> Result<JobSpec, Error> {
         let mut job = self
             .step(key)
             .and_then(|step| step.job.clone())
@@ -56,7 +55,7 @@ impl Controller {
                     .get(&port)
                     .and_then(Input::data)
                     .cloned()
-                    .ok_or_else(|| invalid(format!("{port} is not bound")))?,
+                    .ok_or_else(|| Error::invalid(format!("{port} is not bound")))?,
             };
             // Whether it is a file is a fact, whatever the step declares.
             let is_declared = ![input.r#type(), source.r#type()].contains(&DataType::UriFile)
@@ -82,7 +81,7 @@ impl Controller {
         &mut self,
         key: &str,
         job: &mut JobSpec,
-    ) -> Result<Option<Reuse>, Status> {
+    ) -> Result<Option<Reuse>, Error> {
         let Some(step) = self.step(key) else {
             return Ok(Some(Reuse::No));
         };
@@ -118,7 +117,7 @@ impl Controller {
         key: &str,
         job: &JobSpec,
         job_fingerprint: Fingerprint,
-    ) -> Result<Option<Result<PastStep, String>>, Status> {
+    ) -> Result<Option<Result<PastStep, String>>, Error> {
         let Some(last) = self.past_step(&job_fingerprint.key()).await? else {
             let why = self.why_no_match(key, &job_fingerprint).await?;
             return Ok(Some(Err(why)));
@@ -165,7 +164,7 @@ impl Controller {
         &self,
         key: &str,
         job_fingerprint: &Fingerprint,
-    ) -> Result<String, Status> {
+    ) -> Result<String, Error> {
         let Some(last) = self.past_step(&self.name_hash(key)).await? else {
             return Ok("no step like it has run before".into());
         };
@@ -183,7 +182,7 @@ impl Controller {
         })
     }
 
-    async fn past_step(&self, hash: &str) -> Result<Option<PastStep>, Status> {
+    async fn past_step(&self, hash: &str) -> Result<Option<PastStep>, Error> {
         self.leader
             .store
             .past_step(&self.parent.workspace, hash)
@@ -209,7 +208,7 @@ impl Controller {
     }
 
     /// Records a step that has ended, so that later steps can reuse it.
-    pub(super) async fn note_end(&self, key: &str, run: &StoredRun) -> Result<(), Status> {
+    pub(super) async fn note_end(&self, key: &str, run: &StoredRun) -> Result<(), Error> {
         let Some(step) = self.step(key) else {
             return Ok(());
         };
@@ -243,7 +242,7 @@ impl Controller {
     }
 
     /// For a parent that is a step, records what its children have observed, and why its result may be incomplete.
-    pub(super) async fn record_dependencies(&self) -> Result<(), Status> {
+    pub(super) async fn record_dependencies(&self) -> Result<(), Error> {
         if !self.parent.job.properties.contains_key(OBSERVES) {
             return Ok(());
         }
@@ -316,7 +315,7 @@ impl Leader {
         run: &StoredRun,
         attempt: AttemptId,
         path: &str,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let route = path.split('?').next().unwrap_or_default();
         let uses_registry = REGISTRY_ROUTES.iter().any(|part| route.contains(part));
         if run.state.child_of.is_none() || !uses_registry {

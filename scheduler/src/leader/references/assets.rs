@@ -1,12 +1,11 @@
 //! Finding an asset, and the components that a file names.
 
-use runyard_proto::{refusal::refuse, *};
+use runyard_proto::*;
 use runyard_spec::{Diagnostic, Document, check};
 use tokio::task::spawn_blocking;
-use tonic::{Code, Status};
 
 use crate::{
-    error::{OrUnavailable, invalid},
+    error::{Error, ErrorKind, OrUnavailable},
     leader::Leader,
 };
 
@@ -16,8 +15,8 @@ impl Leader {
         workspace: &str,
         kind: AssetKind,
         asset: &AssetRef,
-    ) -> Result<Asset, Status> {
-        check::reference(asset).map_err(invalid)?;
+    ) -> Result<Asset, Error> {
+        check::reference(asset).map_err(Error::invalid)?;
         if !asset.workspace.is_empty() {
             require_same_workspace(workspace, Some(&asset.workspace))?;
         }
@@ -32,7 +31,7 @@ impl Leader {
         &self,
         workspace: &str,
         mut read: Result<Document, Diagnostic>,
-    ) -> Result<Result<Document, Diagnostic>, Status> {
+    ) -> Result<Result<Document, Diagnostic>, Error> {
         while let Some(incomplete) = read
             .as_mut()
             .ok()
@@ -48,16 +47,16 @@ impl Leader {
                         .or_unavailable()?
                 }
                 Ok(_) => {
-                    return Err(Status::data_loss(format!(
+                    return Err(Error::data_loss(format!(
                         "{} is not a component",
                         incomplete.component
                     )));
                 }
-                Err(status) if status.code() == Code::NotFound => Err(incomplete.error(
-                    status.message(),
+                Err(error) if error.kind() == ErrorKind::NotFound => Err(incomplete.error(
+                    error.message(),
                     "register it with `runyard component create -f FILE`",
                 )),
-                Err(status) => return Err(status),
+                Err(error) => return Err(error),
             };
         }
         Ok(read)
@@ -65,7 +64,7 @@ impl Leader {
 }
 
 /// Refuses a reference to another workspace, since this one may have something else of the same name.
-pub(crate) fn require_same_workspace(workspace: &str, named: Option<&str>) -> Result<(), Status> {
+pub(crate) fn require_same_workspace(workspace: &str, named: Option<&str>) -> Result<(), Error> {
     let Some(other) = named.filter(|named| !named.eq_ignore_ascii_case(workspace)) else {
         return Ok(());
     };
@@ -76,12 +75,12 @@ pub(crate) fn require_same_workspace(workspace: &str, named: Option<&str>) -> Re
         "give `-w {other}`, or name what is here by a short form, such as `azureml:NAME:VERSION` or \
          `azureml://datastores/NAME/paths/PATH`"
     );
-    Err(refuse(Code::InvalidArgument, message, hint))
+    Err(Error::invalid(message).with_hint(hint))
 }
 
-pub(crate) fn unknown_asset(kind: AssetKind, asset: &AssetRef) -> Status {
+pub(crate) fn unknown_asset(kind: AssetKind, asset: &AssetRef) -> Error {
     let kind = kind.name();
     let hint =
         format!("see `runyard {kind} list`, or register it with `runyard {kind} create -f FILE`");
-    refuse(Code::NotFound, format!("there is no {kind} {asset}"), hint)
+    Error::not_found(format!("there is no {kind} {asset}")).with_hint(hint)
 }

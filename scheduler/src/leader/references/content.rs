@@ -2,17 +2,16 @@
 //!
 //! Each returns pins, which keep the blobs from being collected until what refers to them is stored.
 
-use runyard_proto::{refusal::refuse, *};
-use tonic::{Code, Status};
+use runyard_proto::*;
 
 use crate::{
     blobs::Pin,
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::Leader,
 };
 
 impl Leader {
-    pub(crate) async fn require_blobs(&self, hashes: &[String]) -> Result<Pin, Status> {
+    pub(crate) async fn require_blobs(&self, hashes: &[String]) -> Result<Pin, Error> {
         require_hashes(hashes)?;
         let (found, pin) = self.blobs.find(hashes).await.or_unavailable()?;
         if let Some(missing) = hashes.iter().find(|hash| !found.contains_key(*hash)) {
@@ -24,7 +23,7 @@ impl Leader {
     pub(crate) async fn checked_manifest(
         &self,
         content: &Content,
-    ) -> Result<(Manifest, Vec<Pin>), Status> {
+    ) -> Result<(Manifest, Vec<Pin>), Error> {
         let (manifest, pin) = self.manifest(content).await?;
         require_few_enough_files(&manifest)?;
         let found = self
@@ -37,15 +36,13 @@ impl Leader {
     }
 
     /// Reads the manifest, without checking that its files have been uploaded.
-    pub(crate) async fn manifest(&self, content: &Content) -> Result<(Manifest, Pin), Status> {
+    pub(crate) async fn manifest(&self, content: &Content) -> Result<(Manifest, Pin), Error> {
         let hash = content.manifest().to_owned();
         if hash.is_empty() {
             let hint = "upload the files and a Manifest with Blobs.UploadBlobs, and give the manifest's hash";
-            return Err(refuse(
-                Code::InvalidArgument,
-                "the scheduler cannot read the client's paths",
-                hint,
-            ));
+            return Err(
+                Error::invalid("the scheduler cannot read the client's paths").with_hint(hint),
+            );
         }
 
         require_hashes(std::slice::from_ref(&hash))?;
@@ -59,20 +56,17 @@ impl Leader {
         let manifest = self.blobs.read_manifest(stored).await;
         if manifest.is_err() && self.blobs.is_distrusted(&hash) {
             let message = format!("the stored list of files {hash} is damaged or gone");
-            return Err(refuse(
-                Code::DataLoss,
-                message,
-                "submitting or registering the same files again brings it back",
-            ));
+            return Err(Error::data_loss(message)
+                .with_hint("submitting or registering the same files again brings it back"));
         }
         let manifest = manifest
             .or_unavailable()?
-            .ok_or_else(|| invalid(format!("the blob {hash} is not a manifest")))?;
-        manifest.check().map_err(invalid)?;
+            .ok_or_else(|| Error::invalid(format!("the blob {hash} is not a manifest")))?;
+        manifest.check().map_err(Error::invalid)?;
         Ok((manifest, pin))
     }
 
-    pub(crate) async fn check_folder(&self, content: &Content) -> Result<Vec<Pin>, Status> {
+    pub(crate) async fn check_folder(&self, content: &Content) -> Result<Vec<Pin>, Error> {
         let (_, pins) = self.checked_manifest(content).await?;
         Ok(pins)
     }
@@ -80,7 +74,7 @@ impl Leader {
     pub(crate) async fn check_environment(
         &self,
         environment: &EnvironmentSpec,
-    ) -> Result<Vec<Pin>, Status> {
+    ) -> Result<Vec<Pin>, Error> {
         let mut pins = Vec::new();
         for (_, content) in environment.clone().contents_mut() {
             pins.extend(self.check_folder(content).await?);
@@ -89,46 +83,39 @@ impl Leader {
     }
 }
 
-pub(crate) fn require_few_enough_files(manifest: &Manifest) -> Result<(), Status> {
+pub(crate) fn require_few_enough_files(manifest: &Manifest) -> Result<(), Error> {
     let count = manifest.files.len();
     if count > blob::MAX_FILES {
         let message = format!(
             "a folder may have at most {} files, and this has {count}",
             blob::MAX_FILES
         );
-        return Err(refuse(
-            Code::InvalidArgument,
-            message,
-            "pack them into archives",
-        ));
+        return Err(Error::invalid(message).with_hint("pack them into archives"));
     }
     Ok(())
 }
 
-pub(crate) fn require_hashes(texts: &[String]) -> Result<(), Status> {
+pub(crate) fn require_hashes(texts: &[String]) -> Result<(), Error> {
     if let Some(text) = texts.iter().find(|text| !blob::is_hash(text)) {
         let shown = text::shorten(text, 80);
-        return Err(invalid(format!("{shown:?} is not a BLAKE3 hash in hex")));
+        return Err(Error::invalid(format!(
+            "{shown:?} is not a BLAKE3 hash in hex"
+        )));
     }
     Ok(())
 }
 
-pub(crate) fn not_uploaded(hash: &str) -> Status {
-    refuse(
-        Code::NotFound,
-        format!("there is no blob {hash}"),
-        "upload it first",
-    )
+pub(crate) fn not_uploaded(hash: &str) -> Error {
+    Error::not_found(format!("there is no blob {hash}")).with_hint("upload it first")
 }
 
-pub(crate) fn require_type(data_type: DataType, manifest: &Manifest) -> Result<(), Status> {
+pub(crate) fn require_type(data_type: DataType, manifest: &Manifest) -> Result<(), Error> {
     let count = manifest.files.len();
     if count != 1 && data_type == DataType::UriFile {
-        return Err(refuse(
-            Code::InvalidArgument,
-            format!("a uri_file is one file, but this has {count}"),
-            "use `type: uri_folder`",
-        ));
+        return Err(
+            Error::invalid(format!("a uri_file is one file, but this has {count}"))
+                .with_hint("use `type: uri_folder`"),
+        );
     }
     Ok(())
 }

@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use runyard_proto::{content::Location, refusal::refuse, tree::Links, *};
+use runyard_proto::{content::Location, tree::Links, *};
 use runyard_spec::uri::{self, Uri};
-use tonic::{Code, Status};
 
 use super::content::require_type;
 use crate::{
     auth::principal_named,
     blobs::Pin,
     credentials::{self, Opener},
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::Leader,
     store::{AttemptMetadata, MlflowEntity, StoredRun, Tree},
 };
@@ -72,25 +71,23 @@ impl Leader {
         workspace: &str,
         data_type: DataType,
         content: &Content,
-    ) -> Result<Located, Status> {
+    ) -> Result<Located, Error> {
         let located = match &content.location {
             Some(Location::Uri(written)) => {
                 super::assets::require_same_workspace(workspace, uri::workspace_named(written))?;
                 let source = text::without_secrets(written);
-                let uri = uri::parse(written).map_err(invalid)?;
+                let uri = uri::parse(written).map_err(Error::invalid)?;
                 let missing = || {
                     let hint = "`runyard job files -n NAME` lists a run's, and `runyard datastore upload` adds to the built-in datastore";
-                    refuse(
-                        Code::NotFound,
-                        format!("there are no files at {source}"),
-                        hint,
-                    )
+                    Error::not_found(format!("there are no files at {source}")).with_hint(hint)
                 };
                 let found = self.follow_uri(workspace, uri).await?.ok_or_else(missing)?;
                 Located { source, ..found }
             }
             Some(Location::External(_)) => {
-                return Err(invalid("`external` is the scheduler's to set; give `uri`"));
+                return Err(Error::invalid(
+                    "`external` is the scheduler's to set; give `uri`",
+                ));
             }
             _ => {
                 let (manifest, pins) = self.checked_manifest(content).await?;
@@ -109,7 +106,7 @@ impl Leader {
     }
 
     /// For what an asset or an earlier run holds, and so is known to be whole.
-    pub(crate) async fn stored(&self, content: Content) -> Result<Located, Status> {
+    pub(crate) async fn stored(&self, content: Content) -> Result<Located, Error> {
         if content.external().is_some() {
             return Ok(Located {
                 content,
@@ -129,7 +126,7 @@ impl Leader {
         &self,
         workspace: &str,
         uri: Uri,
-    ) -> Result<Option<Located>, Status> {
+    ) -> Result<Option<Located>, Error> {
         Ok(match uri {
             Uri::Web(url) | Uri::Bucket(url) => {
                 let external = External {
@@ -184,7 +181,7 @@ impl Leader {
         &self,
         opener: &mut Opener<'_>,
         port: &mut Port,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let workspace = opener.workspace;
         let Some(place) = &mut port.external else {
             return Ok(());
@@ -225,7 +222,7 @@ impl Leader {
         &self,
         workspace: &str,
         path: &str,
-    ) -> Result<Option<Located>, Status> {
+    ) -> Result<Option<Located>, Error> {
         let mut found = self
             .snapshot(workspace, Tree::Datastore { workspace }, path)
             .await?;
@@ -251,7 +248,7 @@ impl Leader {
     pub(crate) async fn outputs_of(
         &self,
         run: &StoredRun,
-    ) -> Result<BTreeMap<String, Output>, Status> {
+    ) -> Result<BTreeMap<String, Output>, Error> {
         let mut outputs = run.job.outputs().clone();
         if !run.state.is_controlled() {
             return Ok(outputs);
@@ -272,15 +269,14 @@ impl Leader {
         run: &StoredRun,
         output: &str,
         path: &str,
-    ) -> Result<Option<Located>, Status> {
+    ) -> Result<Option<Located>, Error> {
         let name = run.state.name.to_string();
         if !output.is_empty() && run.state.end.is_none() {
             let hint = format!("wait for it with `runyard job wait -n {name}`");
-            return Err(refuse(
-                Code::FailedPrecondition,
-                format!("{name} has not ended, so its outputs are not whole"),
-                hint,
-            ));
+            return Err(Error::failed_precondition(format!(
+                "{name} has not ended, so its outputs are not whole"
+            ))
+            .with_hint(hint));
         }
 
         let place = self
@@ -325,7 +321,7 @@ impl Leader {
         &self,
         run: &StoredRun,
         id: AttemptId,
-    ) -> Result<BTreeMap<String, String>, Status> {
+    ) -> Result<BTreeMap<String, String>, Error> {
         let mut models = self
             .store
             .logged_models_of(run.state.id)
@@ -365,7 +361,7 @@ impl Leader {
         &self,
         run: &StoredRun,
         id: AttemptId,
-    ) -> Result<Vec<File>, Status> {
+    ) -> Result<Vec<File>, Error> {
         let mut all = Vec::new();
         for (folder, model) in self.model_folders(run, id).await? {
             let artifacts = self
@@ -394,12 +390,12 @@ impl Leader {
         tree: Tree<'_>,
         path: &str,
         links: Links,
-    ) -> Result<Vec<File>, Status> {
+    ) -> Result<Vec<File>, Error> {
         self.store
             .select_entries(tree, path, links)
             .await
             .or_unavailable()?
-            .map_err(invalid)
+            .map_err(Error::invalid)
     }
 
     /// A manifest of the file at `path`, or of the folder there. `None` if there is neither.
@@ -408,7 +404,7 @@ impl Leader {
         workspace: &str,
         tree: Tree<'_>,
         path: &str,
-    ) -> Result<Option<Located>, Status> {
+    ) -> Result<Option<Located>, Error> {
         let mut entries = self.select(tree, path, Links::Keep).await?;
         if entries.is_empty() {
             return Ok(None);
@@ -431,7 +427,7 @@ impl Leader {
         &self,
         workspace: &str,
         pattern: &str,
-    ) -> Result<Option<Located>, Status> {
+    ) -> Result<Option<Located>, Error> {
         let tree = Tree::Datastore { workspace };
         let (folder, last) = pattern.rsplit_once('/').unwrap_or(("", pattern));
         let Some(ending) = last
@@ -470,8 +466,8 @@ impl Leader {
         &self,
         workspace: &str,
         manifest: Manifest,
-    ) -> Result<Located, Status> {
-        manifest.check().map_err(invalid)?;
+    ) -> Result<Located, Error> {
+        manifest.check().map_err(Error::invalid)?;
         let hashes: Vec<_> = manifest
             .files
             .iter()

@@ -1,11 +1,10 @@
 //! Inputs that the scheduler generates itself.
 
 use runyard_proto::*;
-use tonic::Status;
 
 use crate::{
     blobs::{Access, Pin},
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::Leader,
 };
 
@@ -21,7 +20,7 @@ impl Leader {
         &self,
         workspace: &str,
         pins: &mut Vec<Pin>,
-    ) -> Result<DataInput, Status> {
+    ) -> Result<DataInput, Error> {
         let file = |(path, text): &(&str, &str)| File {
             path: (*path).into(),
             size: text.len() as u64,
@@ -56,7 +55,7 @@ impl Leader {
         workspace: &str,
         mut files: Vec<File>,
         pins: &mut Vec<Pin>,
-    ) -> Result<DataInput, Status> {
+    ) -> Result<DataInput, Error> {
         files.sort_by(|a, b| a.path.cmp(&b.path));
         let manifest = Manifest {
             files,

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use runyard_planner::{Constraints, ContentKey};
 use runyard_proto::*;
 use runyard_spec::uri::{self, Uri};
-use tonic::{Code, Status};
 
 use super::{
     content::require_type,
@@ -13,7 +12,7 @@ use super::{
 };
 use crate::{
     blobs::Pin,
-    error::{OrUnavailable, invalid},
+    error::{Error, ErrorKind, OrUnavailable},
     leader::{Leader, submit::Origin},
     store::EnvironmentRecord,
 };
@@ -108,7 +107,7 @@ impl Leader {
         workspace: &str,
         job: &mut CommandJob,
         origin: Origin,
-    ) -> Result<Resolved, Status> {
+    ) -> Result<Resolved, Error> {
         let mut resolved = Resolved::default();
         if let Some(code) = &job.code {
             let (manifest, pins) = self.checked_manifest(code).await?;
@@ -153,7 +152,7 @@ impl Leader {
         inputs: &mut BTreeMap<String, Input>,
         origin: Origin,
         resolved: &mut Resolved,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let unbound: Vec<_> = inputs
             .values_mut()
             .filter_map(Input::data_mut)
@@ -191,7 +190,7 @@ impl Leader {
         &self,
         workspace: &str,
         environment: &mut JobEnvironment,
-    ) -> Result<Vec<Pin>, Status> {
+    ) -> Result<Vec<Pin>, Error> {
         let mut pins = Vec::new();
         if let Some(reference) = &mut environment.asset {
             let asset = self
@@ -222,7 +221,7 @@ impl Leader {
         &self,
         workspace: &str,
         spec: &EnvironmentSpec,
-    ) -> Result<u32, Status> {
+    ) -> Result<u32, Error> {
         let key = generation_key(workspace, spec);
         let stored = self
             .store
@@ -237,7 +236,7 @@ impl Leader {
         &self,
         workspace: &str,
         spec: &EnvironmentSpec,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         if self.generation(workspace, spec).await? < spec.generation {
             let key = generation_key(workspace, spec);
             self.store
@@ -254,16 +253,16 @@ impl Leader {
         workspace: &str,
         reference: AssetRef,
         input: &mut DataInput,
-    ) -> Result<Located, Status> {
+    ) -> Result<Located, Error> {
         let (first, second) = if input.r#type().is_model() {
             (AssetKind::Model, AssetKind::Data)
         } else {
             (AssetKind::Data, AssetKind::Model)
         };
         let asset = match self.asset(workspace, first, &reference).await {
-            Err(status) if status.code() == Code::NotFound => {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
                 match self.asset(workspace, second, &reference).await {
-                    Err(other) if other.code() == Code::NotFound => return Err(status),
+                    Err(other) if other.kind() == ErrorKind::NotFound => return Err(error),
                     found => found?,
                 }
             }
@@ -292,12 +291,12 @@ impl Leader {
         run: &str,
         outputs: impl Iterator<Item = (&String, &mut Output)>,
         resolved: &mut Resolved,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         for (name, output) in outputs {
             output.external = None;
             output.built_in_path = String::new();
             if !output.path.is_empty() {
-                match uri::for_output(&output.path, run, name).map_err(invalid)? {
+                match uri::for_output(&output.path, run, name).map_err(Error::invalid)? {
                     Uri::Bucket(url) => {
                         output.external = Some(External {
                             url,

@@ -1,11 +1,10 @@
 //! Whether an output may go where its job says, without taking the only copy of anything.
 
 use runyard_planner::RunId;
-use runyard_proto::{refusal::refuse, *};
-use tonic::{Code, Status};
+use runyard_proto::*;
 
 use crate::{
-    error::{OrUnavailable, invalid, is_retryable, with_hint},
+    error::{Error, OrUnavailable},
     leader::{
         Leader,
         references::{locate::canonical, resolve::kind_of},
@@ -22,7 +21,7 @@ impl Leader {
         workspace: &str,
         name: &str,
         output: &Output,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         if let Some(place) = &output.external {
             self.require_no_version(workspace, name, place, false)
                 .await?;
@@ -47,7 +46,7 @@ impl Leader {
         name: &str,
         place: &External,
         is_occupied: bool,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let Some(holder) = self
             .store
             .version_at(place, is_occupied)
@@ -65,7 +64,7 @@ impl Leader {
             "the output {name} would write over {version}, which has files at {}",
             place.shown()
         );
-        Err(refuse(Code::FailedPrecondition, message, OWN_PATH))
+        Err(Error::failed_precondition(message).with_hint(OWN_PATH))
     }
 
     /// For an output that is empty, and has a path in the built-in datastore.
@@ -74,7 +73,7 @@ impl Leader {
         workspace: &str,
         name: &str,
         path: &str,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let files = self
             .store
             .files_at(Tree::Datastore { workspace }, path)
@@ -83,7 +82,7 @@ impl Leader {
         if files.is_empty() {
             return Ok(());
         }
-        Err(invalid(format!(
+        Err(Error::invalid(format!(
             "the command wrote no file to ${{{{outputs.{name}}}}}, so the earlier result has not been replaced"
         )))
     }
@@ -94,7 +93,7 @@ impl Leader {
         run: &StoredRun,
         name: &str,
         place: &External,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let last = self
             .store
             .last_writer(&run.workspace, place)
@@ -112,11 +111,8 @@ impl Leader {
             place.shown(),
             run.state.name
         );
-        Err(refuse(
-            Code::FailedPrecondition,
-            message,
-            "name that place itself, to read what is there now",
-        ))
+        Err(Error::failed_precondition(message)
+            .with_hint("name that place itself, to read what is there now"))
     }
 
     pub(crate) async fn require_free_version(
@@ -124,7 +120,7 @@ impl Leader {
         workspace: &str,
         name: &str,
         output: &Output,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let Some(asset) = output
             .asset
             .as_ref()
@@ -149,17 +145,20 @@ impl Leader {
         run: &StoredRun,
         first_attempt: AttemptId,
         request: ClaimPlaceRequest,
-    ) -> Result<ClaimPlaceResponse, Status> {
+    ) -> Result<ClaimPlaceResponse, Error> {
         let name = &request.output;
         let output = run
             .job
             .outputs()
             .get(name)
-            .ok_or_else(|| invalid("the job has no such output"))?;
+            .ok_or_else(|| Error::invalid("the job has no such output"))?;
         match self.become_writer(run, output, &request).await {
-            Err(status) if is_retryable(&status) => return Err(status),
-            Err(status) => {
-                let refusal = format!("Nothing was written to its place: {}.", with_hint(&status));
+            Err(error) if error.is_transient() => return Err(error),
+            Err(error) => {
+                let refusal = format!(
+                    "Nothing was written to its place: {}.",
+                    error.message_and_hint()
+                );
                 return Ok(ClaimPlaceResponse {
                     refusal,
                     ..ClaimPlaceResponse::default()
@@ -211,13 +210,13 @@ impl Leader {
         run: &StoredRun,
         output: &Output,
         request: &ClaimPlaceRequest,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let workspace = &run.workspace;
         let name = &request.output;
         let place = output
             .external
             .as_ref()
-            .ok_or_else(|| invalid("the output has no place"))?;
+            .ok_or_else(|| Error::invalid("the output has no place"))?;
         if request.is_written {
             return self
                 .store
@@ -275,7 +274,7 @@ impl Leader {
         }
     }
 
-    async fn is_live(&self, run: Option<RunId>) -> Result<bool, Status> {
+    async fn is_live(&self, run: Option<RunId>) -> Result<bool, Error> {
         self.planner
             .read(move |planner| run.is_some_and(|run| planner.run(run).is_some()))
             .await
@@ -287,7 +286,7 @@ impl Leader {
         writer: RunId,
         name: &str,
         place: &External,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let Some(writer) = self.store.kept_run(writer).await.or_unavailable()? else {
             return Ok(());
         };
@@ -312,16 +311,13 @@ impl Leader {
             user.name,
             place.shown()
         );
-        Err(refuse(
-            Code::FailedPrecondition,
-            message,
-            format!("{OWN_PATH}, or give it `if_exists: merge`"),
-        ))
+        Err(Error::failed_precondition(message)
+            .with_hint(format!("{OWN_PATH}, or give it `if_exists: merge`")))
     }
 }
 
 /// An output that replaces its place would remove another's files there, or the input that the command is to read.
-pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Status> {
+pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Error> {
     let place_of = |output: &Output| match &output.external {
         Some(place) => Some(canonical(place)),
         None if output.built_in_path.is_empty() => None,
@@ -357,7 +353,7 @@ pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Status> {
                     "the output {name} replaces all that is at its path, and the {kind} {other} lies there"
                 );
                 let hint = format!("give {name} a path of its own, or `if_exists: merge`");
-                return Err(refuse(Code::InvalidArgument, message, hint));
+                return Err(Error::invalid(message).with_hint(hint));
             }
         }
     }
@@ -367,38 +363,32 @@ pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Status> {
 /// Outside the scheduler's own store, the best trial's files must not be replaced by a later trial's.
 pub(crate) fn require_own_paths<'a>(
     trial_outputs: impl Iterator<Item = (&'a String, &'a Output)>,
-) -> Result<(), Status> {
+) -> Result<(), Error> {
     let is_shared =
         |output: &Output| runyard_spec::uri::with_run_name(&output.path, "") == output.path;
     for (name, output) in trial_outputs {
         if output.external.is_some() && !output.merges() && is_shared(output) {
-            return Err(refuse(
-                Code::InvalidArgument,
-                format!("every trial would write the output {name} to one place"),
-                OWN_PATH,
-            ));
+            return Err(Error::invalid(format!(
+                "every trial would write the output {name} to one place"
+            ))
+            .with_hint(OWN_PATH));
         }
     }
     Ok(())
 }
 
-pub(crate) fn version_taken(output: &str, asset: &AssetRef) -> Status {
+pub(crate) fn version_taken(output: &str, asset: &AssetRef) -> Error {
     let message =
         format!("the output {output} asks for {asset}, which exists, and a version never changes");
-    refuse(
-        Code::FailedPrecondition,
-        message,
-        "give it another `version`, or none to get the next",
-    )
+    Error::failed_precondition(message)
+        .with_hint("give it another `version`, or none to get the next")
 }
 
-fn occupied(output: &str, place: &str) -> Status {
+fn occupied(output: &str, place: &str) -> Error {
     let message = format!(
         "the output {output} would replace {place}, which no completed run has written there"
     );
-    refuse(
-        Code::FailedPrecondition,
-        message,
-        format!("{OWN_PATH}, or give it `if_exists: replace` or `if_exists: merge`"),
-    )
+    Error::failed_precondition(message).with_hint(format!(
+        "{OWN_PATH}, or give it `if_exists: replace` or `if_exists: merge`"
+    ))
 }

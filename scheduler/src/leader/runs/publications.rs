@@ -5,11 +5,10 @@ use runyard_proto::{
     tree::{self, Links},
     *,
 };
-use tonic::Status;
 
 use super::places::version_taken;
 use crate::{
-    error::{OrUnavailable, invalid},
+    error::{Error, OrUnavailable},
     leader::{Leader, references::resolve::kind_of, workspaces::require_fitting_paths},
     store::{self, AttemptMetadata, StoredRun, Tree},
 };
@@ -19,7 +18,7 @@ const MAX_PUBLISHED_FILES: usize = 20_000;
 
 impl Leader {
     /// An error that is not retryable says why the run must not complete.
-    pub(crate) async fn plan_publications(&self, id: AttemptId) -> Result<(), Status> {
+    pub(crate) async fn plan_publications(&self, id: AttemptId) -> Result<(), Error> {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         for (name, output) in self.outputs_of(&run).await? {
             let is_file = output.r#type() == DataType::UriFile;
@@ -39,7 +38,7 @@ impl Leader {
         id: AttemptId,
         name: String,
         output: Output,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let workspace = &run.workspace;
         let is_file = output.r#type() == DataType::UriFile;
         let merges = output.merges();
@@ -97,12 +96,12 @@ impl Leader {
         id: AttemptId,
         name: &str,
         is_file: bool,
-    ) -> Result<Manifest, Status> {
+    ) -> Result<Manifest, Error> {
         let tree = Tree::Run { id, output: name };
         let path = if is_file { name } else { "" };
         let entries = self.select(tree, path, Links::Keep).await?;
         if is_file && !matches!(&entries[..], [file] if file.path == name && file.is_regular()) {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "the output {name} is a uri_file, but the command wrote no file at its path"
             )));
         }
@@ -110,7 +109,7 @@ impl Leader {
     }
 
     /// A folder can hold what each node wrote, but a file cannot.
-    async fn require_one_writer(&self, id: AttemptId, name: &str) -> Result<(), Status> {
+    async fn require_one_writer(&self, id: AttemptId, name: &str) -> Result<(), Error> {
         let path = format!("named-outputs/{name}/{name}");
         let collision = self
             .store
@@ -119,7 +118,7 @@ impl Leader {
             .or_unavailable()?;
         match collision {
             None => Ok(()),
-            Some(_) => Err(invalid(format!(
+            Some(_) => Err(Error::invalid(format!(
                 "its nodes wrote different files to the output {name}, which is one file. They are kept as {name} and {}; \
                  let only rank 0 write it",
                 tree::with_word(name, "node-N")
@@ -128,7 +127,7 @@ impl Leader {
     }
 
     /// For one rank of an attempt on several nodes.
-    pub(crate) async fn publication_for(&self, of_rank: AttemptId) -> Result<Publication, Status> {
+    pub(crate) async fn publication_for(&self, of_rank: AttemptId) -> Result<Publication, Error> {
         let id = AttemptId::new(of_rank.run, of_rank.number);
         if !self.is_last_to_collect(id, of_rank.rank).await? {
             return Ok(Publication::default());
@@ -175,11 +174,7 @@ impl Leader {
     }
 
     /// Notes that the rank's outputs are stored. Of two ranks that come at once, at least one sees the other.
-    pub(crate) async fn is_last_to_collect(
-        &self,
-        id: AttemptId,
-        rank: u32,
-    ) -> Result<bool, Status> {
+    pub(crate) async fn is_last_to_collect(&self, id: AttemptId, rank: u32) -> Result<bool, Error> {
         let run = self.store.run(RunId(id.run)).await.or_unavailable()?;
         let nodes = run.state.terms.nodes as usize;
         // Spark's later ranks are optional, and may never report.
@@ -219,19 +214,19 @@ fn asset_of(run: &StoredRun, name: &str, output: &Output, content: Content) -> O
     })
 }
 
-fn check_output(name: &str, output: &Output, manifest: &Manifest) -> Result<(), Status> {
+fn check_output(name: &str, output: &Output, manifest: &Manifest) -> Result<(), Error> {
     let max_files = if output.built_in_path.is_empty() {
         blob::MAX_FILES
     } else {
         MAX_PUBLISHED_FILES
     };
     if manifest.files.len() > max_files {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "the output {name} has more than {max_files} files, so it is only kept with the run"
         )));
     }
     match &output.asset {
-        Some(asset) if manifest.files.is_empty() => Err(invalid(format!(
+        Some(asset) if manifest.files.is_empty() => Err(Error::invalid(format!(
             "the output {name} holds no file, so it is not registered as {}; write to ${{{{outputs.{name}}}}}",
             asset.name
         ))),

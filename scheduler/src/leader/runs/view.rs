@@ -2,11 +2,10 @@
 
 use prost::Message;
 use runyard_planner::{self as planner, RunKind};
-use runyard_proto::{refusal::refuse, *};
-use tonic::{Code, Status};
+use runyard_proto::*;
 
 use crate::{
-    error::{OrUnavailable, disk_full, recent_failure},
+    error::{Error, OrUnavailable, recent_failure},
     leader::{
         Leader,
         parent_runs::{OBSERVES, POINT, REUSE},
@@ -16,11 +15,7 @@ use crate::{
 };
 
 impl Leader {
-    pub(crate) async fn stored_run(
-        &self,
-        workspace: &str,
-        name: &str,
-    ) -> Result<StoredRun, Status> {
+    pub(crate) async fn stored_run(&self, workspace: &str, name: &str) -> Result<StoredRun, Error> {
         let workspace = self.workspace(workspace).await?;
         let run = self
             .store
@@ -28,16 +23,13 @@ impl Leader {
             .await
             .or_unavailable()?;
         run.ok_or_else(|| {
-            refuse(
-                Code::NotFound,
-                format!("there is no run named {name}"),
-                "see `runyard job list`",
-            )
+            Error::not_found(format!("there is no run named {name}"))
+                .with_hint("see `runyard job list`")
         })
     }
 
     /// Brings each run's state up to date, and adds what only the planner and the agent know.
-    pub(crate) async fn view_runs(&self, runs: &mut [StoredRun]) -> Result<Vec<Run>, Status> {
+    pub(crate) async fn view_runs(&self, runs: &mut [StoredRun]) -> Result<Vec<Run>, Error> {
         let live: Vec<_> = runs
             .iter()
             .map(|run| run.state.end.is_none().then_some(run.state.id))
@@ -68,7 +60,7 @@ impl Leader {
         Ok(views)
     }
 
-    pub(crate) async fn view_run(&self, run: &mut StoredRun) -> Result<Run, Status> {
+    pub(crate) async fn view_run(&self, run: &mut StoredRun) -> Result<Run, Error> {
         let mut view = self.view_runs(std::slice::from_mut(run)).await?.remove(0);
         let labels = self
             .store
@@ -139,7 +131,7 @@ impl Leader {
             return Some(failure);
         }
         let has_room = self.reserve.tend();
-        (!has_room).then(|| disk_full().message().into())
+        (!has_room).then(|| Error::disk_full().message().into())
     }
 
     /// Adds to the planner's `reason` what only the agents and the controllers know.
@@ -238,7 +230,7 @@ impl StoredRun {
         }
     }
 
-    pub(crate) fn check_rank(&self, stream: LogStream, rank: u32) -> Result<(), Status> {
+    pub(crate) fn check_rank(&self, stream: LogStream, rank: u32) -> Result<(), Error> {
         let is_of_node = matches!(stream, LogStream::System | LogStream::Mpi);
         let layout = self.layout();
         let count = if is_of_node {
@@ -254,22 +246,15 @@ impl StoredRun {
         } else {
             format!("the ranks 0 to {}", count - 1)
         };
-        Err(Status::not_found(format!(
-            "{} has {ranks}",
-            self.state.name
-        )))
+        Err(Error::not_found(format!("{} has {ranks}", self.state.name)))
     }
 
     /// A `number` of 0 means the last attempt.
-    pub(crate) fn attempt_id(&self, number: u32) -> Result<AttemptId, Status> {
+    pub(crate) fn attempt_id(&self, number: u32) -> Result<AttemptId, Error> {
         let last = self.last_attempt().number;
         if number > last {
             let message = format!("{} has no attempt {number}", self.state.name);
-            return Err(refuse(
-                Code::NotFound,
-                message,
-                format!("its last is attempt {last}"),
-            ));
+            return Err(Error::not_found(message).with_hint(format!("its last is attempt {last}")));
         }
         Ok(AttemptId::new(
             self.state.id.0,

@@ -4,11 +4,10 @@ use std::path::Path;
 
 use runyard_planner::{ComputeName, Constraints, Refusal, Request, SchedulingOptions};
 use runyard_proto::*;
-use tonic::Status;
 
 use crate::{
     auth::principal_named,
-    error::refused,
+    error::Error,
     leader::{Leader, computes::millis, references::resolve::Resolved},
     provider,
 };
@@ -28,7 +27,7 @@ impl Leader {
         compute: &str,
         command: &CommandJob,
         resolved: &Resolved,
-    ) -> Result<Demand, Status> {
+    ) -> Result<Demand, Error> {
         let compute = self.compute_for(owner, compute, command).await?;
         let principal = principal_named(self, owner).acting_for(workspace, Some(command));
         self.check_permissions(&principal, &compute, command)?;
@@ -85,7 +84,7 @@ impl Leader {
         Ok(demand)
     }
 
-    pub(crate) async fn check_demand(&self, demand: Demand) -> Result<(), Status> {
+    pub(crate) async fn check_demand(&self, demand: Demand) -> Result<(), Error> {
         let Demand {
             compute,
             request,
@@ -95,7 +94,7 @@ impl Leader {
         self.planner
             .read(move |planner| planner.check_submit(compute, request, &needs, &terms))
             .await?
-            .map_err(refused)
+            .map_err(Error::from)
     }
 
     /// On this machine a size is only an upper limit, and Azure's files ask for GPUs by size alone.
@@ -114,14 +113,14 @@ impl Leader {
     }
 
     /// The compute may have no node now, but its nodes' disk and GPUs are this machine's.
-    fn check_own_machine(&self, spec: &ComputeSpec, demand: &Demand) -> Result<(), Status> {
+    fn check_own_machine(&self, spec: &ComputeSpec, demand: &Demand) -> Result<(), Error> {
         let compute = demand.compute.clone();
         let bytes = demand.needs.disk;
         if bytes > 0
             && let Some(offered) = disk_size(&self.cache_folder())
             && (1..bytes).contains(&offered)
         {
-            return Err(refused(Refusal::NoDiskHolds {
+            return Err(Error::from(Refusal::NoDiskHolds {
                 compute,
                 wanted: bytes,
                 offered,
@@ -137,7 +136,7 @@ impl Leader {
         if let Some(offered) = self.machine.gpus.checked_div(gpus_per_node)
             && (1..wanted).contains(&offered)
         {
-            return Err(refused(Refusal::TooFewNodes {
+            return Err(Error::from(Refusal::TooFewNodes {
                 compute,
                 wanted,
                 offered,

@@ -1,12 +1,11 @@
 //! What keeps a run from the node, the shares and other runs, unless an admin has allowed more.
 
 use runyard_planner::NodeName;
-use runyard_proto::{refusal::refuse, *};
-use tonic::{Code, Status};
+use runyard_proto::*;
 
 use crate::{
     auth::principal_named,
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::{Leader, computes::serverless::LOCAL_COMPUTE},
     store::StoredRun,
 };
@@ -29,7 +28,7 @@ impl Leader {
         &self,
         run: &StoredRun,
         machine: &NodeName,
-    ) -> Result<Vec<ComputeSpec>, Status> {
+    ) -> Result<Vec<ComputeSpec>, Error> {
         let own = self.compute_spec(run.state.compute.as_str()).await?;
         let mut computes = Vec::new();
         if crate::provider::is_pool(&self.config, &own.provider)
@@ -44,7 +43,7 @@ impl Leader {
     pub(crate) async fn compute_of_node(
         &self,
         node: &NodeName,
-    ) -> Result<Option<ComputeSpec>, Status> {
+    ) -> Result<Option<ComputeSpec>, Error> {
         let node = node.clone();
         let name = self
             .planner
@@ -107,7 +106,7 @@ impl Leader {
         run: &StoredRun,
         node: &NodeName,
         computes: &[ComputeSpec],
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let is_allowed = self.is_unconfined(run)
             || computes
                 .iter()
@@ -119,11 +118,10 @@ impl Leader {
             "an admin can give its nodes Docker, or {} `allow_host_environment: true`",
             run.state.compute
         );
-        Err(refuse(
-            Code::PermissionDenied,
-            format!("{node} cannot be used, since {CANNOT_ISOLATE}"),
-            hint,
-        ))
+        Err(
+            Error::permission_denied(format!("{node} cannot be used, since {CANNOT_ISOLATE}"))
+                .with_hint(hint),
+        )
     }
 
     fn runs_plain_processes(&self, node: &NodeName) -> bool {
@@ -138,7 +136,7 @@ impl Leader {
         node: &NodeName,
         computes: &[ComputeSpec],
         setting: &mut Setting,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let Some(job) = run.job.command() else {
             return Ok(());
         };

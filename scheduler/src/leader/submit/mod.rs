@@ -7,9 +7,9 @@ mod rerun;
 pub(crate) mod spark;
 
 use runyard_planner::{ChildOf, Input, Planner, RunId};
-use runyard_proto::{job_spec::Type, refusal::refuse, *};
+use runyard_proto::{job_spec::Type, *};
 use runyard_spec::{check, macros};
-use tonic::{Code, Status};
+use tonic::Code;
 
 use self::demand::Demand;
 use super::{
@@ -24,7 +24,7 @@ use super::{
 use crate::{
     auth::{self, principal_named},
     credentials::Opener,
-    error::{OrUnavailable, invalid, name_taken, with_hint},
+    error::{Error, OrUnavailable},
     now,
     planner_task::{Accepted, Submission},
     store::NewRun,
@@ -69,7 +69,7 @@ impl Leader {
         owner: String,
         request: SubmitRunRequest,
         origin: Origin,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let request = SubmitRunRequest {
             rebuild: false,
             ..request
@@ -98,7 +98,7 @@ impl Leader {
             .await
             .or_unavailable()?;
         if taken.is_some() {
-            return Err(name_taken(&run.name));
+            return Err(Error::name_taken(&run.name));
         }
         Ok(())
     }
@@ -108,14 +108,14 @@ impl Leader {
         owner: String,
         request: SubmitRunRequest,
         origin: Origin,
-    ) -> Result<Prepared, Status> {
+    ) -> Result<Prepared, Error> {
         check_request_limits(&request)?;
         self.reserve.require_room()?;
         let workspace = self.workspace(&request.workspace).await?;
 
         let mut job = request
             .job
-            .ok_or_else(|| invalid("the request has no job"))?;
+            .ok_or_else(|| Error::invalid("the request has no job"))?;
         clear_output_locations(&mut job);
         if origin == Origin::Client {
             clear_internal_fields(&mut job);
@@ -124,7 +124,7 @@ impl Leader {
         principal_named(self, &owner)
             .acting_for(&workspace, job.command())
             .require(Role::Member, &workspace)?;
-        check::job(&job).map_err(invalid)?;
+        check::job(&job).map_err(Error::invalid)?;
 
         let mut run = NewRun {
             warnings: request.warnings,
@@ -154,7 +154,7 @@ impl Leader {
         request: SubmitRunRequest,
         origin: Origin,
         audit_entry: Option<AuditEntry>,
-    ) -> Result<Submitted, Status> {
+    ) -> Result<Submitted, Error> {
         let rebuild = request.rebuild;
         let Prepared { run, input, _pins } = self.prepare(owner, request, origin).await?;
         let audit_entry = audit_entry.map(|entry| {
@@ -192,7 +192,7 @@ impl Leader {
         &self,
         run: &mut NewRun,
         origin: Origin,
-    ) -> Result<(Resolved, Vec<Resolved>), Status> {
+    ) -> Result<(Resolved, Vec<Resolved>), Error> {
         let workspace = &run.workspace;
         let is_command = run.job.command().is_some();
         let mut parts = Vec::new();
@@ -228,7 +228,7 @@ impl Leader {
                     parts.push(
                         check
                             .await
-                            .map_err(|status| prefix_with_step(&step, status))?,
+                            .map_err(|error| prefix_with_step(&step, error))?,
                     );
                 }
             }
@@ -237,7 +237,7 @@ impl Leader {
     }
 
     /// Checks the credentials of the whole job, whereas [`Self::demand_of`] sees one command.
-    async fn check_credentials(&self, run: &mut NewRun, origin: Origin) -> Result<(), Status> {
+    async fn check_credentials(&self, run: &mut NewRun, origin: Origin) -> Result<(), Error> {
         Opener::new(&self.home, &run.workspace, &run.owner).open_job(&mut run.job.clone())?;
         let components = std::mem::take(&mut run.job.unpinned_components).into_iter();
         let unpinned: Vec<_> = components
@@ -255,7 +255,7 @@ impl Leader {
     }
 
     /// Checks what only a pipeline or a sweep can get wrong.
-    async fn check_outputs_of_parents(&self, run: &NewRun) -> Result<(), Status> {
+    async fn check_outputs_of_parents(&self, run: &NewRun) -> Result<(), Error> {
         let mut unvisited = vec![&run.job];
         while let Some(job) = unvisited.pop() {
             unvisited.extend(job.steps().iter().flat_map(|step| &step.job));
@@ -285,7 +285,7 @@ impl Leader {
         run: &mut NewRun,
         resolved: &mut Resolved,
         child_of: Option<ChildOf>,
-    ) -> Result<Input, Status> {
+    ) -> Result<Input, Error> {
         // A pipeline's outputs lie where its steps put them.
         if run.job.run_type() != RunType::Pipeline {
             self.place_outputs(&run.workspace, &run.name, run.job.outputs_mut(), resolved)
@@ -347,21 +347,17 @@ impl Leader {
     }
 }
 
-fn check_request_limits(request: &SubmitRunRequest) -> Result<(), Status> {
+fn check_request_limits(request: &SubmitRunRequest) -> Result<(), Error> {
     if prost::Message::encoded_len(request) > MAX_JOB_BYTES {
         let message = format!(
             "the job is larger than {}",
             text::bytes(MAX_JOB_BYTES as u64)
         );
-        return Err(refuse(
-            Code::InvalidArgument,
-            message,
-            "pass large values as data",
-        ));
+        return Err(Error::invalid(message).with_hint("pass large values as data"));
     }
     let key = &request.idempotency_key;
     if key.len() > MAX_IDEMPOTENCY_KEY_BYTES || key.contains(char::is_control) {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "`idempotency_key` has at most {MAX_IDEMPOTENCY_KEY_BYTES} bytes, and no control characters"
         )));
     }
@@ -427,10 +423,10 @@ pub(crate) fn controlled(
     run: &NewRun,
     child_of: Option<ChildOf>,
     reuses: Option<RunId>,
-    refusal: Option<&Status>,
+    refusal: Option<&Error>,
 ) -> Input {
     let refused =
-        refusal.map(|status| format!("It could not be submitted: {}.", with_hint(status)));
+        refusal.map(|error| format!("It could not be submitted: {}.", error.message_and_hint()));
     let compute = if run.job.compute.is_empty() {
         super::computes::serverless::SERVERLESS
     } else {
@@ -445,14 +441,14 @@ pub(crate) fn controlled(
     }
 }
 
-fn prefix_with_step(step: &str, status: Status) -> Status {
+fn prefix_with_step(step: &str, error: Error) -> Error {
     match step {
-        "" => status,
-        step => refuse(
-            status.code(),
-            format!("the step {step}: {}", status.message()),
-            refusal::hint(&status).unwrap_or_default(),
-        ),
+        "" => error,
+        step => Error::new(
+            error.kind(),
+            format!("the step {step}: {}", error.message()),
+        )
+        .with_hint(error.hint().unwrap_or_default()),
     }
 }
 

@@ -1,30 +1,26 @@
 //! What a job may do on its compute, and what it gets from it.
 
 use runyard_planner::{NodeName, RunKind};
-use runyard_proto::{refusal::refuse, *};
+use runyard_proto::*;
 use runyard_spec::docker_args::is_within;
-use tonic::{Code, Status};
 
 use crate::{
     auth::{Principal, principal_named},
     credentials,
+    error::Error,
     leader::{Leader, computes::serverless::LOCAL_COMPUTE},
     provider,
     store::StoredRun,
 };
 
 impl Leader {
-    pub(crate) fn check_provider(&self, compute: &ComputeSpec) -> Result<(), Status> {
+    pub(crate) fn check_provider(&self, compute: &ComputeSpec) -> Result<(), Error> {
         if compute.provider == provider::LOCAL && !self.runs_jobs_here {
             let message = format!(
                 "{} is on the scheduler's own machine, where a team's server runs no jobs",
                 compute.name
             );
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "use another compute or `provider`, or set `run_jobs_here = true` in its config.toml",
-            ));
+            return Err(Error::failed_precondition(message).with_hint("use another compute or `provider`, or set `run_jobs_here = true` in its config.toml"));
         }
         Ok(())
     }
@@ -40,7 +36,7 @@ impl Leader {
         owner: &Principal,
         compute: &ComputeSpec,
         job: &CommandJob,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         self.check_provider(compute)?;
         if compute.run_as_submitter {
             account_of(owner, &compute.name)?;
@@ -56,7 +52,7 @@ impl Leader {
     }
 
     /// No agent sees a pod's image before it runs.
-    fn check_pod_image(&self, job: &CommandJob) -> Result<(), Status> {
+    fn check_pod_image(&self, job: &CommandJob) -> Result<(), Error> {
         if let Some(registry) = &self.config.registry
             && let Some(environment) = &job.environment
             && let Some(spec) = &environment.spec
@@ -64,11 +60,10 @@ impl Leader {
             && rest.starts_with([':', '@'])
         {
             let hint = "name the Dockerfile or the conda file that it is made from";
-            return Err(refuse(
-                Code::PermissionDenied,
-                format!("{registry} holds every workspace's built images"),
-                hint,
-            ));
+            return Err(Error::permission_denied(format!(
+                "{registry} holds every workspace's built images"
+            ))
+            .with_hint(hint));
         }
         Ok(())
     }
@@ -79,7 +74,7 @@ impl Leader {
         owner: &Principal,
         compute: &ComputeSpec,
         job: &CommandJob,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let name = &compute.name;
         let denied = |what: &str, setting: &str| {
             let local = if owner.admin && self.runs_jobs_here {
@@ -89,11 +84,7 @@ impl Leader {
             };
             let hint =
                 format!("use {local}a compute that has `{setting}`, which an admin can give it");
-            Err(refuse(
-                Code::PermissionDenied,
-                format!("{name} does not allow {what}"),
-                hint,
-            ))
+            Err(Error::permission_denied(format!("{name} does not allow {what}")).with_hint(hint))
         };
 
         let is_on_host = job
@@ -143,7 +134,7 @@ impl Leader {
         &self,
         run: &StoredRun,
         (node, computes): (&NodeName, &[ComputeSpec]),
-    ) -> Result<Option<Setting>, Status> {
+    ) -> Result<Option<Setting>, Error> {
         let (Some(job), RunKind::Command(_)) = (run.job.command(), run.state.kind) else {
             return Ok(None);
         };
@@ -171,7 +162,7 @@ impl Leader {
         &self,
         user: &str,
         computes: impl IntoIterator<Item = ComputeSpec>,
-    ) -> Result<Setting, Status> {
+    ) -> Result<Setting, Error> {
         let owner = principal_named(self, user);
         let mut setting = Setting {
             user: owner.name.clone(),
@@ -194,16 +185,15 @@ impl Leader {
     }
 }
 
-fn account_of(owner: &Principal, compute: &str) -> Result<UnixAccount, Status> {
+fn account_of(owner: &Principal, compute: &str) -> Result<UnixAccount, Error> {
     let name = &owner.name;
     let hint =
         format!("an admin can give it with `runyard user update -n {name} --uid UID --gid GID`");
     let missing = || {
-        refuse(
-            Code::FailedPrecondition,
-            format!("{compute} runs jobs under their submitter's uid, and {name} has none"),
-            hint,
-        )
+        Error::failed_precondition(format!(
+            "{compute} runs jobs under their submitter's uid, and {name} has none"
+        ))
+        .with_hint(hint)
     };
     owner.account.clone().ok_or_else(missing)
 }

@@ -1,10 +1,12 @@
 //! Submitting an earlier run's job again, at once or on a schedule.
 
-use runyard_proto::{job_spec::Type, refusal::refuse, *};
-use tonic::{Code, Status};
+use runyard_proto::{job_spec::Type, *};
 
 use super::{MACROS_FILLED_PROPERTY, OWN_PREFIX, Origin, Submitted, UNRESOLVED_PROPERTY};
-use crate::leader::{Leader, parent_runs::INHERITED};
+use crate::{
+    error::Error,
+    leader::{Leader, parent_runs::INHERITED},
+};
 
 const RERUN_PROPERTY: &str = "runyard.rerun_of";
 
@@ -14,7 +16,7 @@ impl Leader {
         owner: String,
         request: RerunRunRequest,
         audit_entry: Option<AuditEntry>,
-    ) -> Result<Submitted, Status> {
+    ) -> Result<Submitted, Error> {
         let RerunRunRequest {
             workspace,
             name,
@@ -45,7 +47,7 @@ impl Leader {
         &self,
         workspace: &str,
         name: &str,
-    ) -> Result<JobSpec, Status> {
+    ) -> Result<JobSpec, Error> {
         let mut stored = self.stored_run(workspace, name).await?;
         let original = self.view_run(&mut stored).await?;
         if matches!(
@@ -56,29 +58,19 @@ impl Leader {
                 "{name} is of the type {}, and has no command to run again",
                 original.r#type().name()
             );
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "see `runyard job list`",
-            ));
+            return Err(Error::failed_precondition(message).with_hint("see `runyard job list`"));
         }
         if original.r#type() == RunType::Service {
             let message =
                 format!("{name} belongs to a deployment or an instance, which starts its own runs");
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "see `runyard job list`",
-            ));
+            return Err(Error::failed_precondition(message).with_hint("see `runyard job list`"));
         }
         if stored.job.properties.contains_key(UNRESOLVED_PROPERTY) {
             let message =
                 format!("{name} was refused when its schedule fired, so there is no run to repeat");
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "use `runyard schedule trigger`",
-            ));
+            return Err(
+                Error::failed_precondition(message).with_hint("use `runyard schedule trigger`")
+            );
         }
 
         let mut job = stored.job;
@@ -106,17 +98,14 @@ impl Leader {
         &self,
         workspace: &str,
         name: &str,
-    ) -> Result<JobSpec, Status> {
+    ) -> Result<JobSpec, Error> {
         let job = self.job_to_repeat(workspace, name).await?;
         if job.properties.contains_key(MACROS_FILLED_PROPERTY) {
             let message = format!(
                 "{name} has its own name or trigger time filled in, so every run would get those"
             );
-            return Err(refuse(
-                Code::FailedPrecondition,
-                message,
-                "name its job file under `create_job`",
-            ));
+            return Err(Error::failed_precondition(message)
+                .with_hint("name its job file under `create_job`"));
         }
         Ok(job)
     }

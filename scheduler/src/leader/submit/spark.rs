@@ -3,11 +3,10 @@
 use runyard_planner::{Planner, SchedulingOptions};
 use runyard_proto::*;
 use runyard_spec::spark::{self, Shape};
-use tonic::Status;
 
 use super::demand::Demand;
 use crate::{
-    error::invalid,
+    error::Error,
     leader::{Leader, references::resolve::Resolved},
     store::NewRun,
 };
@@ -18,11 +17,11 @@ impl Leader {
         &self,
         workspace: &str,
         job: &mut CommandJob,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let (Some(application), Some(environment)) = (&job.spark, &mut job.environment) else {
             return Ok(());
         };
-        spark::add_runtime(environment, &application.runtime_version).map_err(invalid)?;
+        spark::add_runtime(environment, &application.runtime_version).map_err(Error::invalid)?;
         if let Some(spec) = &mut environment.spec {
             spec.generation = self.generation(workspace, spec).await?;
         }
@@ -34,7 +33,7 @@ impl Leader {
         &self,
         run: &mut NewRun,
         resolved: &mut Resolved,
-    ) -> Result<(), Status> {
+    ) -> Result<(), Error> {
         let compute = run.job.compute.clone();
         let Some(job) = run.job.command_mut() else {
             return Ok(());
@@ -43,7 +42,7 @@ impl Leader {
             return Ok(());
         };
 
-        let executors = Shape::of(application).map_err(invalid)?.executors;
+        let executors = Shape::of(application).map_err(Error::invalid)?.executors;
         job.services
             .insert(spark::UI_SERVICE.into(), Service::default());
         // Spark would find its outputs there already, and refuse them.

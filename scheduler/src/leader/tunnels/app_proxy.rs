@@ -12,15 +12,14 @@ use futures::StreamExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use runyard_planner::{Planner, RunId};
-use runyard_proto::{refusal::refuse, *};
+use runyard_proto::*;
 use tokio::{net::TcpListener, sync::OnceCell};
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status};
 
 use super::{proxy, require_owner};
 use crate::{
     auth::{Principal, Tickets, new_secret},
-    error::OrUnavailable,
+    error::{Error, OrUnavailable},
     leader::Leader,
     net::Listener,
     store::StoredRun,
@@ -47,7 +46,7 @@ pub(crate) enum ServedPage {
 }
 
 impl ServedPage {
-    pub(crate) fn of_job(run: &StoredRun, rank: u32, service: String) -> Result<Self, Status> {
+    pub(crate) fn of_job(run: &StoredRun, rank: u32, service: String) -> Result<Self, Error> {
         let command = run.job.command().filter(|command| command.keeper.is_none());
         let found = command
             .and_then(|command| command.services.get(&service))
@@ -57,11 +56,9 @@ impl ServedPage {
                 "{} has no service {service} on its node {rank}",
                 run.state.name
             );
-            return Err(refuse(
-                Code::NotFound,
-                message,
-                "a job's file lists them under `services`",
-            ));
+            return Err(
+                Error::not_found(message).with_hint("a job's file lists them under `services`")
+            );
         };
         Ok(Self::Job {
             workspace: run.workspace.clone(),
@@ -74,7 +71,7 @@ impl ServedPage {
     }
 
     /// Checks that the principal may open the page, and returns the page's workspace.
-    pub(crate) fn admit(&self, leader: &Leader, principal: &Principal) -> Result<String, Status> {
+    pub(crate) fn admit(&self, leader: &Leader, principal: &Principal) -> Result<String, Error> {
         match self {
             Self::Instance(name) => leader.workspace_of_own_instance(principal, name),
             Self::Job {
@@ -105,7 +102,7 @@ impl AppProxies {
 
 impl Leader {
     /// The signature cannot be forged without access to the store.
-    pub(crate) async fn signature(&self, text: &str) -> Result<String, Status> {
+    pub(crate) async fn signature(&self, text: &str) -> Result<String, Error> {
         let secret = self
             .pages
             .secret
@@ -114,12 +111,12 @@ impl Leader {
         Ok(blake3::keyed_hash(&key, text.as_bytes()).to_string())
     }
 
-    pub(crate) async fn service_key(&self, run: RunId) -> Result<String, Status> {
+    pub(crate) async fn service_key(&self, run: RunId) -> Result<String, Error> {
         self.signature(&format!("the services of {}", run.0)).await
     }
 
     /// Starts the page's proxy unless it is running, and returns its port.
-    pub(crate) async fn serve_page(&self, page: ServedPage) -> Result<u16, Status> {
+    pub(crate) async fn serve_page(&self, page: ServedPage) -> Result<u16, Error> {
         if let Some((port, _)) = lock(&self.pages.open).get(&page) {
             return Ok(*port);
         }
@@ -152,7 +149,7 @@ impl Leader {
         Ok(port)
     }
 
-    async fn bind_page(&self, previous_port: Option<u16>) -> Result<TcpListener, Status> {
+    async fn bind_page(&self, previous_port: Option<u16>) -> Result<TcpListener, Error> {
         let [first, last] = self.config.page_ports.unwrap_or_default();
         let preferred = previous_port.filter(|port| last == 0 || (first..=last).contains(port));
         for port in preferred.into_iter().chain(first..=last) {
@@ -161,11 +158,8 @@ impl Leader {
                 return Ok(socket);
             }
         }
-        Err(refuse(
-            Code::FailedPrecondition,
-            "no port is free for the page",
-            "widen `page_ports` in config.toml",
-        ))
+        Err(Error::failed_precondition("no port is free for the page")
+            .with_hint("widen `page_ports` in config.toml"))
     }
 }
 

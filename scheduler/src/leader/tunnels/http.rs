@@ -39,7 +39,7 @@ impl Channel {
     ) -> Sent {
         let Tunnel { stream, ending } = match shared.tunnel_pool.open(address, target).await {
             Ok(tunnel) => tunnel,
-            Err(status) => return Sent::Unreached(status.message().into()),
+            Err(error) => return Sent::Unreached(error.message().into()),
         };
         let sent = match http1::handshake(TokioIo::new(stream)).await {
             Ok((sender, connection)) => {
@@ -49,10 +49,10 @@ impl Channel {
             Err(error) => Sent::BrokeOff(error.to_string()),
         };
         if let Sent::BrokeOff(_) | Sent::Unreached(_) = sent
-            && let Ok(Ok(Err(status))) = tokio::time::timeout(DRAIN_TIMEOUT, ending).await
-            && status.code() == Code::NotFound
+            && let Ok(Ok(Err(error))) = tokio::time::timeout(DRAIN_TIMEOUT, ending).await
+            && error.code() == Code::NotFound
         {
-            return Sent::Unreached(status.message().into());
+            return Sent::Unreached(error.message().into());
         }
         sent
     }

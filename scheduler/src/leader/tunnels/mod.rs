@@ -5,12 +5,12 @@ pub(crate) mod http;
 pub(crate) mod proxy;
 
 use runyard_planner::RunId;
-use runyard_proto::{refusal::refuse, *};
-use tonic::{Code, Status};
+use runyard_proto::*;
+
+use super::Leader;
+use crate::{auth::Principal, error::Error, tunnel_pool::RankAddress};
 
 pub(crate) use self::app_proxy::{AppProxies, ServedPage};
-use super::Leader;
-use crate::{auth::Principal, tunnel_pool::RankAddress};
 
 impl Leader {
     /// `None` while the command is not running there.
@@ -18,7 +18,7 @@ impl Leader {
         &self,
         run: RunId,
         rank: u32,
-    ) -> Result<Option<RankAddress>, Status> {
+    ) -> Result<Option<RankAddress>, Error> {
         self.planner
             .read(move |planner| RankAddress::of(planner, planner.run(run)?, rank))
             .await
@@ -30,13 +30,12 @@ pub(crate) fn require_owner(
     workspace: &str,
     owner: &str,
     name: &str,
-) -> Result<(), Status> {
+) -> Result<(), Error> {
     if principal.name != owner {
-        return Err(refuse(
-            Code::PermissionDenied,
-            format!("{name} belongs to {owner}"),
-            "nobody else can use it",
-        ));
+        return Err(
+            Error::permission_denied(format!("{name} belongs to {owner}"))
+                .with_hint("nobody else can use it"),
+        );
     }
     principal.require(Role::Member, workspace)
 }

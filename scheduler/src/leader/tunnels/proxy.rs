@@ -12,8 +12,7 @@ use axum::{
 };
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
-use runyard_proto::{refusal::refuse, tunnel_opening::Target, *};
-use tonic::{Code, Status};
+use runyard_proto::{tunnel_opening::Target, *};
 
 use super::{
     ServedPage,
@@ -21,7 +20,7 @@ use super::{
 };
 use crate::{
     auth,
-    error::OrUnavailable,
+    error::{Error, ErrorKind, OrUnavailable},
     leader::{Leader, instances::JUPYTER},
 };
 
@@ -47,30 +46,28 @@ pub(super) async fn answer(
     Ok(answered.unwrap_or_else(error_response))
 }
 
-fn error_response(status: Status) -> Response {
-    let code = match status.code() {
-        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-        Code::PermissionDenied => StatusCode::FORBIDDEN,
+fn error_response(error: Error) -> Response {
+    let code = match error.kind() {
+        ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
+        ErrorKind::PermissionDenied => StatusCode::FORBIDDEN,
         _ => StatusCode::SERVICE_UNAVAILABLE,
     };
-    let hint = refusal::hint(&status)
+    let hint = error
+        .hint()
         .map(|hint| format!(": {hint}"))
         .unwrap_or_default();
-    let body = format!("{}{hint}\n", status.message());
+    let body = format!("{}{hint}\n", error.message());
     (code, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")], body).into_response()
 }
 
-fn not_signed_in() -> Status {
+fn not_signed_in() -> Error {
     let hint = "get a new link with `runyard compute open` or `runyard job show-services`, or from the scheduler's page";
-    refuse(
-        Code::Unauthenticated,
-        "this browser is not signed in here, or its link has been used",
-        hint,
-    )
+    Error::unauthenticated("this browser is not signed in here, or its link has been used")
+        .with_hint(hint)
 }
 
 /// Returns the page's workspace.
-fn admit(leader: &Leader, page: &ServedPage, token_hash: &str) -> Result<String, Status> {
+fn admit(leader: &Leader, page: &ServedPage, token_hash: &str) -> Result<String, Error> {
     let principal = auth::token_owner(leader, token_hash)?.ok_or_else(not_signed_in)?;
     page.admit(leader, &principal)
 }
@@ -80,7 +77,7 @@ async fn cookie_for(
     page: &ServedPage,
     token_hash: &str,
     expires_at: i64,
-) -> Result<String, Status> {
+) -> Result<String, Error> {
     let claim = format!("{token_hash}.{expires_at}");
     let signature = leader.signature(&format!("{page:?} {claim}")).await?;
     Ok(format!("{claim}.{signature}"))
@@ -92,7 +89,7 @@ async fn sign_in(
     port: u16,
     ticket: &str,
     headers: &HeaderMap,
-) -> Result<Response, Status> {
+) -> Result<Response, Error> {
     let hash = leader
         .pages
         .tickets
@@ -148,7 +145,7 @@ async fn authenticate(
     page: &ServedPage,
     port: u16,
     headers: &HeaderMap,
-) -> Result<String, Status> {
+) -> Result<String, Error> {
     let name = format!("runyard_{port}=");
     let values: Vec<_> = cookies(headers)
         .filter_map(|cookie| cookie.strip_prefix(&name))
@@ -165,7 +162,7 @@ async fn authenticate(
     Err(not_signed_in())
 }
 
-fn require_own_origin(method: &Method, headers: &HeaderMap) -> Result<(), Status> {
+fn require_own_origin(method: &Method, headers: &HeaderMap) -> Result<(), Error> {
     let origin = header_text(headers, "origin");
     let is_own = origin.is_empty()
         || origin
@@ -180,7 +177,7 @@ fn require_own_origin(method: &Method, headers: &HeaderMap) -> Result<(), Status
     // A service worker would outlive its page, and see the next one that gets this port.
     let is_service_worker = headers.contains_key("service-worker");
     if !is_own || !is_from_here || is_service_worker {
-        return Err(Status::permission_denied(
+        return Err(Error::permission_denied(
             "only the page itself may make this request",
         ));
     }
@@ -192,7 +189,7 @@ async fn forward(
     page: &ServedPage,
     port: u16,
     mut request: Request<Incoming>,
-) -> Result<Response, Status> {
+) -> Result<Response, Error> {
     let hash = authenticate(leader, page, port, request.headers()).await?;
     let workspace = admit(leader, page, &hash)?;
     require_own_origin(request.method(), request.headers())?;
@@ -213,11 +210,8 @@ async fn forward(
         leader.instances.note_use(name);
     }
     let starting = |why: String| {
-        refuse(
-            Code::Unavailable,
-            format!("it does not answer: {why}"),
-            "it may still be starting",
-        )
+        Error::unavailable(format!("it does not answer: {why}"))
+            .with_hint("it may still be starting")
     };
     let address = leader
         .address_of(run, rank)

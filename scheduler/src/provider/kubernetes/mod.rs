@@ -30,7 +30,6 @@ use tokio::{
 };
 use tokio_util::sync::DropGuard;
 
-pub(crate) use self::{access::Access, watch::keep_watching};
 use self::{
     access::{Failed, call},
     manifest::{Manifest, OWNER_LABEL, pod_name},
@@ -41,6 +40,8 @@ use crate::{
     auth::principal_named,
     leader::pod_images::{self, ImageState},
 };
+
+pub(crate) use self::{access::Access, watch::keep_watching};
 
 /// Room can also come from pods that are not Runyard's.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
