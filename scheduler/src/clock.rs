@@ -1,5 +1,6 @@
 //! Noticing that the wall clock has been set.
 
+use runyard_planner::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
 
 /// Smaller differences are left to add up, since a clock that NTP slews drifts all the time.
@@ -41,4 +42,8 @@ pub(crate) fn steady_millis() -> i64 {
 
 fn booted_at() -> i64 {
     runyard_proto::unix_millis() - steady_millis()
+}
+
+pub(crate) fn now() -> Timestamp {
+    Timestamp(runyard_proto::unix_millis())
 }

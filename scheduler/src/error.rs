@@ -8,8 +8,8 @@ use std::{
 
 use runyard_planner::Refusal;
 use runyard_proto::{lock, text};
-
-use crate::store::LeaseLost;
+use runyard_store::{StoreError, disk_reserve::NoRoom};
+use tokio::task::JoinError;
 
 /// Messages quote what the caller sent, and are stored as the reasons of runs.
 const MAX_MESSAGE_CHARACTERS: usize = 800;
@@ -211,24 +211,6 @@ Refusal::NodeReleased(_) => (ErrorKind::NotFound, String::new()),
     }
 }
 
-pub(crate) trait OrUnavailable<T> {
-    /// For the scheduler's own failures, such as a full disk. They are logged, and the caller may try again.
-    fn or_unavailable(self) -> Result<T, Error>;
-}
-
-impl<T, E: Into<anyhow::Error>> OrUnavailable<T> for Result<T, E> {
-    fn or_unavailable(self) -> Result<T, Error> {
-        self.map_err(|error| unavailable(&error.into()))
-    }
-}
-
-pub(crate) fn unavailable(error: &anyhow::Error) -> Error {
-    tracing::error!(error = format!("{error:#}"), "storage failed");
-    let status = storage_failure(error);
-    *lock(&LAST_FAILURE) = Some((Instant::now(), status.message().into()));
-    status
-}
-
 /// The latest storage failure, if it is recent. It may explain why a run's results are stuck.
 pub(crate) fn recent_failure() -> Option<String> {
     lock(&LAST_FAILURE)
@@ -237,37 +219,77 @@ pub(crate) fn recent_failure() -> Option<String> {
         .map(|(_, message)| message)
 }
 
-pub(crate) fn storage_failure(error: &anyhow::Error) -> Error {
-    if error.is::<LeaseLost>() {
-        return Error::unavailable(error.to_string());
-    }
-    if error.chain().any(is_disk_full) {
-        return Error::disk_full();
-    }
-    let message = format!("the scheduler's storage failed: {}", error.root_cause());
-    Error::unavailable(message).with_hint("check its disk, database and bucket, and try again")
-}
-
-fn is_disk_full(cause: &(dyn std::error::Error + 'static)) -> bool {
-    if let Some(error) = cause.downcast_ref::<io::Error>() {
-        return matches!(
-            error.kind(),
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-        );
-    }
-    match cause.downcast_ref() {
-        // SQLite's code, and PostgreSQL's.
-        Some(sqlx::Error::Database(error)) => {
-            matches!(error.code().as_deref(), Some("13" | "53100"))
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Refused(why) => Self::failed_precondition(why.to_string()),
+            failure => report(failure),
         }
-        _ => false,
     }
 }
 
-pub(crate) fn vault_failure(error: anyhow::Error) -> Error {
-    if error.is::<sqlx::Error>() {
-        unavailable(&error)
-    } else {
-        Error::failed_precondition(error.to_string())
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        StoreError::from(error).into()
+    }
+}
+
+impl From<prost::DecodeError> for Error {
+    fn from(error: prost::DecodeError) -> Self {
+        StoreError::from(error).into()
+    }
+}
+
+impl From<NoRoom> for Error {
+    fn from(_: NoRoom) -> Self {
+        Self::disk_full()
+    }
+}
+
+impl From<JoinError> for Error {
+    fn from(error: JoinError) -> Self {
+        if error.is_cancelled() {
+            Self::stopping()
+        } else {
+            Self::internal(error.to_string())
+        }
+    }
+}
+
+/// Logs a failure of the scheduler's own storage, and returns what a caller is told of it.
+pub(crate) fn report(failure: impl Into<anyhow::Error>) -> Error {
+    let failure = failure.into();
+    tracing::error!(error = format!("{failure:#}"), "storage failed");
+    let error = storage_failure(&failure);
+    *lock(&LAST_FAILURE) = Some((Instant::now(), error.message.clone()));
+    error
+}
+
+pub(crate) fn storage_failure(failure: &anyhow::Error) -> Error {
+    let message = format!("the scheduler's storage failed: {}", failure.root_cause());
+    match failure.downcast_ref() {
+        Some(StoreError::LeaseLost) => Error::unavailable(failure.to_string()),
+        Some(StoreError::DiskFull(_)) => Error::disk_full(),
+        Some(StoreError::Corrupt(_) | StoreError::Rejected(_)) => Error::internal(message)
+            .with_hint("trying again will not help; the scheduler's log has the details"),
+        _ => Error::unavailable(message)
+            .with_hint("check its disk, database and bucket, and try again"),
+    }
+}
+
+/// Until every handler calls a service.
+pub(crate) trait OrUnavailable<T> {
+    fn or_unavailable(self) -> Result<T, Error>;
+}
+
+impl<T, E: Into<Error>> OrUnavailable<T> for Result<T, E> {
+    fn or_unavailable(self) -> Result<T, Error> {
+        self.map_err(Into::into)
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        StoreError::from(error).into()
     }
 }

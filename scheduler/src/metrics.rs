@@ -12,7 +12,7 @@ use prometheus_client::{
 use runyard_planner::Planner;
 use runyard_proto::{NodeState, RunStatus};
 
-use crate::now;
+use crate::clock::now;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 

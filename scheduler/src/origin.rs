@@ -10,12 +10,12 @@ use std::{
 };
 
 use anyhow::Context;
+use runyard_store::Store;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Error, ErrorKind},
     net,
-    store::Store,
 };
 
 /// Kept in the store, so that it applies to every scheduler of the store. Empty after `runyard server resume`.
@@ -85,7 +85,7 @@ pub fn claim_home(home: &Path) -> anyhow::Result<()> {
 }
 
 /// Why the scheduler must not act, if it must not.
-pub(crate) async fn inertia(home: &Path, store: &Store) -> anyhow::Result<Option<String>> {
+pub(crate) async fn inert_reason(home: &Path, store: &Store) -> anyhow::Result<Option<String>> {
     let is_restored = store
         .setting(RESTORED_SETTING)
         .await?

@@ -1,10 +1,10 @@
 //! Walking any message of the API, so that a rule covers fields that are added later too.
 
-use anyhow::Context;
-use prost::Message;
-use prost_reflect::{DynamicMessage, Value};
+use std::sync::LazyLock;
 
-use crate::auth::API;
+use prost::{DecodeError, Message};
+use prost_reflect::{DescriptorPool, DynamicMessage, Value};
+use runyard_proto::DESCRIPTORS;
 
 /// Visits the message itself, and then every nested message.
 pub(crate) fn visit_messages(
@@ -41,18 +41,19 @@ pub(crate) fn visit_texts(message: &mut DynamicMessage, visit: &mut impl FnMut(&
     });
 }
 
-/// Changes a message of the API through its descriptor. `name` is the message's type, such as `JobSpec`.
-pub(crate) fn edit<M: Message + Default, T>(
+/// `name` is that of the message's type.
+pub(crate) fn to_dynamic(
     name: &str,
-    message: &mut M,
-    change: impl FnOnce(&mut DynamicMessage) -> T,
-) -> anyhow::Result<T> {
+    message: &impl Message,
+) -> Result<DynamicMessage, DecodeError> {
     let descriptor = API
         .get_message_by_name(&format!("runyard.v1.{name}"))
-        .context("the API has no such message")?;
+        .expect("callers name messages of the API");
     let mut dynamic = DynamicMessage::new(descriptor);
     dynamic.transcode_from(message)?;
-    let result = change(&mut dynamic);
-    *message = dynamic.transcode_to()?;
-    Ok(result)
+    Ok(dynamic)
 }
+
+pub(crate) static API: LazyLock<DescriptorPool> = LazyLock::new(|| {
+    DescriptorPool::decode(DESCRIPTORS).expect("they were compiled with the program")
+});

@@ -1,4 +1,4 @@
-//! A real PostgreSQL and a real MinIO on loopback. The scheduler's own suites use this file too.
+//! A real PostgreSQL and a real MinIO on loopback. The store's own tests use this file too.
 #![allow(dead_code)]
 
 use std::{

@@ -7,9 +7,13 @@ use std::{
 };
 
 use runyard_proto::lock;
+use runyard_store::new_secret;
 
-use super::{Principal, hash_token, new_secret, people};
-use crate::{Shared, error::Error};
+use super::{
+    hash_token,
+    users::{Principal, Users},
+};
+use crate::error::Error;
 
 pub(crate) const TICKET_PREFIX: &str = "ticket_";
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -57,9 +61,9 @@ impl Tickets {
     }
 
     /// `None` also if the token that asked for the ticket has been revoked since.
-    pub fn redeem(&self, shared: &Shared, ticket: &str) -> Result<Option<Principal>, Error> {
+    pub fn redeem(&self, users: &Users, ticket: &str) -> Result<Option<Principal>, Error> {
         match self.take(ticket) {
-            Some(token_hash) => people::token_owner(shared, &token_hash),
+            Some(token_hash) => users.token_owner(&token_hash),
             None => Ok(None),
         }
     }

@@ -1,11 +1,11 @@
-//! Credentials within other records: the passwords and tokens in URLs, datastores' keys, and computes' variables.
+//! Credentials within other records: the passwords and tokens in URLs, datastores' keyring, and computes' variables.
 //!
 //! Each is replaced by `****` and its ciphertext as it comes in, and is opened only for the agent that needs it. So no
 //! query, reply or backup has to take care, and a record that is read, changed and put back keeps its credentials.
 
 mod upgrade;
 
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use prost_reflect::DynamicMessage;
@@ -13,13 +13,9 @@ use runyard_proto::{
     ComputeSpec, Datastore, JobSpec,
     credentials::{self, MASK},
 };
+use runyard_store::encryption::{Keyring, Sealer};
 
-use crate::{
-    encryption::{self, Sealer},
-    error::{Error, OrUnavailable, vault_failure},
-    reflect,
-    store::Store,
-};
+use crate::{error::Error, reflect};
 
 pub(crate) use self::upgrade::seal_stored_credentials;
 
@@ -37,18 +33,18 @@ fn ciphertext(text: &str) -> Option<Vec<u8>> {
     BASE64_URL_SAFE_NO_PAD.decode(encoded).ok()
 }
 
-fn seal(sealer: &Sealer, associated_data: &str, value: &str) -> anyhow::Result<String> {
+fn seal(sealer: &Sealer, associated_data: &str, value: &str) -> runyard_store::Result<String> {
     let sealed = sealer.seal(associated_data, value.as_bytes())?;
     Ok(format!("{MASK}{}", BASE64_URL_SAFE_NO_PAD.encode(sealed)))
 }
 
 /// What is not sealed comes back as it is.
-fn open(home: &Path, associated_data: &str, text: &str) -> Result<String, Error> {
+fn open(keyring: &Keyring, associated_data: &str, text: &str) -> Result<String, Error> {
     let Some(sealed) = ciphertext(text) else {
         return Ok(text.into());
     };
-    let opened = encryption::open(home, associated_data, &sealed).map_err(vault_failure)?;
-    String::from_utf8(opened).or_unavailable()
+    let opened = keyring.open(associated_data, &sealed)?;
+    String::from_utf8(opened).map_err(|_| Error::data_loss("a stored credential is not text"))
 }
 
 fn url_associated_data(workspace: &str) -> String {
@@ -67,10 +63,10 @@ pub(crate) fn has_sealed_url(text: &str) -> bool {
 
 /// Seals the credentials in the message's URLs, for `owner`'s runs in the workspace alone. Returns whether there were any.
 pub(crate) async fn seal_urls(
-    (home, store): (&Path, &Store),
+    keyring: &Keyring,
     (workspace, owner): (&str, &str),
     message: &mut DynamicMessage,
-) -> anyhow::Result<bool> {
+) -> runyard_store::Result<bool> {
     let mut has_any = false;
     reflect::visit_texts(message, &mut |text| {
         has_any |= credentials::in_urls(text)
@@ -81,7 +77,7 @@ pub(crate) async fn seal_urls(
         return Ok(false);
     }
 
-    let sealer = Sealer::new(home, store).await?;
+    let sealer = keyring.sealer().await?;
     let associated_data = url_associated_data(workspace);
     let mut failure = None;
     reflect::visit_texts(message, &mut |text| {
@@ -104,13 +100,13 @@ pub(crate) async fn seal_urls(
 
 /// As [`seal_urls`]. `name` is that of the message's type.
 pub(crate) async fn seal_urls_of<M: prost::Message + Default>(
-    keys: (&Path, &Store),
+    keyring: &Keyring,
     holder: (&str, &str),
     name: &str,
     message: &mut M,
-) -> anyhow::Result<()> {
-    let mut dynamic = reflect::edit(name, message, |dynamic| dynamic.clone())?;
-    if seal_urls(keys, holder, &mut dynamic).await? {
+) -> runyard_store::Result<()> {
+    let mut dynamic = reflect::to_dynamic(name, message)?;
+    if seal_urls(keyring, holder, &mut dynamic).await? {
         *message = dynamic.transcode_to()?;
     }
     Ok(())
@@ -118,16 +114,16 @@ pub(crate) async fn seal_urls_of<M: prost::Message + Default>(
 
 /// Opens the credentials in URLs for one user's run, and notes what its log must not show.
 pub(crate) struct Opener<'a> {
-    pub home: &'a Path,
+    pub keyring: &'a Keyring,
     pub workspace: &'a str,
     pub user: &'a str,
     pub masked: Vec<String>,
 }
 
 impl<'a> Opener<'a> {
-    pub fn new(home: &'a Path, workspace: &'a str, user: &'a str) -> Self {
+    pub fn new(keyring: &'a Keyring, workspace: &'a str, user: &'a str) -> Self {
         Self {
-            home,
+            keyring,
             workspace,
             user,
             masked: Vec::new(),
@@ -137,7 +133,7 @@ impl<'a> Opener<'a> {
     pub fn open_text(&mut self, text: &mut String) -> Result<(), Error> {
         for range in credentials::in_urls(text).into_iter().rev() {
             let opened = open(
-                self.home,
+                self.keyring,
                 &url_associated_data(self.workspace),
                 &text[range.clone()],
             )?;
@@ -163,34 +159,32 @@ impl<'a> Opener<'a> {
         if memchr::memmem::find(&encoded, MASK.as_bytes()).is_none() {
             return Ok(());
         }
-        let mut runnable = JobSpec {
+        let runnable = JobSpec {
             r#type: job.r#type.clone(),
             ..JobSpec::default()
         };
+        let mut dynamic = reflect::to_dynamic("JobSpec", &runnable)?;
         let mut opened = Ok(());
-        let open_all = |dynamic: &mut DynamicMessage| {
-            reflect::visit_texts(dynamic, &mut |text| {
-                if opened.is_ok() {
-                    opened = self.open_text(text);
-                }
-            })
-        };
-        reflect::edit("JobSpec", &mut runnable, open_all).or_unavailable()?;
+        reflect::visit_texts(&mut dynamic, &mut |text| {
+            if opened.is_ok() {
+                opened = self.open_text(text);
+            }
+        });
         opened?;
-        job.r#type = runnable.r#type;
+        job.r#type = dynamic.transcode_to::<JobSpec>()?.r#type;
         Ok(())
     }
 }
 
 async fn seal_values(
-    (home, store): (&Path, &Store),
+    keyring: &Keyring,
     associated_data: &str,
     values: &mut BTreeMap<String, String>,
-) -> anyhow::Result<()> {
+) -> runyard_store::Result<()> {
     if values.values().all(|value| ciphertext(value).is_some()) {
         return Ok(());
     }
-    let sealer = Sealer::new(home, store).await?;
+    let sealer = keyring.sealer().await?;
     for value in values
         .values_mut()
         .filter(|value| ciphertext(value).is_none())
@@ -201,13 +195,13 @@ async fn seal_values(
 }
 
 fn open_values(
-    home: &Path,
+    keyring: &Keyring,
     associated_data: &str,
     values: &BTreeMap<String, String>,
 ) -> Result<BTreeMap<String, String>, Error> {
     values
         .iter()
-        .map(|(name, value)| Ok((name.clone(), open(home, associated_data, value)?)))
+        .map(|(name, value)| Ok((name.clone(), open(keyring, associated_data, value)?)))
         .collect()
 }
 
@@ -216,11 +210,11 @@ fn variable_associated_data(compute: &ComputeSpec) -> String {
 }
 
 pub(crate) async fn seal_variables(
-    keys: (&Path, &Store),
+    keyring: &Keyring,
     compute: &mut ComputeSpec,
-) -> anyhow::Result<()> {
+) -> runyard_store::Result<()> {
     seal_values(
-        keys,
+        keyring,
         &variable_associated_data(compute),
         &mut compute.environment_variables,
     )
@@ -228,11 +222,11 @@ pub(crate) async fn seal_variables(
 }
 
 pub(crate) fn open_variables(
-    home: &Path,
+    keyring: &Keyring,
     compute: &ComputeSpec,
 ) -> Result<BTreeMap<String, String>, Error> {
     open_values(
-        home,
+        keyring,
         &variable_associated_data(compute),
         &compute.environment_variables,
     )
@@ -267,12 +261,12 @@ fn key_associated_data(workspace: &str, datastore: &Datastore) -> String {
 }
 
 pub(crate) async fn seal_keys(
-    keys: (&Path, &Store),
+    keyring: &Keyring,
     workspace: &str,
     datastore: &mut Datastore,
-) -> anyhow::Result<()> {
+) -> runyard_store::Result<()> {
     seal_values(
-        keys,
+        keyring,
         &key_associated_data(workspace, datastore),
         &mut datastore.credentials,
     )
@@ -280,12 +274,12 @@ pub(crate) async fn seal_keys(
 }
 
 pub(crate) fn open_keys(
-    home: &Path,
+    keyring: &Keyring,
     workspace: &str,
     datastore: &Datastore,
 ) -> Result<BTreeMap<String, String>, Error> {
     open_values(
-        home,
+        keyring,
         &key_associated_data(workspace, datastore),
         &datastore.credentials,
     )

@@ -1,18 +1,19 @@
 //! Sealing what store format 7 held in the clear.
 
-use std::path::Path;
-
 use prost::Message;
 use runyard_proto::{Asset, ComputeSpec, Datastore, External, JobSpec, Schedule};
+use runyard_store::{EndpointRecord, InstanceRecord, Records, Store, encryption::Keyring};
 
 use super::{SHARED, seal_keys, seal_urls_of, seal_variables};
-use crate::store::{EndpointRecord, InstanceRecord, Records, Store};
 
 /// The migration adds this setting to a store that has been used before.
 const TO_DO_SETTING: &str = "credentials_are_clear";
 
 /// Resumes where it was interrupted, and needs no lease.
-pub(crate) async fn seal_stored_credentials(home: &Path, store: &Store) -> anyhow::Result<()> {
+pub(crate) async fn seal_stored_credentials(
+    keyring: &Keyring,
+    store: &Store,
+) -> runyard_store::Result<()> {
     if store.setting(TO_DO_SETTING).await?.is_none() {
         return Ok(());
     }
@@ -26,7 +27,7 @@ pub(crate) async fn seal_stored_credentials(home: &Path, store: &Store) -> anyho
             after = last.key.clone();
             for record in page {
                 let holder = (record.workspace.as_str(), record.owner.as_str());
-                let sealed = seal_record((home, store), kind, holder, &record.bytes).await?;
+                let sealed = seal_record(keyring, kind, holder, &record.bytes).await?;
                 if let Some(bytes) = sealed {
                     store.replace_record(kind, &record, &bytes).await?;
                 }
@@ -38,62 +39,68 @@ pub(crate) async fn seal_stored_credentials(home: &Path, store: &Store) -> anyho
 
 /// `None` if the record has no credential in the clear.
 async fn seal_record(
-    keys: (&Path, &Store),
+    keyring: &Keyring,
     kind: Records,
     (workspace, owner): (&str, &str),
     bytes: &[u8],
-) -> anyhow::Result<Option<Vec<u8>>> {
+) -> runyard_store::Result<Option<Vec<u8>>> {
     let shared = (workspace, SHARED);
     match kind {
         Records::Jobs => {
             edit_encoded(bytes, async |job: &mut JobSpec| {
-                seal_urls_of(keys, (workspace, owner), "JobSpec", job).await
+                seal_urls_of(keyring, (workspace, owner), "JobSpec", job).await
             })
             .await
         }
         Records::Assets | Records::Publications => {
             edit_encoded(bytes, async |asset: &mut Asset| {
-                seal_urls_of(keys, shared, "Asset", asset).await
+                seal_urls_of(keyring, shared, "Asset", asset).await
             })
             .await
         }
         Records::Places => {
             edit_encoded(bytes, async |place: &mut External| {
-                seal_urls_of(keys, shared, "External", place).await
+                seal_urls_of(keyring, shared, "External", place).await
             })
             .await
         }
         Records::Schedules => {
             edit_encoded(bytes, async |schedule: &mut Schedule| {
                 let owner = schedule.owner.clone();
-                seal_urls_of(keys, (workspace, &owner), "Schedule", schedule).await
+                seal_urls_of(keyring, (workspace, &owner), "Schedule", schedule).await
             })
             .await
         }
         Records::Computes => {
             edit_encoded(bytes, async |compute: &mut ComputeSpec| {
-                seal_variables(keys, compute).await
+                seal_variables(keyring, compute).await
             })
             .await
         }
         Records::Datastores => {
             edit_encoded(bytes, async |datastore: &mut Datastore| {
-                seal_keys(keys, workspace, datastore).await?;
-                seal_urls_of(keys, shared, "Datastore", datastore).await
+                seal_keys(keyring, workspace, datastore).await?;
+                seal_urls_of(keyring, shared, "Datastore", datastore).await
             })
             .await
         }
         Records::Endpoints => {
             edit_encoded(bytes, async |record: &mut EndpointRecord| {
-                seal_endpoint(keys, workspace, record).await
+                seal_endpoint(keyring, workspace, record).await
             })
             .await
         }
         Records::Instances => {
             edit_encoded(bytes, async |record: &mut InstanceRecord| {
                 let user = record.user().to_owned();
-                seal_variables(keys, record.instance.compute.get_or_insert_default()).await?;
-                seal_urls_of(keys, (workspace, &user), "Instance", &mut record.instance).await
+                seal_variables(keyring, record.instance.compute.get_or_insert_default()).await?;
+                seal_urls_of(
+                    keyring,
+                    (workspace, &user),
+                    "Instance",
+                    &mut record.instance,
+                )
+                .await
             })
             .await
         }
@@ -101,10 +108,10 @@ async fn seal_record(
 }
 
 async fn seal_endpoint(
-    keys: (&Path, &Store),
+    keyring: &Keyring,
     workspace: &str,
     record: &mut EndpointRecord,
-) -> anyhow::Result<()> {
+) -> runyard_store::Result<()> {
     for deployment in record.deployments.values_mut() {
         for revision in std::iter::once(&mut deployment.wanted).chain(&mut deployment.fallback) {
             let owner = if record.endpoint.is_batch {
@@ -113,13 +120,13 @@ async fn seal_endpoint(
                 revision.deployment.owner.clone()
             };
             seal_urls_of(
-                keys,
+                keyring,
                 (workspace, &owner),
                 "Deployment",
                 &mut revision.deployment,
             )
             .await?;
-            seal_urls_of(keys, (workspace, &owner), "JobSpec", &mut revision.job).await?;
+            seal_urls_of(keyring, (workspace, &owner), "JobSpec", &mut revision.job).await?;
         }
     }
     Ok(())
@@ -128,8 +135,8 @@ async fn seal_endpoint(
 /// `None` if `change` leaves the message as it was.
 async fn edit_encoded<M: Message + Default + Clone + PartialEq>(
     bytes: &[u8],
-    change: impl AsyncFnOnce(&mut M) -> anyhow::Result<()>,
-) -> anyhow::Result<Option<Vec<u8>>> {
+    change: impl AsyncFnOnce(&mut M) -> runyard_store::Result<()>,
+) -> runyard_store::Result<Option<Vec<u8>>> {
     let before = M::decode(bytes)?;
     let mut after = before.clone();
     change(&mut after).await?;

@@ -8,6 +8,7 @@ use std::{
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use runyard_client::tls;
+use runyard_store::Store;
 use rustls::{
     ServerConfig,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
@@ -15,8 +16,6 @@ use rustls::{
     sign::CertifiedKey,
 };
 use tokio_rustls::TlsAcceptor;
-
-use crate::store::Store;
 
 /// The certificate and then its key, in PEM. In the store, so that every standby shows the same one.
 const SETTING: &str = "certificate";

@@ -1,13 +1,13 @@
 //! The scheduler on the network: its one port, its certificate and its addresses.
 
-mod certificate;
-mod listener;
+pub(crate) mod certificate;
+pub(crate) mod listener;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::Config;
+use crate::config::Config;
 
 pub(crate) use self::{certificate::Certificate, listener::Listener};
 

@@ -1,0 +1,13 @@
+//! Builds the parts of a term and connects them, layer by layer.
+
+mod api;
+mod controllers;
+mod core;
+mod services;
+
+pub(crate) use self::{
+    api::{api, health},
+    controllers::Controllers,
+    core::Core,
+    services::{Added, Services},
+};

@@ -1,0 +1,6 @@
+//! What agents ask of the scheduler about an attempt, and what they send it.
+
+pub(crate) mod builds;
+pub(crate) mod records;
+pub(crate) mod resuming;
+pub(crate) mod work;

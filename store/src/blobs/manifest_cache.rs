@@ -1,0 +1,46 @@
+//! Large manifests whose files are all known to be stored, so that using one again looks none of
+//! them up.
+
+use std::{collections::HashMap, sync::Mutex};
+
+use runyard_proto::lock;
+
+use crate::ManifestUsers;
+
+/// By manifest hash: the time until which the manifest has been promised to stay.
+#[derive(Default)]
+pub(super) struct ManifestCache(Mutex<HashMap<String, i64>>);
+
+impl ManifestCache {
+    /// The caller has found the manifest and its files, and still pins them.
+    pub fn add(&self, hash: &str) {
+        lock(&self.0).entry(hash.into()).or_default();
+    }
+
+    /// Keeps the manifest until `until`, if it is cached. Returns whether it is.
+    pub fn promise(&self, hash: &str, until: i64) -> bool {
+        let mut manifests = lock(&self.0);
+        let Some(promised) = manifests.get_mut(hash) else {
+            return false;
+        };
+        *promised = until.max(*promised);
+        true
+    }
+
+    /// Before a collection: adds the promised manifests to `spared`, and forgets those that are
+    /// neither promised nor spared.
+    pub fn reconcile(&self, spared: &mut ManifestUsers, now: i64) {
+        let mut manifests = lock(&self.0);
+        manifests.retain(|hash, promised| *promised > now || spared.contains_key(hash));
+        for hash in manifests.keys() {
+            // Under the name of no workspace, so that it keeps no grant.
+            spared
+                .entry(hash.clone())
+                .or_insert_with(|| [String::new()].into());
+        }
+    }
+
+    pub fn forget_all(&self) {
+        lock(&self.0).clear();
+    }
+}
