@@ -24,6 +24,8 @@ mod reflect;
 mod server;
 mod services;
 mod term;
+#[cfg(test)]
+mod tests;
 
 pub use runyard_store::new_secret;
 

@@ -15,8 +15,16 @@ impl ViewsApi {
         request: ReadJobFileRequest,
     ) -> Result<ReadJobFileResponse, Error> {
         if !request.run.is_empty() {
-            let mut run = self.run_reader.find(&request.workspace, &request.run).await?;
-            let job = self.run_views.view_run(&mut run).await?.job.unwrap_or_default();
+            let mut run = self
+                .run_reader
+                .find(&request.workspace, &request.run)
+                .await?;
+            let job = self
+                .run_views
+                .view_run(&mut run)
+                .await?
+                .job
+                .unwrap_or_default();
             return Ok(ReadJobFileResponse {
                 json: runyard_spec::view::file::to_json(&job).to_string(),
                 ..ReadJobFileResponse::default()
