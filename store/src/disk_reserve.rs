@@ -10,7 +10,6 @@ use std::{
 use runyard_proto::lock;
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
-
 const MAX_RESERVE_BYTES: u64 = 32 << 20;
 const MAX_MARGIN: u64 = 256 << 20;
 /// An agent's write of up to this much may use half of the reserve, so that runs can end.
@@ -45,7 +44,6 @@ pub fn has_room_to_spare(folder: &Path, bytes: u64) -> bool {
     };
     disk.f_bavail.saturating_mul(disk.f_frsize) >= bytes.saturating_add(margin)
 }
-
 
 impl DiskReserve {
     pub fn new(home: &Path, is_needed: bool) -> Self {
@@ -92,11 +90,7 @@ impl DiskReserve {
 
     /// For new work.
     pub fn require_room(&self) -> Result<(), NoRoom> {
-        if self.tend() {
-            Ok(())
-        } else {
-            Err(NoRoom)
-        }
+        if self.tend() { Ok(()) } else { Err(NoRoom) }
     }
 
     /// For the results of work that is under way.

@@ -170,8 +170,12 @@ fn is_disk_full(cause: &(dyn Error + 'static)) -> bool {
 /// Whether the fault is in the statement, and not in the state of the server or the connection.
 fn is_rejection(error: &dyn DatabaseError) -> bool {
     // Another writer has come first. The next try sees what it wrote.
-if error.is_unique_violation() || error.is_foreign_key_violation() { return false; }
-let Some(code) = error.code() else { return false; };
+    if error.is_unique_violation() || error.is_foreign_key_violation() {
+        return false;
+    }
+    let Some(code) = error.code() else {
+        return false;
+    };
     // A SQLSTATE has five characters, and SQLite's codes have at most four digits.
     if code.len() == 5 {
         is_postgres_rejection(&code)
@@ -271,10 +275,12 @@ mod tests {
     }
 
     #[tokio::test]
-async fn losing_a_race_for_a_key_is_transient() { assert_unavailable(failure_of("INSERT INTO t VALUES (1, x'00')").await); }
+    async fn losing_a_race_for_a_key_is_transient() {
+        assert_unavailable(failure_of("INSERT INTO t VALUES (1, x'00')").await);
+    }
 
-#[tokio::test]
-async fn a_busy_database_is_transient() {
+    #[tokio::test]
+    async fn a_busy_database_is_transient() {
         let folder = tempfile::tempdir().unwrap();
         let mut first = connect(folder.path()).await;
         let mut second = connect(folder.path()).await;

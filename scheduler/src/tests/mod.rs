@@ -1,7 +1,16 @@
 //! Tests of single parts of the scheduler. Each builds its part on a [`Fixture`], which has a real
 //! store and planner, and no port, provider, agent or controller.
 
+mod deployments;
+mod gateway;
+mod gc;
+mod instances;
+mod nodes;
+mod parent_runs;
+mod pods;
+mod schedules;
 mod submission;
+mod webhooks;
 
 use std::{path::Path, sync::Arc, time::Duration};
 

@@ -6,10 +6,8 @@ use runyard_planner::{Run, RunId};
 use runyard_proto::{AttemptId, JobSpec, Layout, MAX_MESSAGE_BYTES, RunType};
 use sqlx::{Row, any::AnyRow, query};
 
-use crate::{Result, StoreError};
 use super::{Store, rows};
-
-
+use crate::{Result, StoreError};
 
 const ROOM_FOR_REASONS: usize = 16 << 10;
 
@@ -91,7 +89,6 @@ impl StoredRun {
             _ => Layout::default(),
         }
     }
-
 
     /// The last attempt, or attempt 1 if there has been none.
     pub fn last_attempt(&self) -> AttemptId {
