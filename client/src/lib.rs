@@ -19,7 +19,7 @@ pub use crate::{
     daemon_log::open_daemon_log,
     download::{BlobSink, download_blobs, download_manifest},
     incoming::{IncomingBlob, RESUMABLE_BYTES, Staging},
-    retry::{Backoff, RetryBudget, cause, is_transient},
+    retry::{Backoff, RetryBudget, backoff, cause, is_transient},
     snapshot::{Snapshot, hash_file},
     upload::{BlobSource, upload_blobs, upload_snapshot},
 };

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tonic::{Code, Status};
 
 /// Longer than a restart or a takeover.
@@ -27,19 +28,30 @@ pub fn cause(status: &Status) -> String {
         .map_or_else(|| status.message().into(), ToString::to_string)
 }
 
-pub struct Backoff(Duration);
+/// The pauses between tries of a call: up to 50 ms at first and 2 s at last, for ever. The jitter,
+/// which adds up to as much again, keeps many clients from retrying all at once.
+pub fn backoff() -> ExponentialBuilder {
+    ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(25))
+        .with_max_delay(Duration::from_secs(1))
+        .with_jitter()
+        .without_max_times()
+}
+
+/// The pauses of [`backoff`], for a loop that is more than one call repeated.
+pub struct Backoff(ExponentialBackoff);
 
 impl Default for Backoff {
     fn default() -> Self {
-        Self(Duration::from_millis(50))
+        Self(backoff().build())
     }
 }
 
 impl Backoff {
     pub async fn pause(&mut self) {
-        // The jitter keeps many clients from retrying all at once.
-        tokio::time::sleep(self.0.mul_f64(rand::random_range(0.5..1.0))).await;
-        self.0 = Duration::from_secs(2).min(self.0 * 2);
+        if let Some(pause) = self.0.next() {
+            tokio::time::sleep(pause).await;
+        }
     }
 }
 

@@ -28,10 +28,7 @@ pub fn install_provider() {
 
 /// SHA-256, in hex.
 pub fn fingerprint(certificate: &[u8]) -> String {
-    Sha256::digest(certificate)
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    hex::encode(Sha256::digest(certificate))
 }
 
 /// With no fingerprint, the system's roots decide.

@@ -164,15 +164,8 @@ fn without_conda_token(path: &str) -> String {
 
 /// One word to a POSIX shell, whatever it holds.
 pub fn shell_word(text: &str) -> String {
-    let is_plain = !text.is_empty()
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c));
-    if is_plain {
-        text.into()
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
-    }
+    let quoted = shlex::Quoter::new().allow_nul(true).quote(text);
+    quoted.expect("only a NUL can be refused").into_owned()
 }
 
 /// To six significant digits.

@@ -19,6 +19,7 @@ mod watchdog;
 use std::{fs, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use backon::{ExponentialBuilder, Retryable};
 use prost::Message;
 use runyard_proto::{
     Assignment, AttemptId, Command, GetWorkRequest, LogStream, Outcome, OutcomeKind, Phase, Work,
@@ -26,7 +27,6 @@ use runyard_proto::{
 use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::cleanup::remove;
 use crate::{
     assignment::Assigned,
     attempt_folder::{Folder, Log},
@@ -39,6 +39,8 @@ use crate::{
     run_log::RunLog,
     runtime,
 };
+
+pub(crate) use self::cleanup::remove;
 
 const OPENING_TRIES: u32 = 60;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -97,12 +99,14 @@ pub(crate) async fn run(
 }
 
 async fn retry_cleanup<F: Future<Output = anyhow::Result<()>>>(clean_up: impl Fn() -> F) {
-    let mut pause = RETRY_PAUSE;
-    while let Err(error) = clean_up().await {
-        tracing::warn!(error = format!("{error:#}"), "cannot clean up yet");
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(RETRY_PAUSE * 10);
-    }
+    let for_ever = ExponentialBuilder::new()
+        .with_min_delay(RETRY_PAUSE)
+        .with_max_delay(RETRY_PAUSE * 10)
+        .without_max_times();
+    let log = |error: &anyhow::Error, _| {
+        tracing::warn!(error = format!("{error:#}"), "cannot clean up yet")
+    };
+    let _ = clean_up.retry(for_ever).notify(log).await;
 }
 
 impl Attempt {

@@ -7,7 +7,8 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use runyard_client::{Backoff, Connection, is_transient};
+use backon::Retryable;
+use runyard_client::{Connection, is_transient};
 use runyard_proto::{GetTimeRequest, JoinRequest, JoinToken, RenewRequest, blob};
 use tonic::{Code, Status};
 
@@ -153,30 +154,36 @@ async fn retry<T, F: Future<Output = Result<T, Status>>>(
     call: impl Fn() -> F,
 ) -> anyhow::Result<T> {
     let began = Instant::now();
-    let mut backoff = Backoff::default();
     let mut last_cause = String::new();
-    loop {
-        let status = match call().await {
-            Ok(reply) => return Ok(reply),
-            Err(status) => status,
-        };
-        let cause = runyard_client::cause(&status);
-        match status.code() {
-            Code::Unauthenticated => {
-                bail!(
-                    "the join token is not valid, or has expired; get one with `runyard compute join-token -n NAME`"
-                )
-            }
-            _ if !is_transient(&status) => bail!("cannot join: {cause}"),
-            _ if began.elapsed() > JOIN_TIMEOUT => bail!(
-                "cannot join: {cause}. The scheduler needs `--listen` with an address that this machine can reach"
-            ),
-            _ if cause != last_cause => tracing::warn!(why = cause, "cannot join yet"),
-            _ => {}
+    let log_new_cause = |status: &Status, _| {
+        let cause = runyard_client::cause(status);
+        if cause != last_cause {
+            tracing::warn!(why = cause, "cannot join yet");
         }
         last_cause = cause;
-        backoff.pause().await;
+    };
+    let result = call
+        .retry(runyard_client::backoff())
+        .when(|status| is_transient(status) && began.elapsed() <= JOIN_TIMEOUT)
+        .notify(log_new_cause)
+        .await;
+    let status = match result {
+        Ok(reply) => return Ok(reply),
+        Err(status) => status,
+    };
+
+    let cause = runyard_client::cause(&status);
+    if status.code() == Code::Unauthenticated {
+        bail!(
+            "the join token is not valid, or has expired; get one with `runyard compute join-token -n NAME`"
+        );
     }
+    if is_transient(&status) {
+        bail!(
+            "cannot join: {cause}. The scheduler needs `--listen` with an address that this machine can reach"
+        );
+    }
+    bail!("cannot join: {cause}")
 }
 
 async fn choose_runtime(token: &JoinToken, options: &Options) -> RuntimeKind {

@@ -168,21 +168,16 @@ fn read_request(file: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(without_byte_order_mark(bytes))
 }
 
-/// Windows' editors and PowerShell begin with a byte order mark, which JSON parsers refuse. UTF-16 becomes UTF-8.
+/// Windows' editors and PowerShell begin with a byte order mark, which JSON parsers refuse. Such a
+/// file becomes UTF-8. Any other is sent as it is, since it need not be text.
 fn without_byte_order_mark(bytes: Vec<u8>) -> Vec<u8> {
-    let units = |read: fn([u8; 2]) -> u16| {
-        bytes[2..]
-            .as_chunks()
+    match encoding_rs::Encoding::for_bom(&bytes) {
+        Some((encoding, _)) => encoding
+            .decode_with_bom_removal(&bytes)
             .0
-            .iter()
-            .map(|pair| read(*pair))
-            .collect::<Vec<_>>()
-    };
-    match &bytes[..] {
-        [0xef, 0xbb, 0xbf, rest @ ..] => rest.into(),
-        [0xff, 0xfe, ..] => String::from_utf16_lossy(&units(u16::from_le_bytes)).into(),
-        [0xfe, 0xff, ..] => String::from_utf16_lossy(&units(u16::from_be_bytes)).into(),
-        _ => bytes,
+            .into_owned()
+            .into(),
+        None => bytes,
     }
 }
 
