@@ -1,15 +1,22 @@
-//! What the runs that make other runs should do next. There is no I/O and no clock, and randomness comes from a seed.
+//! What parent runs, deployments, instances and schedules should do next. There is no I/O and no
+//! clock, and randomness comes from a seed. A time is an argument: an `i64` is Unix milliseconds,
+//! and an `Instant` is for durations that a jump of the wall clock must not change.
 //!
-//! [`decide`] looks at a parent and its children, and remembers nothing. Each child has a key that is unique under its
-//! parent, so acting twice on one decision is harmless, and recovery from a crash is only deciding again.
+//! [`decide`] looks at a parent and its children, and remembers nothing. Each child has a key that
+//! is unique under its parent, so acting twice on one decision is harmless, and recovery from a
+//! crash is only deciding again.
 
 pub mod automl;
 pub mod batches;
+pub mod instance;
 pub mod parallel;
 mod pipeline;
+pub mod probes;
 pub mod replicas;
 pub mod reuse;
+pub mod rollout;
 pub mod sampling;
+pub mod schedule;
 mod stopping;
 pub mod sweep;
 #[cfg(test)]
@@ -89,7 +96,8 @@ pub fn decide(job: &JobSpec, parent: ParentState) -> Decision {
     decision
 }
 
-/// Why the result of a parent that completes is less than was asked for, as in "2 of 10 trials failed".
+/// Why the result of a parent that completes is less than was asked for, as in "2 of 10 trials
+/// failed".
 pub fn shortfall(job: &JobSpec, parent: ParentState) -> Option<String> {
     let trials = parent.numbered();
     let failed: Vec<_> = trials
@@ -140,7 +148,8 @@ impl Decision {
         }
     }
 
-    /// Starts and waits for a child that its parent cannot do without. `None` once the child has completed.
+    /// Starts and waits for a child that its parent cannot do without. `None` once the child has
+    /// completed.
     fn awaiting(key: &str, parent: ParentState) -> Option<Self> {
         match parent.child(key) {
             None => Some(Self::start([key])),

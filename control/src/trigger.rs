@@ -1,4 +1,4 @@
-//! When a schedule fires.
+//! The times that a cron expression or a recurrence stands for.
 
 use std::str::FromStr;
 
@@ -102,6 +102,12 @@ impl Times {
         };
         let has_ended = self.end.is_some_and(|end| next > end.as_millisecond());
         (next > time && !has_ended).then_some(next)
+    }
+
+    /// The times that are later than `after`, and no later than `until`.
+    pub(crate) fn between(&self, after: i64, until: i64) -> impl Iterator<Item = i64> {
+        std::iter::successors(self.next_after(after), |last| self.next_after(*last))
+            .take_while(move |time| *time <= until)
     }
 
     /// Minutes and hours are elapsed time, so a change of the clocks neither adds nor drops one.

@@ -2,14 +2,13 @@
 //! between does no harm.
 
 use std::{
-    collections::VecDeque,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use runyard_control::trigger::Times;
+use runyard_control::schedule::{due, time_to_sleep};
 use runyard_planner::RunId;
-use runyard_proto::*;
+use runyard_proto::{Schedule, SubmitRunRequest, blob, unix_millis};
 use runyard_store::Store;
 
 use crate::{
@@ -22,12 +21,6 @@ use crate::{
     },
 };
 
-/// Limits the runs for times that passed while no scheduler ran. A week of a schedule for every minute must not flood the queue.
-const MAX_CATCH_UP_RUNS: usize = 24;
-
-/// Times are by the wall clock, which can jump.
-const MAX_SLEEP: Duration = Duration::from_secs(30);
-
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 /// Fires the schedules that are due.
@@ -38,6 +31,21 @@ pub(crate) struct ScheduleController {
 }
 
 impl ScheduleController {
+    pub async fn run(self: Arc<Self>) {
+        loop {
+            let sleep = match self.fire_all().await {
+                Ok(next) => {
+                    self.schedules
+                        .is_empty
+                        .store(next.is_none(), Ordering::Relaxed);
+                    time_to_sleep(next, unix_millis())
+                }
+                Err(_) => PAUSE_AFTER_FAILURE,
+            };
+            let _ = tokio::time::timeout(sleep, self.schedules.changed.notified()).await;
+        }
+    }
+
     /// Returns when the next schedule is due.
     async fn fire_all(&self) -> Result<Option<i64>, Error> {
         let _guard = self.schedules.lock.lock().await;
@@ -51,17 +59,11 @@ impl ScheduleController {
                 continue;
             }
 
-            let (due, skipped) = due_times(&times, schedule.fired_until, unix_millis());
-            let mut warning = (skipped > 0).then(|| {
-    format!("the scheduler was down, and {skipped} earlier times of this schedule were left out")
-});
-            for time in due {
-                let name_hash = blob::hash(schedule.name.as_bytes());
-                let key = format!("schedule {} {}", &name_hash[..32], time);
-                let id = match self
-                    .fire_or_record(&workspace, &schedule, time, key, warning.take())
-                    .await
-                {
+            let due = due(&times, schedule.fired_until, unix_millis());
+            let mut warning = due.warning();
+            for time in due.times {
+                let fired = self.fire_or_record(&workspace, &schedule, time, warning.take());
+                let id = match fired.await {
                     Ok(id) => id,
                     // A schedule that is stuck must not hold up the others.
                     Err(error) => {
@@ -91,9 +93,10 @@ impl ScheduleController {
         workspace: &str,
         schedule: &Schedule,
         time: i64,
-        key: String,
         warning: Option<String>,
     ) -> Result<RunId, Error> {
+        let name_hash = blob::hash(schedule.name.as_bytes());
+        let key = format!("schedule {} {}", &name_hash[..32], time);
         let request = SubmitRunRequest {
             warnings: warning.into_iter().collect(),
             ..firing(workspace, schedule, time, key)
@@ -115,38 +118,4 @@ impl ScheduleController {
             fired => fired,
         }
     }
-
-    pub async fn run(self: Arc<Self>) {
-        loop {
-            let sleep = match self.fire_all().await {
-                Ok(next) => {
-                    self.schedules
-                        .is_empty
-                        .store(next.is_none(), Ordering::Relaxed);
-                    next.map_or(Duration::MAX, |next| {
-                        Duration::from_millis((next - unix_millis()).max(0) as u64).min(MAX_SLEEP)
-                    })
-                }
-                Err(_) => PAUSE_AFTER_FAILURE,
-            };
-            let _ = tokio::time::timeout(sleep, self.schedules.changed.notified()).await;
-        }
-    }
-}
-
-/// The latest [`MAX_CATCH_UP_RUNS`] times that are due, and the number of earlier times that were skipped.
-fn due_times(times: &Times, fired_until: i64, now: i64) -> (VecDeque<i64>, usize) {
-    let mut due = VecDeque::new();
-    let mut skipped = 0;
-    let unfired = std::iter::successors(times.next_after(fired_until), |last| {
-        times.next_after(*last)
-    });
-    for time in unfired.take_while(|time| *time <= now) {
-        due.push_back(time);
-        if due.len() > MAX_CATCH_UP_RUNS {
-            due.pop_front();
-            skipped += 1;
-        }
-    }
-    (due, skipped)
 }

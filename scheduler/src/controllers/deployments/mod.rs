@@ -1,6 +1,7 @@
-//! The task that gives an online deployment the replicas that it should have. All that it must remember is in the record.
+//! The task that gives an online deployment the replicas that it should have. All that it must
+//! remember is in the record.
 
-pub(crate) mod supervisor;
+mod supervisor;
 
 use std::{
     collections::BTreeSet,
@@ -8,7 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use runyard_control::replicas::{self, Scaler};
+use runyard_control::{
+    probes::Ending,
+    rollout::{self, Change, Exit, Load, Rollout},
+};
 use runyard_proto::{lock, text, unix_millis};
 use runyard_store::{DeploymentRecord, EndpointRecord, Store};
 use tokio::sync::mpsc;
@@ -19,9 +23,7 @@ use crate::{
     error::Error,
     services::{
         endpoints::{
-            EndpointHandle, Endpoints, OnlineDeployment,
-            replica::{Ending, Replica},
-            replica_set::ReplicaSet,
+            EndpointHandle, Endpoints, OnlineDeployment, replica::Replica, replica_set::ReplicaSet,
         },
         runs::{naming::name_suffix, view::RunViews},
         submit::Submissions,
@@ -30,7 +32,6 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_secs(1);
-const MAX_BACKOFF: Duration = Duration::from_secs(300);
 
 /// What every deployment's controller uses.
 pub(crate) struct DeploymentDeps {
@@ -51,17 +52,7 @@ struct DeploymentController {
     replica_set: Arc<ReplicaSet>,
     /// Replicas from before this scheduler, which stay listed while their runs are looked up.
     inherited: BTreeSet<String>,
-    scaler: Scaler,
-    load_read_at: Instant,
-    crashes: Option<Crashes>,
-}
-
-/// Replicas of one revision that have failed in a row.
-#[derive(Clone, Copy)]
-struct Crashes {
-    revision: u64,
-    count: u32,
-    last_at: Instant,
+    rollout: Rollout,
 }
 
 /// Gives each deployment a task of its own.
@@ -84,22 +75,16 @@ async fn control(deps: Arc<DeploymentDeps>, deployment: OnlineDeployment) {
         Some(record) => record.replicas.keys().cloned().collect(),
         None => BTreeSet::new(),
     };
-    let scaler = Scaler::starting_with(unix_millis(), inherited.len() as u32);
+    let rollout = Rollout::new(Instant::now(), unix_millis(), inherited.len() as u32);
     let mut controller = DeploymentController {
         deps,
         handle,
         name,
         replica_set,
         inherited,
-        scaler,
-        load_read_at: Instant::now(),
-        crashes: None,
+        rollout,
     };
-    while controller
-        .handle
-        .replica_set(&controller.name)
-        .is_some_and(|replica_set| Arc::ptr_eq(&replica_set, &controller.replica_set))
-    {
+    while controller.is_registered() {
         if let Err(error) = controller.reconcile().await {
             *lock(&controller.replica_set.last_error) = error.message().into();
         }
@@ -108,6 +93,13 @@ async fn control(deps: Arc<DeploymentDeps>, deployment: OnlineDeployment) {
 }
 
 impl DeploymentController {
+    /// False once the deployment is gone, even if another has taken its name.
+    fn is_registered(&self) -> bool {
+        self.handle
+            .replica_set(&self.name)
+            .is_some_and(|replica_set| Arc::ptr_eq(&replica_set, &self.replica_set))
+    }
+
     /// Each change of the record wakes the task again, so a call makes at most one change.
     async fn reconcile(&mut self) -> Result<(), Error> {
         let endpoint = self.handle.now();
@@ -122,65 +114,43 @@ impl DeploymentController {
         {
             return self.handle_exit(replica, ending).await;
         }
-        if record.is_deleting && all.is_empty() {
-            return self
-                .change(|endpoint, name| {
-                    endpoint.deployments.remove(name);
-                })
-                .await;
-        }
 
-        let wanted = self.wanted(record);
-        let number = record.in_force().map(|revision| revision.number);
-        let is_unknown_and_outdated = |replica: &Arc<Replica>| {
-            Some(replica.revision) != number && replica.state().is_unknown()
-        };
-        if wanted > 0 && all.iter().any(is_unknown_and_outdated) {
-            return Ok(());
-        }
-
-        let (stopping, live): (Vec<_>, Vec<_>) =
-            all.iter().partition(|replica| replica.state().is_stopping);
-        let described: Vec<_> = live
+        let deployment = describe_deployment(record);
+        self.observe_load(&deployment);
+        let has_requests = self.replica_set.has_requests();
+        let wanted = self.rollout.wanted(&deployment, has_requests);
+        let now = Instant::now();
+        let replicas: Vec<_> = all
             .iter()
-            .map(|replica| describe(replica, number))
+            .map(|replica| describe_replica(replica, now))
             .collect();
-        let step = replicas::next_step(wanted, &described, !stopping.is_empty());
-        for index in step.retire {
-            live[index].retire();
-        }
+        let decision = self.rollout.decide(now, &deployment, wanted, &replicas);
 
-        let ready = described
-            .iter()
-            .filter(|replica| replica.is_current && replica.is_ready)
-            .count();
-        let Some(revision) = record.in_force() else {
-            return Ok(());
-        };
-        let min_ready = revision
-            .deployment
-            .online()
-            .map_or(1, |settings| settings.min_instances.max(1));
-        if record.is_rolling_out() && ready >= min_ready as usize {
-            return self
-                .change(|endpoint, name| promote(endpoint, name, revision.number))
-                .await;
+        for index in decision.retire {
+            all[index].retire();
         }
-        if ready >= wanted {
+        if decision.clears_error {
             lock(&self.replica_set.last_error).clear();
         }
-
-        if step.start == 0 || self.is_backing_off(revision.number) {
-            return Ok(());
-        }
-        let stem = format!("{:.100}_{:.100}", endpoint.endpoint.name, self.name);
-        let names = (0..step.start).map(|_| (format!("{stem}_{}", name_suffix()), revision.number));
-        self.change(|endpoint, name| {
-            if let Some(record) = endpoint.deployments.get_mut(name) {
-                record.replicas.extend(names);
+        match decision.change {
+            Some(change) => {
+                self.change(|endpoint, name| apply(change, endpoint, name))
+                    .await
             }
-        })
-        .await
+            None => Ok(()),
+        }
+    }
+
+    fn observe_load(&mut self, deployment: &rollout::Deployment) {
+        let now = Instant::now();
+        if self.rollout.is_load_due(now, deployment) {
+            let load = Load {
+                request_seconds: self.replica_set.take_request_seconds(),
+                any_replica_is_ready: self.replica_set.ready_count() > 0,
+            };
+            self.rollout
+                .observe_load(now, unix_millis(), deployment, load);
+        }
     }
 
     async fn change(&self, change: impl FnOnce(&mut EndpointRecord, &str)) -> Result<(), Error> {
@@ -243,18 +213,21 @@ impl DeploymentController {
     }
 
     async fn handle_exit(&mut self, replica: &Arc<Replica>, ending: Ending) -> Result<(), Error> {
-        let never_served = ending.is_failure && !replica.state().has_been_ready;
+        let exit = Exit {
+            revision: replica.revision,
+            has_been_ready: replica.state().has_been_ready,
+            ending: &ending,
+        };
         self.change(|endpoint, name| {
             let Some(record) = endpoint.deployments.get_mut(name) else {
                 return;
             };
             record.replicas.remove(&replica.name);
-            let is_rolling_out =
-                record.is_rolling_out() && record.wanted.number == replica.revision;
             if ending.has_run && record.failure.is_empty() {
                 record.last_replica.clone_from(&replica.name);
             }
-            if never_served && is_rolling_out {
+            let rolling_out = record.is_rolling_out().then_some(record.wanted.number);
+            if exit.fails_rollout(rolling_out) {
                 record.failure = ending.reason.clone();
                 record.takes_over = false;
             }
@@ -263,20 +236,7 @@ impl DeploymentController {
         lock(&self.replica_set.replicas).retain(|other| !Arc::ptr_eq(other, replica));
 
         if ending.is_failure {
-            let earlier = match self.crashes {
-                Some(crashes)
-                    if crashes.revision == replica.revision
-                        && crashes.last_at.elapsed() < 2 * MAX_BACKOFF =>
-                {
-                    crashes.count
-                }
-                _ => 0,
-            };
-            self.crashes = Some(Crashes {
-                revision: replica.revision,
-                count: earlier + 1,
-                last_at: Instant::now(),
-            });
+            self.rollout.record_crash(Instant::now(), replica.revision);
             *lock(&self.replica_set.last_error) = format!(
                 "{} has failed. {}",
                 replica.name,
@@ -285,53 +245,44 @@ impl DeploymentController {
         }
         Ok(())
     }
+}
 
-    /// The first replica that fails is replaced at once.
-    fn is_backing_off(&self, revision: u64) -> bool {
-        let pause =
-            |count: u32| Duration::from_secs((1 << (count - 1).min(16)) - 1).min(MAX_BACKOFF);
-        self.crashes.is_some_and(|crashes| {
-            crashes.revision == revision && crashes.last_at.elapsed() < pause(crashes.count)
-        })
-    }
-
-    fn wanted(&mut self, record: &DeploymentRecord) -> usize {
-        if record.in_force().is_none() {
-            return 0;
-        }
-        let settings = record.settings();
-        let elapsed = self.load_read_at.elapsed();
-        let is_rolling_out = record.is_rolling_out();
-        if elapsed.as_secs() >= settings.polling_seconds.max(1).into() {
-            self.load_read_at = Instant::now();
-            let mut load = self.replica_set.take_request_seconds() / elapsed.as_secs_f64();
-            // Requests that have piled up before the first replica say little of how many are needed.
-            if self.replica_set.ready_count() == 0 {
-                load = load.min(f64::MIN_POSITIVE);
-            }
-            if is_rolling_out {
-                load = load.max(f64::MIN_POSITIVE);
-            }
-            self.scaler.observe(&settings, unix_millis(), load);
-        }
-
-        let wanted = self.scaler.wanted(&settings) as usize;
-        if is_rolling_out || self.replica_set.has_requests() {
-            wanted.max(1)
-        } else {
-            wanted
-        }
+fn describe_deployment(record: &DeploymentRecord) -> rollout::Deployment {
+    rollout::Deployment {
+        in_force: record.in_force().map(|revision| revision.number),
+        is_rolling_out: record.is_rolling_out(),
+        is_deleting: record.is_deleting,
+        settings: record.settings(),
     }
 }
 
-/// The replica as `runyard_control` sees it. `current` is the number of the revision in force.
-fn describe(replica: &Replica, current: Option<u64>) -> replicas::Replica {
+fn describe_replica(replica: &Replica, now: Instant) -> rollout::Replica {
     let state = replica.state();
-    replicas::Replica {
-        is_current: Some(replica.revision) == current && !state.has_gone_silent(),
+    rollout::Replica {
+        revision: replica.revision,
         is_running: state.address.is_some(),
         is_ready: state.is_ready,
+        is_stopping: state.is_stopping,
         is_crowded_out: state.is_crowded_out,
+        has_gone_silent: state.has_gone_silent(now),
+        is_unknown: state.is_unknown(now),
+    }
+}
+
+/// `name` is the deployment's.
+fn apply(change: Change, endpoint: &mut EndpointRecord, name: &str) {
+    match change {
+        Change::Start { revision, count } => {
+            let stem = format!("{:.100}_{:.100}", endpoint.endpoint.name, name);
+            if let Some(record) = endpoint.deployments.get_mut(name) {
+                let names = (0..count).map(|_| (format!("{stem}_{}", name_suffix()), revision));
+                record.replicas.extend(names);
+            }
+        }
+        Change::Promote { revision } => promote(endpoint, name, revision),
+        Change::Remove => {
+            endpoint.deployments.remove(name);
+        }
     }
 }
 

@@ -1,19 +1,18 @@
 //! The task that starts and stops one instance. All that it must remember is in the record.
 
-pub(crate) mod idleness;
+mod activity;
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use runyard_control::trigger::Times;
+use runyard_control::instance::{self, Failure, IdleLimit, MAX_PAUSE, Runs, Sampler, Step, Switch};
 use runyard_planner::{Input, Planner, RunId};
-use runyard_proto::*;
-use runyard_store::{InstanceRecord, Store};
+use runyard_proto::{HOME_UNSAVED, Outcome, RunStatus, text, unix_millis};
+use runyard_store::{InstanceRecord, Store, StoredRun};
 use tokio::sync::mpsc;
 
-use self::idleness::Sample;
 use crate::{
     clock::now,
     cluster::{
@@ -34,7 +33,6 @@ use crate::{
 
 const STARTING_POLL_INTERVAL: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
-const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 /// What every instance's controller uses.
 pub(crate) struct InstanceDeps {
@@ -53,7 +51,7 @@ struct InstanceController {
     deps: Arc<InstanceDeps>,
     handle: Arc<InstanceHandle>,
     /// Where JupyterLab has answered, and what was going on there.
-    jupyter: Option<(RankAddress, Option<Sample>)>,
+    jupyter: Option<(RankAddress, Sampler)>,
 }
 
 /// Gives each instance a task of its own.
@@ -93,82 +91,56 @@ async fn control(deps: Arc<InstanceDeps>, handle: Arc<InstanceHandle>) {
     }
 }
 
-/// Returns whether the latest schedule time that has passed is for a stop, and the next schedule time.
-fn due(record: &InstanceRecord, now: i64) -> (Option<bool>, Option<i64>) {
-    let mut passed = Vec::new();
-    let mut upcoming = Vec::new();
-    for schedule in &record.instance.schedules {
-        if schedule.disabled {
-            continue;
-        }
-        let Ok(times) = Times::new(
-            &schedule.trigger.clone().unwrap_or_default(),
-            record.instance.created_at,
-        ) else {
-            continue;
-        };
-        let all = std::iter::successors(times.next_after(record.scheduled_until), |last| {
-            times.next_after(*last)
-        });
-        if let Some(time) = all.take_while(|time| *time <= now).last() {
-            passed.push((time, schedule.stops));
-        }
-        if let Some(time) = times.next_after(now) {
-            upcoming.push(time);
-        }
-    }
-    let stops = passed.into_iter().max().map(|(_, stops)| stops);
-    (stops, upcoming.into_iter().min())
-}
-
 impl InstanceController {
-    /// Returns how long nothing needs doing. Each change of the record wakes the task again, so a call makes at most one change.
+    /// Returns how long nothing needs doing. Each change of the record wakes the task again, so a
+    /// call makes at most one change.
     async fn reconcile(&mut self) -> Result<Duration, Error> {
         let record = self.handle.now();
         let time = unix_millis();
-        let (stops, next) = due(&record, time);
-        if let Some(stops) = stops {
-            return self
-                .change(|record| {
-                    record.scheduled_until = time;
-                    if stops {
-                        record.stops_after_jobs = !record.wanted_run.is_empty()
-                    } else {
-                        record.switch_on()
-                    }
-                })
-                .await;
+        let scheduled = instance::scheduled(&record.instance, record.scheduled_until, time);
+        if let Some(switch) = scheduled.due {
+            return self.switch_by_schedule(switch, time).await;
         }
 
-        let until_next = next.map_or(MAX_PAUSE, |next| {
-            Duration::from_millis((next - time) as u64)
-        });
         let name = record.name().to_owned();
         let jobs = self
             .deps
             .planner
             .read(move |planner| jobs_on(planner, &name))
             .await?;
-        let is_wanted = !record.wanted_run.is_empty();
+        let runs = runs_of(&record);
         for (run, _, is_parent) in &jobs {
-            if !is_wanted && !is_parent {
+            if runs.cancels_job(*is_parent) {
                 self.cancel(*run, "Canceled, since its instance has stopped.")
                     .await?;
             }
         }
 
-        let pause = if is_wanted && record.stops_after_jobs && jobs.is_empty() {
-            self.change(|record| record.switch_off("It was stopped by its schedule.".into()))
-                .await?
-        } else if !record.live_run.is_empty() {
-            self.follow(&record, !jobs.is_empty()).await?
-        } else if is_wanted {
-            self.change(|record| record.live_run.clone_from(&record.wanted_run))
-                .await?
-        } else {
-            MAX_PAUSE
+        let has_jobs = !jobs.is_empty();
+        let pause = match runs.next_step(has_jobs) {
+            Step::Start => {
+                self.change(|record| record.live_run.clone_from(&record.wanted_run))
+                    .await?
+            }
+            Step::Follow => self.follow(&record, has_jobs).await?,
+            Step::SwitchOff => {
+                self.change(|record| record.switch_off("It was stopped by its schedule.".into()))
+                    .await?
+            }
+            Step::StayOff => MAX_PAUSE,
         };
-        Ok(pause.min(until_next).min(MAX_PAUSE))
+        Ok(pause.min(scheduled.max_pause))
+    }
+
+    async fn switch_by_schedule(&self, switch: Switch, time: i64) -> Result<Duration, Error> {
+        self.change(|record| {
+            record.scheduled_until = time;
+            match switch {
+                Switch::Start => record.switch_on(),
+                Switch::Stop => record.stops_after_jobs = runs_of(record).is_on(),
+            }
+        })
+        .await
     }
 
     async fn change(&self, change: impl FnOnce(&mut InstanceRecord)) -> Result<Duration, Error> {
@@ -185,7 +157,7 @@ impl InstanceController {
     }
 
     async fn follow(&mut self, record: &InstanceRecord, has_jobs: bool) -> Result<Duration, Error> {
-        let is_wanted = record.wanted_run == record.live_run;
+        let is_wanted = runs_of(record).is_live_run_wanted();
         let known = self.handle.observed().run;
         let Some(id) = known else {
             return self.find_run(record, is_wanted).await;
@@ -219,12 +191,9 @@ impl InstanceController {
         if !is_ready {
             return Ok(STARTING_POLL_INTERVAL);
         }
-        match record.instance.idle_seconds {
-            0 => Ok(MAX_PAUSE),
-            seconds => {
-                self.stop_if_idle(Duration::from_secs(seconds), has_jobs)
-                    .await
-            }
+        match IdleLimit::of(&record.instance) {
+            Some(limit) => self.stop_if_idle(limit, has_jobs).await,
+            None => Ok(MAX_PAUSE),
         }
     }
 
@@ -237,7 +206,7 @@ impl InstanceController {
         {
             let answer = self.deps.ask_jupyter(address, "/api/kernels").await;
             if answer.is_some() {
-                self.jupyter = Some((address.clone(), None));
+                self.jupyter = Some((address.clone(), Sampler::default()));
                 self.handle.observed().used_at = Some(Instant::now());
             }
         }
@@ -268,7 +237,7 @@ impl InstanceController {
             Err(error) if error.is_transient() => Err(error),
             Err(error) => {
                 let failure = format!("It could not be started: {}.", error.message_and_hint());
-                self.end(Some(failure)).await
+                self.end(Some(Failure::Other(failure))).await
             }
         }
     }
@@ -280,35 +249,36 @@ impl InstanceController {
             .revoke_tokens_of(record.name(), &run.owner)
             .await?;
 
-        let has_failed = run.state.status() == RunStatus::Failed;
-        let outcome = run
-            .state
-            .attempts
-            .last()
-            .and_then(|attempt| attempt.ranks.first()?.outcome.as_ref());
-        let unsaved = outcome
-            .map(|outcome| outcome.reason.clone())
-            .filter(|reason| reason.starts_with(HOME_UNSAVED));
-        let failure = if has_failed && unsaved.is_none() {
-            Some(self.deps.run_views.failure_summary(&run).await)
-        } else {
-            unsaved
-        };
+        let failure = self.failure_of(&run).await;
         self.jupyter = None;
         *self.handle.observed() = ObservedState::default();
         self.end(failure).await
     }
 
-    async fn end(&self, failure: Option<String>) -> Result<Duration, Error> {
+    /// A run that was canceled can have lost its home folder too.
+    async fn failure_of(&self, run: &StoredRun) -> Option<Failure> {
+        let last_attempt = run.state.attempts.last();
+        let outcome = last_attempt.and_then(|attempt| attempt.ranks.first()?.outcome.as_ref());
+        if let Some(outcome) = outcome
+            && home_is_unsaved(outcome)
+        {
+            return Some(Failure::HomeUnsaved(outcome.reason.clone()));
+        }
+        if run.state.status() != RunStatus::Failed {
+            return None;
+        }
+        let summary = self.deps.run_views.failure_summary(run).await;
+        Some(Failure::Other(summary))
+    }
+
+    async fn end(&self, failure: Option<Failure>) -> Result<Duration, Error> {
         self.change(|record| {
-            let ended_run = std::mem::take(&mut record.live_run);
-            if ended_run == record.wanted_run {
+            let end = runs_of(record).end_of_live_run(failure);
+            record.live_run.clear();
+            if end.switches_off {
                 record.switch_off("Its run was canceled.".into());
             }
-            // A restart would go on from an older home as if nothing were amiss.
-            if let Some(failure) = failure
-                && (record.wanted_run.is_empty() || failure.starts_with(HOME_UNSAVED))
-            {
+            if let Some(failure) = end.failure {
                 record.wanted_run.clear();
                 record.has_failed = true;
                 record.note = failure;
@@ -317,40 +287,41 @@ impl InstanceController {
         .await
     }
 
-    async fn stop_if_idle(&mut self, limit: Duration, has_jobs: bool) -> Result<Duration, Error> {
-        let period = (limit / 4).min(MAX_PAUSE);
-        let Some((address, last)) = &mut self.jupyter else {
-            return Ok(period);
+    async fn stop_if_idle(&mut self, limit: IdleLimit, has_jobs: bool) -> Result<Duration, Error> {
+        let Some((address, sampler)) = &mut self.jupyter else {
+            return Ok(limit.sample_period());
         };
         if has_jobs {
             self.handle.observed().used_at = Some(Instant::now());
         }
 
-        // Over a shorter time, taking the samples would itself look like work.
-        if let Some(remaining) = last
-            .as_ref()
-            .and_then(|last| period.checked_sub(last.at.elapsed()))
-        {
+        if let Some(remaining) = sampler.time_to_next_sample(Instant::now(), limit) {
             return Ok(remaining);
         }
         let sample = self.deps.sample(address).await;
-        let may_be_in_use = match (&sample, &*last) {
-            (Some(sample), Some(last)) => sample.shows_use_since(last),
-            _ => true,
-        };
+        let may_be_in_use = sampler.record(sample);
         if may_be_in_use {
             self.handle.observed().used_at = Some(Instant::now());
         }
-        *last = sample;
 
         let used_at = self.handle.observed().used_at;
-        if used_at.is_some_and(|at| at.elapsed() >= limit) {
-            let note = format!(
-                "It was stopped, having been idle for {}.",
-                text::seconds(limit.as_secs())
-            );
+        if limit.is_reached(Instant::now(), used_at) {
+            let idle_for = text::seconds(limit.0.as_secs());
+            let note = format!("It was stopped, having been idle for {idle_for}.");
             return self.change(|record| record.switch_off(note)).await;
         }
-        Ok(period)
+        Ok(limit.sample_period())
     }
+}
+
+fn runs_of(record: &InstanceRecord) -> Runs<'_> {
+    Runs {
+        wanted: &record.wanted_run,
+        live: &record.live_run,
+        stops_after_jobs: record.stops_after_jobs,
+    }
+}
+
+fn home_is_unsaved(outcome: &Outcome) -> bool {
+    outcome.reason.starts_with(HOME_UNSAVED)
 }
