@@ -1,6 +1,8 @@
-//! AutoML: one child prepares the data, trials search, and one child makes the model from the best of them.
+//! AutoML: one child prepares the data, trials search, and one child makes the model from the best
+//! of them.
 //!
-//! A trial chooses its own algorithm from what earlier trials found, so no driver has to hold a node or survive.
+//! A trial chooses its own algorithm from what earlier trials found, so no driver has to hold a
+//! node or survive.
 
 use runyard_proto::{
     AutoMlJob, CommandJob, Content, DataInput, Input, Objective, Output, RunStatus, text,
@@ -146,7 +148,8 @@ fn deadline(automl: &AutoMlJob, parent: ParentState) -> Option<i64> {
 pub struct ChildInputs {
     pub programs: Content,
     pub prepared: DataInput,
-    /// A folder for each trial that has completed: its `result` for the last child, and else its `summary`.
+    /// A folder for each trial that has completed: its `result` for the last child, and else its
+    /// `summary`.
     pub trials: DataInput,
 }
 

@@ -1,6 +1,7 @@
 //! Who works on which mini-batch of a parallel step. They are too many to be runs.
 //!
-//! Every call can be repeated. A mini-batch is settled by one try alone, and only that try's results are collected.
+//! Every call can be repeated. A mini-batch is settled by one try alone, and only that try's
+//! results are collected.
 
 use std::collections::BTreeMap;
 
@@ -123,8 +124,8 @@ impl LeaseTable {
         }))
     }
 
-    /// `None` if nothing is free. The worker then ends, and does not hold its node in case another worker dies: the
-    /// dead worker's next attempt takes up what it left.
+    /// `None` if nothing is free. The worker then ends, and does not hold its node in case another
+    /// worker dies: the dead worker's next attempt takes up what it left.
     pub fn lease(&mut self, holder: Holder, is_live: impl Fn(Holder) -> bool) -> Option<Batch> {
         let held = self
             .unsettled

@@ -1,4 +1,5 @@
-//! Parallel steps: workers lease [mini-batches](crate::batches), and then one child puts their results together.
+//! Parallel steps: workers lease [mini-batches](crate::batches), and then one child puts their
+//! results together.
 
 use runyard_proto::{CommandJob, DataInput, DataType, Input, Output, ParallelJob, RunStatus};
 use serde_json::{Value, json};
@@ -125,7 +126,8 @@ pub(crate) fn shortfall(tally: &Tally) -> Option<String> {
     })
 }
 
-/// `parallel` has its outputs placed. `results` is given for the child that collects, and not for a worker.
+/// `parallel` has its outputs placed. `results` is given for the child that collects, and not for a
+/// worker.
 pub fn child(
     parallel: &ParallelJob,
     programs: DataInput,
@@ -218,7 +220,8 @@ fn make_worker(job: &mut CommandJob, parallel: &ParallelJob) {
         }
     }
 
-    // A try that loses its process is counted. A try that loses a subprocess may not notice, and have a short result.
+    // A try that loses its process is counted. A try that loses a subprocess may not notice, and
+    // have a short result.
     let thresholds = [
         parallel.error_threshold,
         parallel.mini_batch_error_threshold,

@@ -22,8 +22,8 @@ pub struct Step {
     pub retire: Vec<usize>,
 }
 
-/// An old replica goes only once a new one is ready in its place. Where the compute has no room for that, an old one
-/// goes first, unless it is the last that answers.
+/// An old replica goes only once a new one is ready in its place. Where the compute has no room for
+/// that, an old one goes first, unless it is the last that answers.
 pub fn next_step(wanted: usize, replicas: &[Replica], any_is_stopping: bool) -> Step {
     let best_first = |is_current| {
         let mut indices: Vec<_> = (0..replicas.len())

@@ -1,6 +1,7 @@
 //! What makes two steps the same, so that one's results can stand for the other's.
 //!
-//! Everything counts unless it is exempted here, so a field that is added to a job or a compute is safe from the start.
+//! Everything counts unless it is exempted here, so a field that is added to a job or a compute is
+//! safe from the start.
 
 use std::{collections::BTreeMap, mem::take};
 
@@ -10,8 +11,8 @@ use runyard_proto::{
 };
 use serde::{Deserialize, Serialize};
 
-/// What lies outside a job and can change its result, by what a person would call it, each with a digest of its state.
-/// An empty digest means that the state could not be told.
+/// What lies outside a job and can change its result, by what a person would call it, each with a
+/// digest of its state. An empty digest means that the state could not be told.
 pub type Observations = BTreeMap<String, String>;
 
 /// A hash of each thing that could change a step's results, by what a person would call it.
@@ -23,7 +24,8 @@ impl Fingerprint {
     pub fn of(job: &JobSpec) -> Self {
         let mut rest = without_exempt_parts(job.clone());
         let mut parts = Self(BTreeMap::new());
-        // Runyard's programs run parallel steps and AutoML, and its agents decide what a result holds.
+        // Runyard's programs run parallel steps and AutoML, and its agents decide what a result
+        // holds.
         parts.add("Runyard's version", env!("CARGO_PKG_VERSION").as_bytes());
         parts.add("its compute", take(&mut rest.compute).as_bytes());
         // These parts are hashed apart only so that a difference can be named.
@@ -190,7 +192,8 @@ pub fn observe_compute(compute: &ComputeSpec, setting: &Setting) -> Observations
     parts.map(|(name, hash)| (name.into(), hash)).into()
 }
 
-/// Why no earlier run can stand for this one, nor this one for a later. `job` has its outputs placed.
+/// Why no earlier run can stand for this one, nor this one for a later. `job` has its outputs
+/// placed.
 pub fn obstacle(job: &JobSpec) -> Option<String> {
     if job.run_type() == RunType::Pipeline {
         return Some("a pipeline's steps are reused one by one".into());

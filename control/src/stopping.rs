@@ -8,7 +8,8 @@ use crate::{Child, signed_score};
 
 /// The trials to stop, by key and with the reason.
 ///
-/// Each trial is judged at the last evaluation point that it has reached, against every trial that has reached it too.
+/// Each trial is judged at the last evaluation point that it has reached, against every trial that
+/// has reached it too.
 pub(crate) fn laggards(
     rule: &EarlyTermination,
     objective: &Objective,
@@ -63,7 +64,8 @@ fn history(objective: &Objective, trial: &Child, length: usize) -> Vec<f64> {
         .collect()
 }
 
-/// The lowest signed score with which a trial goes on. There is at least one history, and all have the same length.
+/// The lowest signed score with which a trial goes on. There is at least one history, and all have
+/// the same length.
 fn threshold(policy: Policy, objective: &Objective, histories: &[Vec<f64>]) -> f64 {
     let sorted = |summary: fn(&[f64]) -> f64| {
         let mut summaries: Vec<_> = histories.iter().map(|history| summary(history)).collect();
@@ -74,7 +76,8 @@ fn threshold(policy: Policy, objective: &Objective, histories: &[Vec<f64>]) -> f
     match policy {
         Policy::SlackAmount(amount) => sorted(highest)[last] - amount,
         Policy::SlackFactor(factor) => {
-            // For a positive metric that is best / (1 + factor), or best * (1 + factor). A negative one gets the same room.
+            // For a positive metric that is best / (1 + factor), or best * (1 + factor). A negative
+            // one gets the same room.
             let best = sorted(highest)[last];
             let slack = if objective.minimize {
                 factor

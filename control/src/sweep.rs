@@ -66,7 +66,8 @@ pub(crate) fn shortfall(sweep: &SweepJob, parent: ParentState) -> Option<String>
     is_late.then(|| "it reached its time limit".into())
 }
 
-/// A trial that was stopped has not finished its outputs, so it wins only if none completed. A failed trial never wins.
+/// A trial that was stopped has not finished its outputs, so it wins only if none completed. A
+/// failed trial never wins.
 pub fn best<'a>(objective: &Objective, trials: &[&'a Child]) -> Option<&'a Child> {
     let scored = trials
         .iter()

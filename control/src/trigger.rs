@@ -156,7 +156,8 @@ impl Times {
             && (is_weekday || is_month_day || (names_no_day && is_usual))
     }
 
-    /// A time that the clocks skip comes once they have moved on, and one that they repeat comes only once.
+    /// A time that the clocks skip comes once they have moved on, and one that they repeat comes
+    /// only once.
     fn times_on(&self, rule: &Recurrence, day: Date) -> impl Iterator<Item = i64> {
         let or_start = |given: &[i32], own: i8| {
             if given.is_empty() {

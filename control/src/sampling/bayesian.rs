@@ -1,4 +1,5 @@
-//! Bayesian sampling: a Gaussian process over the trials so far, and the point with the highest expected improvement.
+//! Bayesian sampling: a Gaussian process over the trials so far, and the point with the highest
+//! expected improvement.
 
 use nalgebra::{DMatrix, DVector};
 use rand::{Rng, RngExt};
@@ -77,9 +78,11 @@ fn point_near(point: &[f64], random: &mut impl Rng) -> Vec<f64> {
         .collect()
 }
 
-/// The trials' scores, scaled to mean 0 and deviation 1. Empty if fewer than `min_scored` have a score.
+/// The trials' scores, scaled to mean 0 and deviation 1. Empty if fewer than `min_scored` have a
+/// score.
 ///
-/// A trial that failed counts as the worst. A trial that still runs counts as middling, so that the next goes elsewhere.
+/// A trial that failed counts as the worst. A trial that still runs counts as middling, so that the
+/// next goes elsewhere.
 fn standardised(objective: &Objective, tried: &[Observation], min_scored: usize) -> Vec<f64> {
     let score_of = |trial: &Observation| match trial.result {
         Outcome::Score(score) if score.is_finite() => Some(signed_score(objective, score)),

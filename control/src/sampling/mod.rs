@@ -1,7 +1,7 @@
 //! Choosing a trial's values.
 //!
-//! Every algorithm picks a point in the unit cube, which has one dimension for each distribution. Except in Bayesian
-//! sampling, the point follows from the seed and the trial's number alone.
+//! Every algorithm picks a point in the unit cube, which has one dimension for each distribution.
+//! Except in Bayesian sampling, the point follows from the seed and the trial's number alone.
 
 mod bayesian;
 mod space;
@@ -34,7 +34,8 @@ pub fn trial_count(sweep: &SweepJob) -> u64 {
     }
 }
 
-/// Returns the trial's point, which later calls are given, and its values. Bayesian sampling can take a second.
+/// Returns the trial's point, which later calls are given, and its values. Bayesian sampling can
+/// take a second.
 pub fn propose(sweep: &SweepJob, number: u64, tried: &[Observation]) -> (Vec<f64>, Values) {
     let space = Space::of(sweep);
     let sampling = sweep.sampling.unwrap_or_default();

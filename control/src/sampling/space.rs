@@ -117,7 +117,8 @@ impl<'a> Space<'a> {
         mapping.into()
     }
 
-    /// `None` for a choice. A whole number prints with no point, so that a script can read it as either.
+    /// `None` for a choice. A whole number prints with no point, so that a script can read it as
+    /// either.
     fn number(&self, distribution: &Distribution, position: f64) -> Option<f64> {
         let drawn = match distribution.kind.as_ref()? {
             Kind::Choice(_) => return None,
@@ -212,7 +213,8 @@ fn combinations(fields: &Fields) -> u64 {
 /// Appends the coordinates of the combination with this number.
 fn enumerate(fields: &Fields, mut number: u64, point: &mut Vec<f64>) {
     for distribution in fields.values() {
-        // Counts from the current alternative's first combination. `None` once past the chosen alternative.
+        // Counts from the current alternative's first combination. `None` once past the chosen
+        // alternative.
         let mut offset = Some(number % value_count(distribution));
         number /= value_count(distribution);
 

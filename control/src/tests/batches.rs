@@ -105,7 +105,8 @@ impl Simulation {
     }
 }
 
-/// Workers die, calls are repeated or come from attempts that were given up, and the scheduler restarts.
+/// Workers die, calls are repeated or come from attempts that were given up, and the scheduler
+/// restarts.
 #[test]
 fn each_mini_batch_is_settled_once_by_a_try_that_really_ran() {
     for seed in 0..2000 {

@@ -1,4 +1,5 @@
-//! What is known of the agents but never stored: sessions, desired sets, usage, and what attempts are doing.
+//! What is known of the agents but never stored: sessions, desired sets, usage, and what attempts
+//! are doing.
 
 use std::{collections::HashMap, sync::Mutex};
 
@@ -52,7 +53,8 @@ impl AgentRegistry {
         }
     }
 
-    /// Two agents with copies of one folder would evict each other, and each would seem to have lost the other's runs.
+    /// Two agents with copies of one folder would evict each other, and each would seem to have
+    /// lost the other's runs.
     pub fn has_other_agent(&self, node: &NodeName, process: u64) -> bool {
         let is_live = |entry: &&AgentEntry| {
             entry

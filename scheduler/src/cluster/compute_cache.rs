@@ -1,4 +1,5 @@
-//! The computes' specifications as last committed, since every run's submission and start needs its compute's.
+//! The computes' specifications as last committed, since every run's submission and start needs its
+//! compute's.
 
 use std::{collections::BTreeMap, sync::Mutex};
 

@@ -1,4 +1,5 @@
-//! What is known of live parents but never stored: which children have changed, and their summaries.
+//! What is known of live parents but never stored: which children have changed, and their
+//! summaries.
 
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},

@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::error::Error;
 
-pub(crate) const INBOX_CAPACITY: usize = 2048;
+pub(super) const INBOX_CAPACITY: usize = 2048;
 
 pub(crate) type Reply<T> = oneshot::Sender<Result<T, Error>>;
 
@@ -67,7 +67,8 @@ impl PlannerHandle {
         self.call(|reply| Message::Apply(input.into(), reply)).await
     }
 
-    /// Does not wait for the commit. If the commit fails, agents are made to report everything again.
+    /// Does not wait for the commit. If the commit fails, agents are made to report everything
+    /// again.
     pub async fn send(&self, input: Input) {
         let _ = self.0.send(Message::without_reply(input)).await;
     }

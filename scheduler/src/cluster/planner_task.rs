@@ -1,7 +1,8 @@
 //! The one task that owns the planner.
 //!
-//! It takes every message that is waiting, applies them, commits the changes in one transaction, and only then
-//! answers callers, updates agents and calls providers. There is no batching timer, so an idle system adds no delay.
+//! It takes every message that is waiting, applies them, commits the changes in one transaction,
+//! and only then answers callers, updates agents and calls providers. There is no batching timer,
+//! so an idle system adds no delay.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,7 +29,8 @@ use crate::{
 
 /// Deadlines are in wall-clock time, which can jump.
 const MAX_SLEEP: Duration = Duration::from_secs(10);
-/// Waking this much too late shows that the process was paused, and not that its agents were silent.
+/// Waking this much too late shows that the process was paused, and not that its agents were
+/// silent.
 const MAX_OVERSLEEP: Duration = Duration::from_secs(20);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -85,11 +87,11 @@ impl PlannerTask {
             match commit.await.context("the store does not answer").flatten() {
                 Ok(changes) => self.act(changes),
                 Err(error) => {
-                    let status = report(error);
+                    let error = report(error);
                     for answer in answers {
-                        answer(Err(status.clone()));
+                        answer(Err(error.clone()));
                     }
-                    self.term.fail(status);
+                    self.term.fail(error);
                     return;
                 }
             }
@@ -134,7 +136,8 @@ impl PlannerTask {
                 _ => None,
             })
             .collect();
-        // A failure is returned only once every message has its answer queued, so that every caller hears of it.
+        // A failure is returned only once every message has its answer queued, so that every caller
+        // hears of it.
         let looked_up = batch.look_up(&new_runs).await;
         if let Some(millis) = self.clock.jump() {
             tracing::warn!(millis, "the clock has been set");
@@ -194,7 +197,7 @@ impl PlannerTask {
             Message::Join(joining, reply) => match self.join(batch, joining).await {
                 Ok(joined) => answers.push(answer(reply, joined)),
                 Err(error) => {
-                    // The store has failed. The caller gets that status with the rest of the batch.
+                    // The store has failed. The caller gets that error with the rest of the batch.
                     answers.push(answer(reply, Err(Error::unavailable(""))));
                     return Err(error);
                 }

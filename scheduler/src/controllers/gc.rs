@@ -1,4 +1,5 @@
-//! Removing what is no longer wanted: deleted runs, runs past their retention, and blobs that nothing refers to.
+//! Removing what is no longer wanted: deleted runs, runs past their retention, and blobs that
+//! nothing refers to.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,16 +19,10 @@ use crate::{
     services::dependents::runs_that_schedules_read,
 };
 
-pub(crate) const HOUR: Duration = Duration::from_secs(3600);
+const HOUR: Duration = Duration::from_secs(3600);
 /// Soon enough for a personal scheduler, which may not live for a day.
 const FIRST_SWEEP: Duration = Duration::from_secs(600);
 const SWEEP_EVERY: Duration = Duration::from_secs(24 * 3600);
-
-/// A backup needs the blobs of the moment at which it began, and holds a lock on the home's folder meanwhile.
-fn is_being_backed_up(home: &std::path::Path) -> bool {
-    std::fs::File::open(home)
-        .is_ok_and(|folder| matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
-}
 
 /// Deletes what is no longer wanted.
 pub(crate) struct GarbageCollector {
@@ -62,7 +57,8 @@ impl GarbageCollector {
             if let Err(error) = self.collect(mode).await {
                 report(error.context("cannot collect garbage"));
             }
-            // A collection reads every reference, so a script that deletes many runs triggers only a few collections.
+            // A collection reads every reference, so a script that deletes many runs triggers only
+            // a few collections.
             sleep(HOUR.min(began.elapsed() * 10)).await;
             let pause = interval.min(next_sweep.saturating_duration_since(Instant::now()));
             let _ = timeout(pause, self.gc_trigger.wait_for_work()).await;
@@ -94,4 +90,11 @@ impl GarbageCollector {
         self.metrics.collected_bytes.inc_by(bytes);
         Ok(CollectGarbageResponse { runs, blobs, bytes })
     }
+}
+
+/// A backup needs the blobs of the moment at which it began, and holds a lock on the home's folder
+/// meanwhile.
+fn is_being_backed_up(home: &std::path::Path) -> bool {
+    std::fs::File::open(home)
+        .is_ok_and(|folder| matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
 }

@@ -1,4 +1,5 @@
-//! Sending events to webhooks. An event that is not answered with a 2xx is sent again, ever more rarely, for a day.
+//! Sending events to webhooks. An event that is not answered with a 2xx is sent again, ever more
+//! rarely, for a day.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -25,17 +26,6 @@ pub(crate) struct WebhookTarget {
 
 pub(crate) fn associated_data(workspace: &str, name: &str) -> String {
     format!("webhook {name} of {workspace}")
-}
-
-fn signature(signing_key: &str, body: &str) -> String {
-    let key = hmac::Key::new(hmac::HMAC_SHA256, signing_key.as_bytes());
-    let tag = hmac::sign(&key, body.as_bytes());
-    let digits: String = tag
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
-    format!("sha256={digits}")
 }
 
 /// Delivers events to webhooks.
@@ -99,7 +89,8 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Tries once, and records whether and when to try again. Only a failure of the store is an error.
+    /// Tries once, and records whether and when to try again. Only a failure of the store is an
+    /// error.
     async fn deliver(&self, delivery: Delivery) -> anyhow::Result<()> {
         let mut retry = None;
         if let Err(error) = self.send(&delivery).await {
@@ -160,4 +151,15 @@ impl Dispatcher {
         ensure!(status.is_success(), "it answered {status}");
         Ok(())
     }
+}
+
+fn signature(signing_key: &str, body: &str) -> String {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, signing_key.as_bytes());
+    let tag = hmac::sign(&key, body.as_bytes());
+    let digits: String = tag
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
+    format!("sha256={digits}")
 }

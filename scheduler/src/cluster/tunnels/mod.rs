@@ -154,7 +154,8 @@ impl TunnelPool {
             place: None,
         };
         let (own, stream) = tunnel::pipe();
-        // A server that hangs would otherwise keep the tunnel of each request that has been given up.
+        // A server that hangs would otherwise keep the tunnel of each request that has been given
+        // up.
         let dropped = CancellationToken::new();
         let guard = dropped.clone().drop_guard();
         // The closure does nothing but own the guard, so that the guard is dropped with the stream.

@@ -9,11 +9,13 @@ use runyard_store::Tree;
 use super::controller::Controller;
 use crate::error::Error;
 
-/// A folder among a worker's artifacts. It holds `NUMBER.TRY` for each mini-batch, and `end.SLOT` for what came after the last.
+/// A folder among a worker's artifacts. It holds `NUMBER.TRY` for each mini-batch, and `end.SLOT`
+/// for what came after the last.
 const RESULTS: &str = "mini_batches";
 
 impl Controller {
-    /// For each mini-batch, the files of the try that settled it, in a folder named by the mini-batch's number.
+    /// For each mini-batch, the files of the try that settled it, in a folder named by the
+    /// mini-batch's number.
     pub(super) async fn batch_results(&self) -> Result<Vec<File>, Error> {
         let batches = self.deps.store.mini_batches(self.parent.state.id).await?;
         let settled = batches.iter().filter(|batch| batch.state == State::Settled);

@@ -9,7 +9,8 @@ use runyard_store::Tree;
 use super::controller::{ChildRun, Controller};
 use crate::{error::Error, services::runs::properties::REUSE};
 
-/// A script that logs only other metrics for this long may still log the primary one at its end, but that is worth a warning.
+/// A script that logs only other metrics for this long may still log the primary one at its end,
+/// but that is worth a warning.
 const SUSPICIOUS_MILLISECONDS: i64 = 120_000;
 const MAX_NAMES: usize = 20;
 const MAX_WARNINGS: usize = 20;

@@ -1,7 +1,9 @@
-//! Observing the current state of what a step depends on outside its job: its secrets, its compute, its image and its outside data.
+//! Observing the current state of what a step depends on outside its job: its secrets, its compute,
+//! its image and its outside data.
 //!
-//! Every attempt of a step records these as observations. Only a node can see the last two, so before such a step is
-//! reused a hidden run looks at them. That run takes no share of its node, and is deleted once it has been read.
+//! Every attempt of a step records these as observations. Only a node can see the last two, so
+//! before such a step is reused a hidden run looks at them. That run takes no share of its node,
+//! and is deleted once it has been read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +13,7 @@ use runyard_planner::{ChildOf, RunId};
 use runyard_proto::{job_spec::Type, *};
 use runyard_store::StoredRun;
 
-use super::{ParentDeps, controller::Controller};
+use super::controller::Controller;
 use crate::{
     error::Error,
     services::{references::Origin, runs::properties::OBSERVES, submit::new_run},
@@ -36,8 +38,6 @@ impl Checks {
             .is_some_and(|key| !self.results.contains_key(key))
     }
 }
-
-impl ParentDeps {}
 
 impl Controller {
     /// `None` while a check is running on a node. `job` is the step's, resolved.
@@ -84,7 +84,8 @@ impl Controller {
             r#type: Some(Type::Command(check)),
             ..JobSpec::default()
         };
-        // Steps share a check, until a step that has really run may have changed what the check observes.
+        // Steps share a check, until a step that has really run may have changed what the check
+        // observes.
         let have_run = self
             .child_runs
             .iter()
@@ -152,11 +153,7 @@ impl Controller {
             self.checks.results.insert(key, found);
         }
         self.checks.live.remove(&run.state.id);
-        self.deps
-            .store
-            .delete_run(run.state.id)
-            .await
-            .map_err(Error::from)
+        Ok(self.deps.store.delete_run(run.state.id).await?)
     }
 }
 

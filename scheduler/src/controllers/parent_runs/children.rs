@@ -28,7 +28,8 @@ use crate::{
 const MAX_NAME_LENGTH: usize = 240;
 
 impl Controller {
-    /// A child that is refused is stored as a failed run, which says why. Returns false if the child waits for a check.
+    /// A child that is refused is stored as a failed run, which says why. Returns false if the
+    /// child waits for a check.
     pub(super) async fn start(&mut self, key: &str) -> Result<bool, Error> {
         if self.checks.is_pending_for(key) {
             return Ok(false);

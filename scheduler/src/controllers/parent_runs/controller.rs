@@ -15,7 +15,8 @@ use runyard_store::{AttemptMetadata, StoredRun};
 use super::{ParentDeps, checks::Checks, parent_log::ParentLog};
 use crate::{cluster::parents::ParentHandle, error::Error};
 
-/// Limits the starts in one round, so that a thousand trials that are to start do not delay one that is to stop.
+/// Limits the starts in one round, so that a thousand trials that are to start do not delay one
+/// that is to stop.
 const MAX_STARTS: usize = 16;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// Deadlines are in wall-clock time, which can jump.
@@ -87,7 +88,7 @@ async fn run(deps: &Arc<ParentDeps>, id: RunId, handle: &Arc<ParentHandle>) -> R
         .await?;
     lock(&handle.changed).extend(known.into_iter().chain(live));
     let mut controller = Controller {
-        log: ParentLog::open(deps, id).await?,
+        log: ParentLog::open(&deps.logs, id).await?,
         deps: deps.clone(),
         handle: handle.clone(),
         parent,
@@ -214,8 +215,8 @@ impl Controller {
             }
         }
 
-        // The parent's state and the tally are read last. A child that was cancelled with its parent, or a worker that
-        // ended because all was done, must not be seen without the cause.
+        // The parent's state and the tally are read last. A child that was cancelled with its
+        // parent, or a worker that ended because all was done, must not be seen without the cause.
         let id = self.parent.state.id;
         let live_state = self
             .deps
@@ -354,7 +355,9 @@ impl Controller {
     /// Writes the parent's log, and wakes the clients that follow the parent.
     async fn publish(&mut self) -> Result<Board, Error> {
         let board = self.board().await?;
-        self.log.record(&self.deps, &self.children, &board).await?;
+        self.log
+            .record(&self.deps.logs, &self.children, &board)
+            .await?;
         *lock(&self.handle.board) = Some(board.clone());
 
         // The reason of a parent, and of its own parents, may be a child's.

@@ -1,4 +1,5 @@
-//! Runs that make other runs. Each live one has a task that asks `runyard_control` what to do, and does it.
+//! Runs that make other runs. Each live one has a task that asks `runyard_control` what to do, and
+//! does it.
 //!
 //! The task keeps nothing that the store does not have, so a new term just starts it again.
 

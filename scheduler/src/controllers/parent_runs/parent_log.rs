@@ -1,13 +1,12 @@
 //! A parent's log: a line when a child starts, and one when it ends.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
 use runyard_control::Child;
 use runyard_planner::RunId;
 use runyard_proto::{Board, LogStream, RunStatus, text};
-use runyard_store::LogKey;
+use runyard_store::{LogKey, logs::Logs};
 
-use super::ParentDeps;
 use crate::error::Error;
 
 const MAX_LINE_LENGTH: usize = 400;
@@ -28,11 +27,11 @@ fn topic(line: &str) -> String {
 }
 
 impl ParentLog {
-    pub async fn open(deps: &Arc<ParentDeps>, run: RunId) -> Result<Self, Error> {
+    pub async fn open(logs: &Logs, run: RunId) -> Result<Self, Error> {
         let key = LogKey::new(run, 1, 0, LogStream::User);
         let mut log = Vec::new();
         loop {
-            let more = deps.logs.read(key, log.len() as u64).await?;
+            let more = logs.read(key, log.len() as u64).await?;
             if more.is_empty() {
                 break;
             }
@@ -52,7 +51,7 @@ impl ParentLog {
 
     pub async fn record(
         &mut self,
-        deps: &Arc<ParentDeps>,
+        logs: &Logs,
         children: &[Child],
         board: &Board,
     ) -> Result<(), Error> {
@@ -103,8 +102,7 @@ impl ParentLog {
             }
         }
         if !new.is_empty() {
-            self.length = deps
-                .logs
+            self.length = logs
                 .append(self.key, self.length, new.as_bytes(), true)
                 .await?
                 .stored;

@@ -1,4 +1,5 @@
-//! Handing results from run to run. A parent gets rows of its own, so that it can be read like any other run.
+//! Handing results from run to run. A parent gets rows of its own, so that it can be read like any
+//! other run.
 
 use std::sync::Arc;
 
@@ -42,7 +43,8 @@ impl Controller {
         self.child_run(&child?.key)
     }
 
-    /// Copies the children's results to the parent, even if it has failed, so that what was achieved is not lost.
+    /// Copies the children's results to the parent, even if it has failed, so that what was
+    /// achieved is not lost.
     pub(super) async fn adopt_results(&self) -> Result<(), Error> {
         let deps = &self.deps;
         let parent = &self.parent;
@@ -52,11 +54,10 @@ impl Controller {
                     .adopt_output(run, name, parent, name)
                     .await?;
             }
-            return deps
-                .store
+            deps.store
                 .copy_results(run.last_attempt(), parent.state.id, Copied::Metrics)
-                .await
-                .map_err(Error::from);
+                .await?;
+            return Ok(());
         }
 
         for ChildRun { run, .. } in &self.child_runs {
@@ -146,10 +147,7 @@ impl ResultCopier {
         if records.is_empty() {
             return Ok(());
         }
-        self.store
-            .add_records(to.last_attempt(), &records)
-            .await
-            .map_err(Error::from)
+        Ok(self.store.add_records(to.last_attempt(), &records).await?)
     }
 
     /// For a step that reuses `original`.

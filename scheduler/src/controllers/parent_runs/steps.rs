@@ -5,10 +5,7 @@ use runyard_planner::{RunId, Stop};
 use runyard_proto::{job_spec::Type, *};
 use runyard_store::{AttemptMetadata, Labels, PastStep, StoredRun, blobs::Pin};
 
-use super::{
-    ParentDeps,
-    controller::{ChildRun, Controller},
-};
+use super::controller::{ChildRun, Controller};
 use crate::{
     error::Error,
     services::runs::properties::{OBSERVES, REUSE},
@@ -68,7 +65,8 @@ impl Controller {
         Ok(job)
     }
 
-    /// Notes in the step's job why it is or is not reused. `None` while a check is running on a node.
+    /// Notes in the step's job why it is or is not reused. `None` while a check is running on a
+    /// node.
     pub(super) async fn consider_reuse(
         &mut self,
         key: &str,
@@ -170,11 +168,11 @@ impl Controller {
     }
 
     async fn past_step(&self, hash: &str) -> Result<Option<PastStep>, Error> {
-        self.deps
+        Ok(self
+            .deps
             .store
             .past_step(&self.parent.workspace, hash)
-            .await
-            .map_err(Error::from)
+            .await?)
     }
 
     /// What rules out reuse, whatever has run before.
@@ -222,13 +220,11 @@ impl Controller {
                 past.fingerprint.with(&past.observations).key(),
             ]);
         }
-        store
-            .put_past_step(&run.workspace, &hashes, &past)
-            .await
-            .map_err(Error::from)
+        Ok(store.put_past_step(&run.workspace, &hashes, &past).await?)
     }
 
-    /// For a parent that is a step, records what its children have observed, and why its result may be incomplete.
+    /// For a parent that is a step, records what its children have observed, and why its result may
+    /// be incomplete.
     pub(super) async fn record_dependencies(&self) -> Result<(), Error> {
         if !self.parent.job.properties.contains_key(OBSERVES) {
             return Ok(());
@@ -255,8 +251,8 @@ impl Controller {
         self.deps
             .store
             .put_notes(id, notes.into_iter().collect())
-            .await
-            .map_err(Error::from)
+            .await?;
+        Ok(())
     }
 }
 
@@ -289,5 +285,3 @@ fn fingerprint(step: &Step, job: &JobSpec) -> Fingerprint {
     }
     Fingerprint::of(&job)
 }
-
-impl ParentDeps {}
