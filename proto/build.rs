@@ -3,6 +3,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
+const ONLY_IF_TRUE: &str = r#"#[serde(skip_serializing_if = "std::ops::Not::not")]"#;
 const MESSAGE_SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -22,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         // The planner's stored records hold these.
         .message_attribute("runyard.v1.Contact", MESSAGE_SERDE)
         .message_attribute("runyard.v1.Outcome", MESSAGE_SERDE)
+        .field_attribute("runyard.v1.Outcome.home_is_unsaved", ONLY_IF_TRUE)
         // An agent's upload index holds these.
         .message_attribute("runyard.v1.File", MESSAGE_SERDE)
         .enum_attribute("runyard.v1.Priority", SERDE)

@@ -11,6 +11,9 @@ pub(crate) enum Failure {
     /// as [`Self::User`].
     #[error("{0}")]
     DiskFull(String),
+    /// With the cause, and where the folder is now.
+    #[error("The last changes to its home folder could not be saved: {0}")]
+    HomeUnsaved(String),
     #[error("{0:#}")]
     Platform(anyhow::Error),
     #[error("It was cancelled before its outputs were published, so they are kept with the run.")]
@@ -32,7 +35,7 @@ impl Failure {
         match self {
             Self::User(reason) => Self::User(reword(reason)),
             Self::DiskFull(reason) => Self::DiskFull(reword(reason)),
-            Self::Platform(_) | Self::Canceled => self,
+            Self::HomeUnsaved(_) | Self::Platform(_) | Self::Canceled => self,
         }
     }
 }
@@ -60,6 +63,10 @@ impl From<Failure> for Outcome {
             Failure::User(reason) | Failure::DiskFull(reason) => {
                 Self::new(OutcomeKind::UserFailure, reason)
             }
+            Failure::HomeUnsaved(_) => Self {
+                home_is_unsaved: true,
+                ..Self::new(OutcomeKind::UserFailure, failure.to_string())
+            },
             Failure::Canceled => Self::new(OutcomeKind::Stopped, failure.to_string()),
             Failure::Platform(error) => Self::new(
                 OutcomeKind::PlatformFailure,

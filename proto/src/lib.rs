@@ -41,9 +41,6 @@ pub const INSTALLATION_HEADER: &str = "runyard-installation";
 /// The variable, and the key of `Work.secrets`, for what JupyterLab asks of its callers. Other jobs can reach its port.
 pub const SERVICE_KEY: &str = "RUNYARD_SERVICE_KEY";
 
-/// How an outcome's reason begins if an instance has stopped without its home folder.
-pub const HOME_UNSAVED: &str = "The last changes to its home folder could not be saved";
-
 /// The key of `Work.secrets` for the token that an instance is signed in with.
 pub const INSTANCE_TOKEN: &str = "RUNYARD_TOKEN";
 

@@ -19,7 +19,7 @@ use std::{
 
 use prost::Message;
 use runyard_client::{BlobSource, Connection, upload_blobs};
-use runyard_proto::{File, HOME_UNSAVED, Manifest, SaveHomeRequest, blob, lock};
+use runyard_proto::{File, Manifest, SaveHomeRequest, blob, lock};
 use tempfile::TempPath;
 use walkdir::WalkDir;
 
@@ -176,7 +176,7 @@ impl<'a> Home<'a> {
                 left_at.display()
             )
         });
-        Err(Failure::User(format!("{HOME_UNSAVED}: {error:#}.{place}")))
+        Err(Failure::HomeUnsaved(format!("{error:#}.{place}")))
     }
 
     async fn save(&self, is_final: bool) -> anyhow::Result<()> {

@@ -14,6 +14,7 @@ use std::{
 };
 
 /// The monotonic clock, so many seconds into a test.
+#[allow(clippy::disallowed_methods)]
 fn at(seconds: u64) -> Instant {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     *START + Duration::from_secs(seconds)

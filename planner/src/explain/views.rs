@@ -17,6 +17,8 @@ pub struct NodeView {
     pub node: Node,
     pub state: proto::NodeState,
     pub reason: String,
+    /// Whether it is draining because it is not fit for work.
+    pub is_unready: bool,
     pub runs: Vec<RunName>,
     pub gpus: Vec<proto::GpuState>,
 }
@@ -92,6 +94,9 @@ impl Planner {
                 node: node.record.clone(),
                 state,
                 reason,
+                is_unready: state == proto::NodeState::Draining
+                    && !node.record.drained
+                    && node.unready.is_some(),
                 runs,
                 gpus: self.view_gpus(node, can_read),
             }

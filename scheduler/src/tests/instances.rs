@@ -1,7 +1,7 @@
 //! The instance controller.
 
 use runyard_proto::{
-    HOME_UNSAVED, Instance, InstanceState, PowerSchedule, RunStatus, Trigger, trigger, unix_millis,
+    Instance, InstanceState, PowerSchedule, RunStatus, Trigger, trigger, unix_millis,
 };
 use runyard_store::InstanceRecord;
 
@@ -190,11 +190,14 @@ async fn a_restart_gets_a_new_run_unless_the_home_could_not_be_saved() {
     let (instance, first) = restart_with(stopped).await;
     assert_ne!(instance.own_run().await.state.id, first);
 
-    let unsaved = Outcome::new(OutcomeKind::UserFailure, HOME_UNSAVED);
+    let unsaved = Outcome {
+        home_is_unsaved: true,
+        ..Outcome::new(OutcomeKind::UserFailure, "Its home is lost.")
+    };
     let (instance, _) = restart_with(unsaved).await;
     assert_eq!(
         instance.wait_for_state(InstanceState::Failed).await,
-        HOME_UNSAVED
+        "Its home is lost."
     );
 }
 

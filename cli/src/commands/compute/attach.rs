@@ -375,7 +375,7 @@ async fn wait_until_ready(
         };
         let is_ready = match found.state() {
             NodeState::Unreachable => false,
-            NodeState::Draining => found.reason.contains("resume"),
+            NodeState::Draining => !found.is_unready,
             _ => true,
         };
         if is_ready && let Some(capacity) = found.capacity {

@@ -9,7 +9,7 @@ use std::{
 
 use runyard_control::instance::{self, Failure, IdleLimit, MAX_PAUSE, Runs, Sampler, Step, Switch};
 use runyard_planner::{Input, Planner, RunId};
-use runyard_proto::{HOME_UNSAVED, Outcome, RunStatus, text, unix_millis};
+use runyard_proto::{RunStatus, text, unix_millis};
 use runyard_store::{InstanceRecord, Store, StoredRun};
 use tokio::sync::mpsc;
 
@@ -260,7 +260,7 @@ impl InstanceController {
         let last_attempt = run.state.attempts.last();
         let outcome = last_attempt.and_then(|attempt| attempt.ranks.first()?.outcome.as_ref());
         if let Some(outcome) = outcome
-            && home_is_unsaved(outcome)
+            && outcome.home_is_unsaved
         {
             return Some(Failure::HomeUnsaved(outcome.reason.clone()));
         }
@@ -320,8 +320,4 @@ fn runs_of(record: &InstanceRecord) -> Runs<'_> {
         live: &record.live_run,
         stops_after_jobs: record.stops_after_jobs,
     }
-}
-
-fn home_is_unsaved(outcome: &Outcome) -> bool {
-    outcome.reason.starts_with(HOME_UNSAVED)
 }
