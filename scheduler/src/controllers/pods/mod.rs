@@ -6,8 +6,7 @@ pub(crate) mod watch;
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
-use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, ResourceExt, api::PostParams};
+use runyard_kubernetes::{Access, ErrorKind, Manifest, NewPod};
 use runyard_planner::{
     Node, NodeName, NodeState, PendingCause, PendingReason, PodBinding, PodEvent, Timestamp,
 };
@@ -24,13 +23,7 @@ use crate::{
     installation::Installation,
     providers::{
         CreateNodeRequest,
-        kubernetes::{
-            Clusters,
-            access::{Access, Failed, call},
-            has_own_label, instance_type,
-            manifest::Manifest,
-            owner, remove,
-        },
+        kubernetes::{Clusters, has_own_label, instance_type, owner},
     },
     services::pods::{
         PodNodes,
@@ -56,21 +49,17 @@ enum Creation {
     Pending(PendingReason),
 }
 
-impl From<Failed> for Creation {
-    fn from(failed: Failed) -> Self {
-        let said = failed
-            .message
-            .split_once(" is forbidden: ")
-            .map_or(&*failed.message, |(_, why)| why);
-        if !failed.is_retryable() {
-            return Self::Refused(format!("Kubernetes refuses its pod: {said}."));
-        }
-        let why = format!("Kubernetes has not taken its pod yet: {said}.");
-        let cause = if said.contains("quota") {
-            PendingCause::Quota
-        } else {
-            PendingCause::Other
+impl From<runyard_kubernetes::Error> for Creation {
+    fn from(error: runyard_kubernetes::Error) -> Self {
+        let said = error.reason();
+        let cause = match error.kind() {
+            ErrorKind::Quota => PendingCause::Quota,
+            ErrorKind::Transient => PendingCause::Other,
+            ErrorKind::PodSecurity | ErrorKind::Refused => {
+                return Self::Refused(format!("Kubernetes refuses its pod: {said}."));
+            }
         };
+        let why = format!("Kubernetes has not taken its pod yet: {said}.");
         Self::Pending(PendingReason { why, cause })
     }
 }
@@ -213,36 +202,26 @@ impl PodController {
             grace_seconds: self.config.cancel_grace_seconds,
         };
         let pod = manifest.to_pod()?;
-
-        let clusters = &self.clusters;
-        let created = match clusters.pods(&Access::of(&settings)).await {
-            Ok(pods) => self.create_once(&pods, &pod).await,
-            Err(error) => Err(Failed {
-                code: 0,
-                message: format!("{error:#}"),
-            }),
-        };
-        Ok(match created {
+        Ok(match self.create_once(&Access::of(&settings), &pod).await {
             Ok(is_own) => Creation::Exists { is_own },
-            Err(failed) => failed.into(),
+            Err(error) => error.into(),
         })
     }
 
     /// Returns whether the pod is this scheduler's. It looks first, since a full quota refuses even a pod that already exists.
-    async fn create_once(&self, pods: &Api<Pod>, pod: &Pod) -> Result<bool, Failed> {
-        match call(pods.get_metadata_opt(&pod.name_any())).await? {
-            Some(found) => Ok(has_own_label(&self.installation, &found)),
-            None => {
-                call(pods.create(&PostParams::default(), pod)).await?;
-                Ok(true)
-            }
+    async fn create_once(&self, access: &Access, pod: &NewPod) -> runyard_kubernetes::Result<bool> {
+        let namespace = self.clusters.clients.get(access).await?;
+        if let Some(found) = namespace.get_metadata(pod.name()).await? {
+            return Ok(has_own_label(&self.installation, &found));
         }
+        namespace.create(pod).await?;
+        Ok(true)
     }
 
     pub(super) async fn delete(&self, node: &NodeName) -> anyhow::Result<()> {
         let clusters = &self.clusters;
-        if let Some((pods, name)) = self.pod_nodes.locate(node).await?
-            && let Some(pod) = call(pods.get_metadata_opt(&name)).await?
+        if let Some((namespace, name)) = self.pod_nodes.locate(node).await?
+            && let Some(pod) = namespace.get_metadata(&name).await?
         {
             if !has_own_label(&self.installation, &pod) && !lock(&clusters.own).contains(node) {
                 tracing::warn!(
@@ -251,11 +230,11 @@ impl PodController {
                 );
                 return Ok(());
             }
-            remove(&pods, &pod).await?;
+            namespace.delete(&pod).await?;
             let deadline = Instant::now() + DELETION_TIMEOUT;
             loop {
                 let pod_has_gone = clusters.pod_has_gone.notified();
-                if call(pods.get_metadata_opt(&name)).await?.is_none() {
+                if namespace.get_metadata(&name).await?.is_none() {
                     break;
                 }
                 ensure!(

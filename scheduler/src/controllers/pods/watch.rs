@@ -1,43 +1,14 @@
 //! Following the installation's pods in one namespace.
 
-use std::{collections::HashSet, convert::Infallible, pin::pin, sync::Arc};
+use std::{collections::HashSet, convert::Infallible, sync::Arc};
 
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    ResourceExt,
-    runtime::{
-        WatchStreamExt,
-        watcher::{self, Event},
-    },
-};
 use runyard_client::Backoff;
+use runyard_kubernetes::{Access, Pod, WatchEvent, pod_name};
 use runyard_planner::{Input, Node, NodeName, NodeState, PodEvent};
-use runyard_proto::lock;
+use runyard_proto::{Outcome, OutcomeKind, lock};
 
 use super::PodController;
-use crate::{
-    config::providers::KUBERNETES,
-    providers::kubernetes::{
-        access::Access,
-        has_own_label,
-        manifest::{INSTALLATION_LABEL, NODE_ANNOTATION, pod_name},
-        remove, status,
-    },
-};
-
-/// After this many failures, the credentials are read again, since they may have been replaced.
-const FAILURES_IN_A_ROW: u32 = 3;
-
-fn describe(error: watcher::Error) -> String {
-    use watcher::Error::*;
-    match error {
-        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
-            super::Failed::from(error).message
-        }
-        other => other.to_string(),
-    }
-}
+use crate::{config::providers::KUBERNETES, providers::kubernetes::has_own_label};
 
 impl PodController {
     /// Starts a watch for each namespace that a compute has, and ends the others.
@@ -73,74 +44,54 @@ impl PodController {
                 error = format!("{error:#}"),
                 "cannot watch pods; runs go on"
             );
-            let clusters = &self.clusters;
-            clusters.clients.lock().await.remove(&access);
+            // The credentials may have been replaced.
+            self.clusters.clients.forget(&access).await;
             backoff.pause().await;
         }
     }
 
-    /// When a watch has expired, the library lists the pods again. What was deleted meanwhile shows only by its absence.
-    async fn follow(self: &Arc<Self>, access: &Access) -> anyhow::Result<Infallible> {
-        let pods = self.clusters.pods(access).await?;
-        let own = watcher::Config::default()
-            .labels(&format!("{INSTALLATION_LABEL}={}", self.installation.id));
-        let mut events = pin!(watcher::watcher(pods.clone(), own).default_backoff());
+    async fn follow(&self, access: &Access) -> anyhow::Result<Infallible> {
+        let namespace = self.clusters.clients.get(access).await?;
+        let mut watch = namespace.watch(&self.installation.id);
+        // The nodes whose pods the listing has not shown yet.
         let mut unlisted = HashSet::new();
-        let mut failures = 0;
-        while let Some(event) = events.next().await {
-            match event {
-                // This event comes before the listing is asked for, even if the listing then fails.
-                Ok(Event::Init) => {
-                    unlisted = self.nodes_with_pods(access).await?;
-                    continue;
-                }
-                Ok(Event::InitApply(pod) | Event::Apply(pod)) => {
+        loop {
+            match watch.next_event().await? {
+                WatchEvent::ListingStarted => unlisted = self.nodes_with_pods(access).await?,
+                WatchEvent::Seen(pod) => {
                     if let Some(node) = self.node_of(&pod).await? {
                         unlisted.remove(&node.name);
                         self.report_status(node, &pod).await?;
-                    } else if has_own_label(&self.installation, &pod)
-                        && pod.metadata.deletion_timestamp.is_none()
-                    {
+                    } else if has_own_label(&self.installation, &pod) && !pod.is_terminating() {
                         // A node is committed before its pod is created, and forgotten only after the pod has gone.
-                        tracing::warn!(pod = pod.name_any(), "deleting a pod that is no node");
-                        remove(&pods, &pod).await?;
+                        tracing::warn!(pod = pod.name(), "deleting a pod that is no node");
+                        namespace.delete(&pod).await?;
                     }
                 }
-                Ok(Event::InitDone) => {
+                WatchEvent::ListingDone => {
                     for node in std::mem::take(&mut unlisted) {
-                        let outcome = status::lost("Its pod has disappeared.");
-                        self.pod_nodes.send(&node, PodEvent::Ended(outcome)).await;
+                        self.report_lost(&node, "Its pod has disappeared.").await;
                     }
                 }
-                Ok(Event::Delete(pod)) => {
+                WatchEvent::Deleted(pod) => {
                     if let Some(Node { name, .. }) = self.node_of(&pod).await? {
-                        if let Some(why) = status::disruption(&pod) {
+                        if let Some(why) = pod.disruption() {
                             self.pod_nodes.send(&name, PodEvent::Disrupted(why)).await;
                         }
-                        let outcome = status::lost("Its pod was deleted.");
-                        self.pod_nodes.send(&name, PodEvent::Ended(outcome)).await;
+                        self.report_lost(&name, "Its pod was deleted.").await;
                     }
                     self.clusters.pod_has_gone.notify_waiters();
                 }
-                Err(error) => {
-                    failures += 1;
-                    anyhow::ensure!(failures < FAILURES_IN_A_ROW, "{}", describe(error));
-                    continue;
-                }
             }
-            failures = 0;
         }
-        anyhow::bail!("the watch has ended")
     }
 
     async fn node_of(&self, pod: &Pod) -> anyhow::Result<Option<Node>> {
-        let name = pod
-            .annotations()
-            .get(NODE_ANNOTATION)
-            .map_or("", String::as_str)
-            .into();
+        let Some(name) = pod.node() else {
+            return Ok(None);
+        };
         let is_this_pod =
-            |node: &Node| pod_name(&self.installation.id, &name, node.created_at) == pod.name_any();
+            |node: &Node| pod_name(&self.installation.id, &name, node.created_at) == pod.name();
         Ok(self.pod_nodes.read_node(&name).await?.filter(is_this_pod))
     }
 
@@ -168,20 +119,25 @@ impl PodController {
             .collect())
     }
 
-    async fn report_status(self: &Arc<Self>, node: Node, pod: &Pod) -> anyhow::Result<()> {
+    async fn report_status(&self, node: Node, pod: &Pod) -> anyhow::Result<()> {
         if let Some(binding) = &node.purpose
-            && status::lacks_its_image(pod)
+            && pod.lacks_its_image()
         {
             self.pod_images.forget_published(binding.run).await?;
         }
-        if let Some(error) = status::agent_failure(pod) {
+        if let Some(error) = pod.agent_failure() {
             let input = Input::NodeFailedToStart {
                 node: node.name.clone(),
                 error,
             };
             self.planner.send(input).await;
         }
-        self.pod_nodes.send(&node.name, status::event_of(pod)).await;
+        self.pod_nodes.send(&node.name, pod.event()).await;
         Ok(())
+    }
+
+    async fn report_lost(&self, node: &NodeName, reason: &str) {
+        let outcome = Outcome::new(OutcomeKind::PlatformFailure, reason);
+        self.pod_nodes.send(node, PodEvent::Ended(outcome)).await;
     }
 }

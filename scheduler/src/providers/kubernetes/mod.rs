@@ -1,66 +1,37 @@
-//! Namespaces of Kubernetes clusters, and the pods in them.
+//! What the scheduler keeps of Kubernetes clusters. `runyard_kubernetes` talks to them.
 
 pub(crate) mod access;
-pub(crate) mod manifest;
-pub(crate) mod status;
 
 use std::{
     collections::{HashMap, HashSet},
     sync::Mutex,
 };
 
-use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, ResourceExt, api::DeleteParams};
+use runyard_kubernetes::{Access, Clients, Manifest, Pod};
 use runyard_planner::NodeName;
 use runyard_proto::{Command, ComputeSpec, InstanceType, JobResources, KubernetesSpec, blob};
 use tokio::sync::Notify;
 use tokio_util::sync::DropGuard;
 
-use self::{
-    access::{Access, Failed, call},
-    manifest::{Manifest, OWNER_LABEL},
-};
-use crate::{clock::now, config::Config, installation::Installation};
-
-/// A pod whose node has gone would be terminating for ever.
-const UNLIST_AFTER_SECONDS: i64 = 300;
+use crate::{config::Config, installation::Installation};
 
 #[derive(Default)]
 pub(crate) struct Clusters {
-    pub clients: tokio::sync::Mutex<HashMap<Access, Api<Pod>>>,
+    pub clients: Clients,
     pub watches: Mutex<HashMap<Access, DropGuard>>,
     /// The nodes whose pods this scheduler has created, or whose agents have connected to it.
     pub own: Mutex<HashSet<NodeName>>,
     pub pod_has_gone: Notify,
 }
 
-impl Clusters {
-    pub async fn pods(&self, access: &Access) -> anyhow::Result<Api<Pod>> {
-        if let Some(pods) = self.clients.lock().await.get(access) {
-            return Ok(pods.clone());
-        }
-        let pods = access.connect().await?;
-        let mut clients = self.clients.lock().await;
-        Ok(clients.entry(access.clone()).or_insert(pods).clone())
-    }
-}
-
 /// The value of the owner label. It comes from the blobs' marker, which is new after a restore.
 pub(crate) fn owner(installation: &Installation) -> String {
-    format!(
-        "{:.12}",
-        blob::hash(
-            installation
-                .blob_mark
-                .as_deref()
-                .unwrap_or_default()
-                .as_bytes()
-        )
-    )
+    let mark = installation.blob_mark.as_deref().unwrap_or_default();
+    format!("{:.12}", blob::hash(mark.as_bytes()))
 }
 
-pub(crate) fn has_own_label(installation: &Installation, pod: &impl ResourceExt) -> bool {
-    pod.labels().get(OWNER_LABEL) == Some(&owner(installation))
+pub(crate) fn has_own_label(installation: &Installation, pod: &Pod) -> bool {
+    pod.owner() == Some(&owner(installation))
 }
 
 pub(crate) fn instance_type(
@@ -115,23 +86,4 @@ pub(crate) async fn check(
         Access::of(settings).check(&manifest.to_pod()?).await?;
     }
     Ok(())
-}
-
-/// Nothing in the pod is wanted any more. With a grace period of 0, Kubernetes unlists a pod that may still be running.
-pub(crate) async fn remove(pods: &Api<Pod>, pod: &impl ResourceExt) -> Result<(), Failed> {
-    let seconds_late = pod
-        .meta()
-        .deletion_timestamp
-        .as_ref()
-        .map(|due| now().0 / 1000 - due.0.as_second());
-    let grace = if seconds_late > Some(UNLIST_AFTER_SECONDS) {
-        0
-    } else {
-        1
-    };
-    let params = DeleteParams::default().grace_period(grace);
-    match call(pods.delete(&pod.name_any(), &params)).await {
-        Err(failed) if failed.code != 404 => Err(failed),
-        _ => Ok(()),
-    }
 }

@@ -4,8 +4,7 @@ pub(crate) mod images;
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
+use runyard_kubernetes::{Access, Namespace, Pod, pod_name};
 use runyard_planner::{Input, Node, NodeName, PodEvent};
 use runyard_proto::{Image, Outcome, lock};
 use tokio::time::sleep;
@@ -13,12 +12,7 @@ use tokio::time::sleep;
 use crate::{
     cluster::{compute_cache::ComputeCache, planner_handle::PlannerHandle},
     installation::Installation,
-    providers::kubernetes::{
-        Clusters,
-        access::{Access, call},
-        manifest::pod_name,
-        status,
-    },
+    providers::kubernetes::Clusters,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -60,8 +54,8 @@ impl PodNodes {
             .await?)
     }
 
-    /// The API for the pods of the node's namespace, and the name of the node's pod.
-    pub async fn locate(&self, node: &NodeName) -> anyhow::Result<Option<(Api<Pod>, String)>> {
+    /// The namespace and the name of the node's pod.
+    pub async fn locate(&self, node: &NodeName) -> anyhow::Result<Option<(Namespace, String)>> {
         let Some(Node {
             compute,
             created_at,
@@ -77,10 +71,9 @@ impl PodNodes {
         else {
             return Ok(None);
         };
-        let clusters = &self.clusters;
-        let pods = clusters.pods(&Access::of(&settings)).await?;
+        let namespace = self.clusters.clients.get(&Access::of(&settings)).await?;
         let name = pod_name(&self.installation.id, node, created_at);
-        Ok(Some((pods, name)))
+        Ok(Some((namespace, name)))
     }
 
     /// `None` if the node is no pod, or its status does not satisfy `find` in time.
@@ -91,9 +84,9 @@ impl PodNodes {
         find: impl Fn(&Pod) -> Option<T>,
     ) -> Option<T> {
         let poll = async {
-            let (pods, name) = self.locate(node).await.ok()??;
+            let (namespace, name) = self.locate(node).await.ok()??;
             loop {
-                let pod = call(pods.get(&name)).await.ok()?;
+                let pod = namespace.get(&name).await.ok()?;
                 match find(&pod) {
                     Some(found) => return Some(found),
                     None => sleep(POLL_INTERVAL).await,
@@ -110,9 +103,9 @@ impl PodNodes {
             Ended(Outcome),
         }
 
-        let find = |pod: &Pod| match status::disruption(pod) {
+        let find = |pod: &Pod| match pod.disruption() {
             Some(why) => Some(Cause::Disrupted(why)),
-            None => status::cause_of_end(pod).map(Cause::Ended),
+            None => pod.cause_of_end().map(Cause::Ended),
         };
         match self.await_status(node, STATUS_LAG, find).await {
             Some(Cause::Ended(cause)) => cause,
@@ -129,11 +122,7 @@ impl PodNodes {
 
     /// Adds the id and the digest that the image's name stood for when the pod's container started.
     pub async fn identify(&self, node: &NodeName, image: &mut Image) {
-        let find = |pod: &Pod| {
-            status::job_status(pod)
-                .map(|job| job.image_id.clone())
-                .filter(|id| !id.is_empty())
-        };
+        let find = |pod: &Pod| pod.image_id().map(str::to_owned);
         let Some(id) = self.await_status(node, IMAGE_ID_LAG, find).await else {
             return;
         };

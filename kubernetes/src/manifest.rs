@@ -2,21 +2,33 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1;
 use runyard_planner::{NodeName, Timestamp};
 use runyard_proto::{Command, InstanceType, KubernetesSpec, Toleration, UnixAccount, blob, pod::*};
 use serde_json::{Value, json};
+
+use crate::{Error, Result};
 
 pub(crate) const INSTALLATION_LABEL: &str = "runyard/installation";
 /// A restored backup is the same installation as its original, but has another owner.
 pub(crate) const OWNER_LABEL: &str = "runyard/owner";
 pub(crate) const NODE_ANNOTATION: &str = "runyard/node";
 pub(crate) const JOB_CONTAINER: &str = "job";
-pub(crate) const AGENT_CONTAINER: &str = "agent";
+const AGENT_CONTAINER: &str = "agent";
 /// Beyond the command's own grace period, for the agent of an evicted pod to store the results.
 const STORING_SECONDS: u32 = 300;
 
-pub(crate) struct Manifest<'a> {
+/// A pod that is ready to be created.
+pub struct NewPod(pub(crate) v1::Pod);
+
+impl NewPod {
+    pub fn name(&self) -> &str {
+        self.0.metadata.name.as_deref().unwrap_or_default()
+    }
+}
+
+/// All that decides what a node's pod is like.
+pub struct Manifest<'a> {
     pub installation: &'a str,
     pub owner: &'a str,
     /// When the gang's nodes were created.
@@ -36,13 +48,9 @@ pub(crate) struct Manifest<'a> {
     pub grace_seconds: u32,
 }
 
-/// The name is also a label's value, so it has at most 63 characters. A restored backup reuses its original's node numbers,
-/// which the suffix tells apart.
-pub(crate) fn pod_name(
-    installation: &str,
-    node: &NodeName,
-    created_at: Option<Timestamp>,
-) -> String {
+/// The name is also a label's value, so it has at most 63 characters. A restored backup reuses its
+/// original's node numbers, which the suffix tells apart.
+pub fn pod_name(installation: &str, node: &NodeName, created_at: Option<Timestamp>) -> String {
     let created_at = created_at.map_or(0, |at| at.0);
     let suffix = blob::hash(format!("{installation} {created_at}").as_bytes());
     let (compute, number) = node
@@ -68,7 +76,7 @@ fn toleration(toleration: &Toleration) -> Value {
 }
 
 impl Manifest<'_> {
-    pub fn to_pod(&self) -> serde_json::Result<Pod> {
+    pub fn to_pod(&self) -> Result<NewPod> {
         let settings = self.settings;
         let InstanceType {
             node_selector,
@@ -80,7 +88,7 @@ impl Manifest<'_> {
             .iter()
             .map(|name| json!({"name": name}))
             .collect();
-        serde_json::from_value(json!({
+        let pod = json!({
             "metadata": self.metadata(),
             "spec": {
                 "restartPolicy": "Never",
@@ -96,7 +104,9 @@ impl Manifest<'_> {
                 "initContainers": [self.agent("furnish", "furnish"), self.sidecar()],
                 "containers": [self.job()],
             },
-        }))
+        });
+        let pod = serde_json::from_value(pod).map_err(|error| Error::refused(error.to_string()))?;
+        Ok(NewPod(pod))
     }
 
     fn volumes(&self) -> Vec<Value> {
@@ -140,7 +150,8 @@ impl Manifest<'_> {
         annotations
             .entry("cluster-autoscaler.kubernetes.io/safe-to-evict".into())
             .or_insert("false".into());
-        // A mesh's proxy would stand between the nodes of a gang, and would keep the pod from ending.
+        // A mesh's proxy would stand between the nodes of a gang, and would keep the pod from
+        // ending.
         labels
             .entry("sidecar.istio.io/inject".into())
             .or_insert("false".into());

@@ -1,10 +1,10 @@
 //! What a pod's status means for its run.
 
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
+use k8s_openapi::api::core::v1::{ContainerStatus, PodCondition};
 use runyard_planner::{PendingCause, PendingReason, PodEvent};
 use runyard_proto::{Outcome, OutcomeKind, text};
 
-use super::manifest::JOB_CONTAINER;
+use crate::{Pod, manifest::JOB_CONTAINER};
 
 const PULL_FAILURES: [&str; 4] = [
     "ErrImagePull",
@@ -12,7 +12,8 @@ const PULL_FAILURES: [&str; 4] = [
     "InvalidImageName",
     "ErrImageNeverPull",
 ];
-/// How containerd and CRI-O say that the image's name is at fault. Anything else may be one node's trouble, or the registry's.
+/// How containerd and CRI-O say that the image's name is at fault. Anything else may be one node's
+/// trouble, or the registry's.
 const WRONG_IMAGE: [&str; 8] = [
     "not found",
     "manifest unknown",
@@ -24,27 +25,110 @@ const WRONG_IMAGE: [&str; 8] = [
     "no match for platform",
 ];
 
-pub(crate) fn event_of(pod: &Pod) -> PodEvent {
-    let phase = pod
-        .status
-        .as_ref()
-        .and_then(|status| status.phase.as_deref());
-    if matches!(phase, Some("Failed" | "Succeeded")) {
-        let outcome = cause_of_end(pod).unwrap_or_else(|| lost("Its pod has ended."));
-        return PodEvent::Ended(outcome);
+impl Pod {
+    pub fn event(&self) -> PodEvent {
+        let phase = self
+            .status
+            .as_ref()
+            .and_then(|status| status.phase.as_deref());
+        if matches!(phase, Some("Failed" | "Succeeded")) {
+            let outcome = self
+                .cause_of_end()
+                .unwrap_or_else(|| lost("Its pod has ended."));
+            return PodEvent::Ended(outcome);
+        }
+        if let Some(why) = self.disruption() {
+            return PodEvent::Disrupted(why);
+        }
+        if let Some(outcome) = could_not_start(self) {
+            return PodEvent::Ended(outcome);
+        }
+        match condition(self, "PodScheduled") {
+            Some(scheduled) if scheduled.status == "False" => PodEvent::Held(PendingReason {
+                why: why_unscheduled(self, scheduled),
+                cause: PendingCause::Room,
+            }),
+            _ => PodEvent::Placed,
+        }
     }
-    if let Some(why) = disruption(pod) {
-        return PodEvent::Disrupted(why);
+
+    /// Why the pod is being taken away through no fault of the job's, as in "because …". The
+    /// kubelet's evictions do not count, since a job that fills a disk would be evicted for ever.
+    pub fn disruption(&self) -> Option<String> {
+        // The second is Kueue's.
+        let target = ["DisruptionTarget", "TerminationTarget"]
+            .into_iter()
+            .find_map(|name| condition(self, name));
+        match target.filter(|target| target.status == "True") {
+            Some(target) if target.reason.as_deref() == Some("TerminationByKubelet") => None,
+            Some(target) => Some(format!(
+                "because Kubernetes takes its pod away ({})",
+                one_line(target.message.as_deref())
+            )),
+            None if self.is_terminating() => Some("because its pod was deleted".into()),
+            None => None,
+        }
     }
-    if let Some(outcome) = could_not_start(pod) {
-        return PodEvent::Ended(outcome);
+
+    /// What Kubernetes knows of why the job's container has ended.
+    pub fn cause_of_end(&self) -> Option<Outcome> {
+        let status = self.status.as_ref()?;
+        if status.phase.as_deref() == Some("Failed")
+            && let Some(reason) = &status.reason
+        {
+            let message = one_line(status.message.as_deref());
+            return Some(lost(format!(
+                "Kubernetes ended its pod ({reason}): {message}."
+            )));
+        }
+
+        let ends = statuses(self).filter_map(|container| {
+            let end = container.state.as_ref()?.terminated.as_ref()?;
+            Some((&container.name, end))
+        });
+        let (name, end) = ends
+            .filter(|(_, end)| end.exit_code != 0)
+            .min_by_key(|(name, _)| *name != JOB_CONTAINER)?;
+        let reason = end.reason.as_deref().unwrap_or("Error");
+        if name == JOB_CONTAINER && reason == "OOMKilled" {
+            return Some(out_of_memory(self, end.exit_code));
+        }
+        let said = match &end.message {
+            Some(message) => format!(": {}", one_line(Some(message))),
+            None => String::new(),
+        };
+        Some(lost(format!(
+            "Its pod's container `{name}` ended with code {} ({reason}){said}.",
+            end.exit_code
+        )))
     }
-    match condition(pod, "PodScheduled") {
-        Some(scheduled) if scheduled.status == "False" => PodEvent::Held(PendingReason {
-            why: why_unscheduled(pod, scheduled),
-            cause: PendingCause::Room,
-        }),
-        _ => PodEvent::Placed,
+
+    /// Whether the job's own image is what the pod has failed for.
+    pub fn lacks_its_image(&self) -> bool {
+        job_status(self)
+            .and_then(failure_to_start)
+            .is_some_and(|outcome| outcome.kind() == OutcomeKind::UserFailure)
+    }
+
+    /// The last line of an agent that has exited before. That matters only if it has never
+    /// connected.
+    pub fn agent_failure(&self) -> Option<String> {
+        let message = statuses(self).find_map(|container| {
+            let end = container.last_state.as_ref()?.terminated.as_ref()?;
+            end.message.as_ref()
+        })?;
+        let last_error = message
+            .lines()
+            .rev()
+            .find_map(|line| line.strip_prefix("error: "));
+        let line = last_error.or(message.lines().last())?;
+        Some(format!("its agent exited: {}.", one_line(Some(line))))
+    }
+
+    /// What the image's name stood for when the job's container started.
+    pub fn image_id(&self) -> Option<&str> {
+        let id = job_status(self)?.image_id.as_str();
+        (!id.is_empty()).then_some(id)
     }
 }
 
@@ -71,62 +155,8 @@ fn why_unscheduled(pod: &Pod, scheduled: &PodCondition) -> String {
     )
 }
 
-pub(crate) fn lost(reason: impl Into<String>) -> Outcome {
+fn lost(reason: impl Into<String>) -> Outcome {
     Outcome::new(OutcomeKind::PlatformFailure, reason)
-}
-
-/// Why the pod is being taken away through no fault of the job's, as in "because …".
-/// The kubelet's evictions do not count, since a job that fills a disk would be evicted for ever.
-pub(crate) fn disruption(pod: &Pod) -> Option<String> {
-    // The second is Kueue's.
-    let target = ["DisruptionTarget", "TerminationTarget"]
-        .into_iter()
-        .find_map(|name| condition(pod, name));
-    match target.filter(|target| target.status == "True") {
-        Some(target) if target.reason.as_deref() == Some("TerminationByKubelet") => None,
-        Some(target) => Some(format!(
-            "because Kubernetes takes its pod away ({})",
-            one_line(target.message.as_deref())
-        )),
-        None => pod
-            .metadata
-            .deletion_timestamp
-            .as_ref()
-            .map(|_| "because its pod was deleted".into()),
-    }
-}
-
-/// What Kubernetes knows of why the job's container has ended.
-pub(crate) fn cause_of_end(pod: &Pod) -> Option<Outcome> {
-    let status = pod.status.as_ref()?;
-    if status.phase.as_deref() == Some("Failed")
-        && let Some(reason) = &status.reason
-    {
-        let message = one_line(status.message.as_deref());
-        return Some(lost(format!(
-            "Kubernetes ended its pod ({reason}): {message}."
-        )));
-    }
-
-    let ends = statuses(pod).filter_map(|container| {
-        let end = container.state.as_ref()?.terminated.as_ref()?;
-        Some((&container.name, end))
-    });
-    let (name, end) = ends
-        .filter(|(_, end)| end.exit_code != 0)
-        .min_by_key(|(name, _)| *name != JOB_CONTAINER)?;
-    let reason = end.reason.as_deref().unwrap_or("Error");
-    if name == JOB_CONTAINER && reason == "OOMKilled" {
-        return Some(out_of_memory(pod, end.exit_code));
-    }
-    let said = match &end.message {
-        Some(message) => format!(": {}", one_line(Some(message))),
-        None => String::new(),
-    };
-    Some(lost(format!(
-        "Its pod's container `{name}` ended with code {} ({reason}){said}.",
-        end.exit_code
-    )))
 }
 
 fn out_of_memory(pod: &Pod, exit_code: i32) -> Outcome {
@@ -152,7 +182,7 @@ fn out_of_memory(pod: &Pod, exit_code: i32) -> Outcome {
 fn could_not_start(pod: &Pod) -> Option<Outcome> {
     let state = job_status(pod).and_then(|job| job.state.as_ref());
     match state.map(|state| (&state.running, &state.terminated)) {
-        Some((_, Some(end))) if end.reason.as_deref() == Some("StartError") => cause_of_end(pod),
+        Some((_, Some(end))) if end.reason.as_deref() == Some("StartError") => pod.cause_of_end(),
         Some((Some(_), _) | (_, Some(_))) => None,
         _ => statuses(pod).find_map(failure_to_start),
     }
@@ -193,28 +223,7 @@ fn failure_to_start(container: &ContainerStatus) -> Option<Outcome> {
     })
 }
 
-/// Whether the job's own image is what the pod has failed for.
-pub(crate) fn lacks_its_image(pod: &Pod) -> bool {
-    job_status(pod)
-        .and_then(failure_to_start)
-        .is_some_and(|outcome| outcome.kind() == OutcomeKind::UserFailure)
-}
-
-/// The last line of an agent that has exited before. That matters only if it has never connected.
-pub(crate) fn agent_failure(pod: &Pod) -> Option<String> {
-    let message = statuses(pod).find_map(|container| {
-        let end = container.last_state.as_ref()?.terminated.as_ref()?;
-        end.message.as_ref()
-    })?;
-    let last_error = message
-        .lines()
-        .rev()
-        .find_map(|line| line.strip_prefix("error: "));
-    let line = last_error.or(message.lines().last())?;
-    Some(format!("its agent exited: {}.", one_line(Some(line))))
-}
-
-pub(crate) fn job_status(pod: &Pod) -> Option<&ContainerStatus> {
+fn job_status(pod: &Pod) -> Option<&ContainerStatus> {
     statuses(pod).find(|container| container.name == JOB_CONTAINER)
 }
 
@@ -256,7 +265,7 @@ mod tests {
         let containers = json!([{"name": "job", "resources": {"limits": {"memory": "2Gi"}}}]);
         let spec = json!({"containers": containers, "schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]});
         let pod = json!({"metadata": {}, "spec": spec, "status": status});
-        event_of(&serde_json::from_value(pod).unwrap())
+        Pod::new(serde_json::from_value(pod).unwrap()).event()
     }
 
     fn job(phase: &str, state: Value) -> (OutcomeKind, String) {
