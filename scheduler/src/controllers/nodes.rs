@@ -8,15 +8,13 @@ use std::{
 
 use runyard_planner::{Effect, Input, Node, NodeName, NodeState, Snapshot};
 use runyard_store::{Store, TokenOwner, new_secret};
-use tokio::task::JoinHandle;
+use tokio::{sync::mpsc, task::JoinHandle};
 
-use super::pods::PodController;
 use crate::{
     auth,
     cluster::{agents::AgentRegistry, compute_cache::ComputeCache, planner_handle::PlannerHandle},
-    config::providers::{KUBERNETES, LOCAL},
     installation::Installation,
-    providers::{CreateNodeRequest, Provider, Providers},
+    providers::{CreateNodeRequest, Inventory, Provider, Providers, local::AgentExit},
     term::Term,
 };
 
@@ -36,34 +34,23 @@ impl Driver {
         }
     }
 
-    /// Adopts this machine's stored nodes, and deletes any other, which would have leaked.
-    /// Returns what the planner must hear of the nodes that are not here.
+    /// Hands each provider its stored nodes, and deletes the machines that have leaked. Returns what
+    /// the planner must hear of the nodes that are missing.
     pub async fn take_over(&mut self, stored: &Snapshot) -> anyhow::Result<Vec<Input>> {
         let controller = self.controller.clone();
-        let local_computes: HashSet<_> = stored
-            .computes
-            .iter()
-            .filter(|compute| compute.policy.provider.as_deref() == Some(LOCAL))
-            .map(|compute| &compute.name)
-            .collect();
-        let mut unlisted: HashSet<_> = stored
-            .nodes
-            .iter()
-            .filter(|node| local_computes.contains(&node.compute))
-            .map(|node| node.name.clone())
-            .collect();
-        for node in controller.providers.local.list().await? {
-            if unlisted.remove(&node) {
-                controller.providers.local.adopt(&node);
-            } else {
+        let mut missing = Vec::new();
+        for (name, provider) in controller.providers.iter() {
+            let takeover = provider.take_over(stored_nodes_from(stored, name)).await?;
+            for node in takeover.leaked {
                 self.carry_out(Effect::DeleteNode {
                     node,
-                    provider: LOCAL.into(),
+                    provider: name.into(),
                 });
             }
+            missing.extend(takeover.missing);
         }
 
-        // An unlisted node may be on another scheduler's machine, and starting it again would then duplicate it.
+        // A missing node may be on another scheduler's machine, and starting it again would then duplicate it.
         let is_alone = controller.installation.peers.borrow().len() == 1;
         let report_missing = |node| {
             if is_alone {
@@ -75,7 +62,7 @@ impl Driver {
                 }
             }
         };
-        Ok(unlisted.into_iter().map(report_missing).collect())
+        Ok(missing.into_iter().map(report_missing).collect())
     }
 
     pub fn carry_out(&mut self, effect: Effect) {
@@ -98,6 +85,28 @@ impl Driver {
     }
 }
 
+fn stored_nodes_from(stored: &Snapshot, provider: &str) -> HashSet<NodeName> {
+    let computes: HashSet<_> = stored
+        .computes
+        .iter()
+        .filter(|compute| compute.policy.provider.as_deref() == Some(provider))
+        .map(|compute| &compute.name)
+        .collect();
+    stored
+        .nodes
+        .iter()
+        .filter(|node| computes.contains(&node.compute))
+        .map(|node| node.name.clone())
+        .collect()
+}
+
+/// The planner takes notice of an exit only if the node has never connected.
+pub(crate) async fn report_exits(mut exits: mpsc::Receiver<AgentExit>, planner: PlannerHandle) {
+    while let Some(AgentExit { node, error }) = exits.recv().await {
+        planner.send(Input::NodeFailedToStart { node, error }).await;
+    }
+}
+
 /// Has providers create and delete machines.
 pub(crate) struct NodeController {
     pub installation: Arc<Installation>,
@@ -107,11 +116,10 @@ pub(crate) struct NodeController {
     pub agents: Arc<AgentRegistry>,
     pub compute_cache: Arc<ComputeCache>,
     pub providers: Arc<Providers>,
-    pub pod_controller: Arc<PodController>,
 }
 
 impl NodeController {
-    async fn create(self: &Arc<Self>, node: NodeName, provider: &str) {
+    async fn create(&self, node: NodeName, provider: &str) {
         tracing::info!(%node, provider, "creating a node");
         if let Err(error) = self.try_create(&node, provider).await {
             let error = format!("{error:#}");
@@ -122,11 +130,17 @@ impl NodeController {
         }
     }
 
-    async fn try_create(self: &Arc<Self>, node: &NodeName, provider: &str) -> anyhow::Result<()> {
-        let _permit = match self.providers.commands.get(provider) {
-            Some(command) => Some(command.creations.acquire().await?),
+    async fn try_create(&self, node: &NodeName, provider: &str) -> anyhow::Result<()> {
+        let provider = self.providers.get(provider);
+        let permits = provider
+            .as_ref()
+            .ok()
+            .and_then(|provider| provider.creation_permits());
+        let _permit = match permits {
+            Some(permits) => Some(permits.acquire().await?),
             None => None,
         };
+
         let name = node.clone();
         // The node's agent may have connected since a restart asked for the node again.
         let is_wanted = |node: &&Node| matches!(node.state, NodeState::Starting { .. });
@@ -155,22 +169,14 @@ impl NodeController {
             compute,
             secret,
         };
-        match provider {
-            KUBERNETES => self.pod_controller.create(request).await,
-            _ => self.providers.get(provider)?.create(request).await,
-        }
+        provider?.create(request).await
     }
 
     /// Never gives up, since a machine that is left costs money.
     async fn delete(&self, node: NodeName, provider: &str) {
         tracing::info!(%node, provider, "releasing a node");
         let mut pause = Duration::from_secs(1);
-        let delete = || async {
-            match provider {
-                KUBERNETES => self.pod_controller.delete(&node).await,
-                _ => self.providers.get(provider)?.delete(&node).await,
-            }
-        };
+        let delete = || async { self.providers.get(provider)?.delete(&node).await };
         while let Err(error) = delete().await {
             let error = format!("{error:#}");
             tracing::warn!(%node, error, "a node could not be released yet");
@@ -181,30 +187,39 @@ impl NodeController {
         self.planner.send(Input::NodeDeleted(node)).await;
     }
 
-    /// Compares each command provider's list with the planner's, now and then. A `create` that timed out may yet make its
-    /// machine, and a cloud takes machines away.
+    /// Starts the providers' own tasks, and a reconciler for each provider that has an inventory.
     pub fn spawn_reconcilers(self: &Arc<Self>) {
-        self.pod_controller.update_watches();
-        for name in self.providers.commands.keys() {
-            let owned = self.clone();
-            let name = name.clone();
-            self.term.spawn(async move {
-                loop {
-                    if let Err(error) = owned.reconcile(&name).await {
-                        tracing::warn!(
-                            provider = name,
-                            error = format!("{error:#}"),
-                            "cannot look for leaked machines"
-                        );
-                    }
-                    tokio::time::sleep(owned.providers.commands[&name].list_interval()).await;
-                }
-            });
+        for (name, provider) in self.providers.iter() {
+            provider.clone().start();
+            let reconciler = self.clone().keep_reconciling(name.into(), provider.clone());
+            self.term.spawn(reconciler);
         }
     }
 
-    async fn reconcile(&self, name: &str) -> anyhow::Result<()> {
-        let provider = &self.providers.commands[name];
+    /// Compares the provider's list with the planner's, now and then. A `create` that timed out may yet make its
+    /// machine, and a cloud takes machines away.
+    async fn keep_reconciling(self: Arc<Self>, name: String, provider: Arc<dyn Provider>) {
+        let Some(inventory) = provider.inventory() else {
+            return;
+        };
+        loop {
+            if let Err(error) = self.reconcile(&name, &*provider, inventory).await {
+                tracing::warn!(
+                    provider = name,
+                    error = format!("{error:#}"),
+                    "cannot look for leaked machines"
+                );
+            }
+            tokio::time::sleep(inventory.list_interval()).await;
+        }
+    }
+
+    async fn reconcile(
+        &self,
+        name: &str,
+        provider: &dyn Provider,
+        inventory: &dyn Inventory,
+    ) -> anyhow::Result<()> {
         let provider_name = name.to_owned();
         // The planner is asked before the listing for what may be missing, and after it for what may be too many.
         let is_silent = |node: &&Node| matches!(node.state, NodeState::Unreachable { .. });
@@ -218,11 +233,11 @@ impl NodeController {
                     .collect()
             })
             .await?;
-        let made = provider.made_before_last_listing();
-        let listed = provider.list().await?;
+        let overdue = inventory.overdue();
+        let listed = inventory.list().await?;
 
         // The planner ignores this unless the node is still starting.
-        for node in made.into_iter().filter(|node| !listed.contains(node)) {
+        for node in overdue.into_iter().filter(|node| !listed.contains(node)) {
             let error = format!("the machine of {node} ended before its agent connected");
             self.planner
                 .send(Input::NodeFailedToStart { node, error })

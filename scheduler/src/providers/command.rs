@@ -18,7 +18,7 @@ use runyard_proto::{JoinToken, lock, text};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{process::Command, sync::Semaphore};
 
-use super::{CreateNodeRequest, Provider, join_script::join_script};
+use super::{CreateNodeRequest, Inventory, Provider, join_script::join_script};
 use crate::{
     config::{Config, providers::CommandSettings},
     host::Host,
@@ -37,8 +37,7 @@ pub(crate) struct CommandProvider {
     settings: CommandSettings,
     /// Limits how many programs run at once.
     programs: Semaphore,
-    /// A request to create a node waits here before it is checked, since the node may be given up meanwhile.
-    pub creations: Semaphore,
+    creations: Semaphore,
     /// When each machine that has not been deleted since was made.
     made: Mutex<HashMap<NodeName, Instant>>,
 }
@@ -70,20 +69,6 @@ impl CommandProvider {
             creations: Semaphore::new(PROGRAMS_AT_ONCE),
             made: Mutex::default(),
         }
-    }
-
-    pub fn list_interval(&self) -> Duration {
-        let seconds = self.settings.list_every_seconds.map_or(60, NonZeroU32::get);
-        Duration::from_secs(seconds.into())
-    }
-
-    /// A cloud may take a while to list a new machine.
-    pub fn made_before_last_listing(&self) -> Vec<NodeName> {
-        let made = lock(&self.made);
-        made.iter()
-            .filter(|(_, at)| at.elapsed() > self.list_interval())
-            .map(|(node, _)| node.clone())
-            .collect()
     }
 
     /// Returns what the program printed. The `hidden` texts are masked in its error message.
@@ -274,6 +259,17 @@ impl Provider for CommandProvider {
         Ok(())
     }
 
+    fn creation_permits(&self) -> Option<&Semaphore> {
+        Some(&self.creations)
+    }
+
+    fn inventory(&self) -> Option<&dyn Inventory> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Inventory for CommandProvider {
     async fn list(&self) -> anyhow::Result<Vec<NodeName>> {
         let program = &self.settings.list;
         let printed = self.run(program, &[], &[]).await?;
@@ -293,6 +289,19 @@ impl Provider for CommandProvider {
             nodes.push(line.into());
         }
         Ok(nodes)
+    }
+
+    fn list_interval(&self) -> Duration {
+        let seconds = self.settings.list_every_seconds.map_or(60, NonZeroU32::get);
+        Duration::from_secs(seconds.into())
+    }
+
+    fn overdue(&self) -> Vec<NodeName> {
+        let made = lock(&self.made);
+        made.iter()
+            .filter(|(_, at)| at.elapsed() > self.list_interval())
+            .map(|(node, _)| node.clone())
+            .collect()
     }
 }
 

@@ -3,7 +3,7 @@
 //! Agents outlive the scheduler. An agent that exits is started again, as a service manager would on a real machine.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     ffi::OsString,
     fs,
     io::{self, Read, Seek},
@@ -16,19 +16,23 @@ use std::{
 
 use anyhow::{Context, ensure};
 use async_trait::async_trait;
-use runyard_planner::{Input, NodeName};
+use runyard_planner::NodeName;
 use runyard_proto::{AGENT_LOCK_FILE, JoinToken, lock};
 use rustix::process::{Flock, FlockType, PidfdFlags, Signal};
-use tokio::{io::unix::AsyncFd, process::Command, task::JoinHandle};
+use tokio::{io::unix::AsyncFd, process::Command, sync::mpsc, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 
-use super::{CreateNodeRequest, Provider};
-use crate::{
-    cluster::planner_handle::PlannerHandle, config::Config, host::Host, installation::Installation,
-};
+use super::{CreateNodeRequest, Provider, Takeover};
+use crate::{config::Config, host::Host, installation::Installation};
 
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 const PURGE_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// An agent has exited, and will be started again.
+pub(crate) struct AgentExit {
+    pub node: NodeName,
+    pub error: String,
+}
 
 pub(crate) struct LocalProvider {
     launcher: Arc<Launcher>,
@@ -45,7 +49,7 @@ struct Launcher {
     log: PathBuf,
     /// The scheduler's own credentials, which a plain process would inherit.
     withheld: Vec<OsString>,
-    planner: PlannerHandle,
+    exits: mpsc::Sender<AgentExit>,
 }
 
 impl LocalProvider {
@@ -53,7 +57,7 @@ impl LocalProvider {
         host: &Arc<Host>,
         installation: &Arc<Installation>,
         config: &Arc<Config>,
-        planner: PlannerHandle,
+        exits: mpsc::Sender<AgentExit>,
         shutdown: CancellationToken,
     ) -> io::Result<Self> {
         let nodes = host.home.join("nodes");
@@ -72,7 +76,7 @@ impl LocalProvider {
             nodes,
             cache: host.cache_folder.clone(),
             log: host.home.join("agents.log"),
-            planner,
+            exits,
         });
         Ok(Self {
             launcher,
@@ -84,29 +88,35 @@ impl LocalProvider {
     }
 
     /// For a standby: the leader cannot restart an agent that is on this machine, or clear up after it.
-    pub async fn keep_agents_running(
+    pub fn keep_agents_running(
         host: &Arc<Host>,
         installation: &Arc<Installation>,
         config: &Arc<Config>,
         until: CancellationToken,
     ) -> anyhow::Result<()> {
-        let provider = Self::new(host, installation, config, PlannerHandle::new().0, until)?;
-        for node in provider.list().await? {
+        // A standby has no planner to tell of an exit.
+        let (exits, _) = mpsc::channel(1);
+        let provider = Self::new(host, installation, config, exits, until)?;
+        for node in provider.list()? {
             provider.adopt(&node);
         }
         Ok(())
     }
 
-    /// Supervises a node that an earlier scheduler process created.
-    pub fn adopt(&self, node: &NodeName) {
-        self.start_supervising(node, None);
+    fn list(&self) -> anyhow::Result<Vec<NodeName>> {
+        let entries = fs::read_dir(&self.launcher.nodes)?.collect::<io::Result<Vec<_>>>()?;
+        let folders = entries
+            .iter()
+            .filter(|entry| entry.path().join(AGENT_LOCK_FILE).exists());
+        Ok(folders
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .map(NodeName::from)
+            .collect())
     }
 
-    /// The node's runs go on, under an agent of this scheduler's release. A node on another machine is left alone.
-    pub(super) fn restart_agent(&self, node: &NodeName) {
-        if let Ok(Some(agent)) = self.launcher.find_agent(node) {
-            let _ = rustix::process::pidfd_send_signal(&agent, Signal::TERM);
-        }
+    /// Supervises a node that an earlier scheduler process created.
+    fn adopt(&self, node: &NodeName) {
+        self.start_supervising(node, None);
     }
 
     async fn supervise(&self, node: &NodeName, token: Option<String>) {
@@ -176,15 +186,27 @@ impl Provider for LocalProvider {
         Ok(())
     }
 
-    async fn list(&self) -> anyhow::Result<Vec<NodeName>> {
-        let entries = fs::read_dir(&self.launcher.nodes)?.collect::<io::Result<Vec<_>>>()?;
-        let folders = entries
-            .iter()
-            .filter(|entry| entry.path().join(AGENT_LOCK_FILE).exists());
-        Ok(folders
-            .filter_map(|entry| entry.file_name().into_string().ok())
-            .map(NodeName::from)
-            .collect())
+    /// Adopts the stored nodes that are on this machine.
+    async fn take_over(&self, mut stored: HashSet<NodeName>) -> anyhow::Result<Takeover> {
+        let mut leaked = Vec::new();
+        for node in self.list()? {
+            if stored.remove(&node) {
+                self.adopt(&node);
+            } else {
+                leaked.push(node);
+            }
+        }
+        Ok(Takeover {
+            leaked,
+            missing: stored,
+        })
+    }
+
+    /// The agent's supervisor starts it again. A node on another machine is left alone.
+    fn upgrade_agent(&self, node: &NodeName) {
+        if let Ok(Some(agent)) = self.launcher.find_agent(node) {
+            let _ = rustix::process::pidfd_send_signal(&agent, Signal::TERM);
+        }
     }
 }
 
@@ -235,13 +257,11 @@ impl Launcher {
                     return;
                 }
                 tracing::warn!(%node, error, "an agent has exited, and will be started again");
-                // The planner takes notice only if the node has never connected.
-                self.planner
-                    .send(Input::NodeFailedToStart {
-                        node: node.clone(),
-                        error,
-                    })
-                    .await;
+                let exit = AgentExit {
+                    node: node.clone(),
+                    error,
+                };
+                let _ = self.exits.send(exit).await;
                 tokio::time::sleep(RESTART_PAUSE).await;
             }
         };

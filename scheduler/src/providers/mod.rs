@@ -5,21 +5,17 @@ pub(crate) mod join_script;
 pub(crate) mod kubernetes;
 pub(crate) mod local;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
+use anyhow::Context;
 use async_trait::async_trait;
 use runyard_planner::NodeName;
 use runyard_proto::ComputeSpec;
-
-use self::local::LocalProvider;
-use crate::{
-    config::{
-        Config,
-        providers::{LOCAL, ProviderSettings},
-    },
-    host::Host,
-    installation::Installation,
-};
+use tokio::sync::Semaphore;
 
 /// A machine to create.
 pub(crate) struct CreateNodeRequest {
@@ -38,42 +34,78 @@ pub(crate) trait Provider: Send + Sync {
     /// Returns once nothing of the node is left.
     async fn delete(&self, node: &NodeName) -> anyhow::Result<()>;
 
-    async fn list(&self) -> anyhow::Result<Vec<NodeName>>;
+    /// Limits the creations at once. A creation waits for its permit before the planner is asked
+    /// whether the node is still wanted.
+    fn creation_permits(&self) -> Option<&Semaphore> {
+        None
+    }
+
+    /// For a provider whose machines can leak or vanish unnoticed.
+    fn inventory(&self) -> Option<&dyn Inventory> {
+        None
+    }
+
+    /// Called when a term begins, before the planner runs, with the provider's stored nodes. An
+    /// error ends the term.
+    async fn take_over(&self, _stored: HashSet<NodeName>) -> anyhow::Result<Takeover> {
+        Ok(Takeover::default())
+    }
+
+    /// Starts the provider's own background tasks, once the planner runs.
+    fn start(self: Arc<Self>) {}
+
+    /// Replaces the node's agent with one of this scheduler's release, if the node is this
+    /// provider's and the provider can. The node's runs go on.
+    fn upgrade_agent(&self, _node: &NodeName) {}
 }
 
-pub(crate) struct Providers {
-    pub local: LocalProvider,
-    pub commands: BTreeMap<String, command::CommandProvider>,
+/// A provider's list of machines, which the node controller compares with the planner's nodes.
+#[async_trait]
+pub(crate) trait Inventory: Send + Sync {
+    /// Fails rather than leave a machine out. A listed machine that is no node is deleted.
+    async fn list(&self) -> anyhow::Result<Vec<NodeName>>;
+
+    fn list_interval(&self) -> Duration;
+
+    /// The machines that were created long enough ago to be in the next list. A cloud may take a
+    /// while to list a new machine.
+    fn overdue(&self) -> Vec<NodeName>;
 }
+
+/// Where a provider's machines differ from its stored nodes.
+#[derive(Default)]
+pub(crate) struct Takeover {
+    /// Machines that are no stored node.
+    pub leaked: Vec<NodeName>,
+    /// Stored nodes whose machines this scheduler cannot find.
+    pub missing: HashSet<NodeName>,
+}
+
+/// Every provider, by name. A pool is none, since the planner carves its nodes itself.
+#[derive(Default)]
+pub(crate) struct Providers(BTreeMap<String, Arc<dyn Provider>>);
 
 impl Providers {
-    pub fn new(
-        host: &Arc<Host>,
-        installation: &Arc<Installation>,
-        config: &Arc<Config>,
-        local: LocalProvider,
-    ) -> Self {
-        let mut commands = BTreeMap::new();
-        for (name, settings) in &config.providers {
-            if let ProviderSettings::Command(settings) = settings {
-                let provider =
-                    command::CommandProvider::new(host, installation, config, settings.clone());
-                commands.insert(name.clone(), provider);
-            }
-        }
-        Self { local, commands }
+    pub fn insert(&mut self, name: &str, provider: Arc<dyn Provider>) {
+        self.0.insert(name.into(), provider);
     }
 
-    pub fn upgrade_if_local(&self, node: &NodeName) {
-        self.local.restart_agent(node);
-    }
-
-    /// A pool is no [`Provider`], since the planner carves its nodes itself. Nor is Kubernetes, whose nodes depend on runs.
     pub fn get(&self, name: &str) -> anyhow::Result<&dyn Provider> {
-        match self.commands.get(name) {
-            Some(provider) => Ok(provider),
-            None if name == LOCAL => Ok(&self.local),
-            None => anyhow::bail!("config.toml no longer has the provider {name}; put it back"),
+        let provider = self.0.get(name).map(Arc::as_ref);
+        provider
+            .with_context(|| format!("config.toml no longer has the provider {name}; put it back"))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Arc<dyn Provider>)> {
+        self.0
+            .iter()
+            .map(|(name, provider)| (name.as_str(), provider))
+    }
+
+    /// Only the agents on this machine can be upgraded from here.
+    pub fn upgrade_if_local(&self, node: &NodeName) {
+        for provider in self.0.values() {
+            provider.upgrade_agent(node);
         }
     }
 }

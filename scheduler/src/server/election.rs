@@ -77,7 +77,6 @@ impl Candidate {
                 &process.config,
                 standby_over.clone(),
             )
-            .await
         {
             tracing::warn!(%error, "cannot look after this machine's nodes");
         }

@@ -1,11 +1,12 @@
 //! Nodes that are pods. The planner decides which run each pod is for, and Kubernetes decides where
 //! it goes.
 
-pub(crate) mod watch;
+mod watch;
 
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
+use async_trait::async_trait;
 use runyard_kubernetes::{Access, ErrorKind, Manifest, NewPod};
 use runyard_planner::{
     Node, NodeName, NodeState, PendingCause, PendingReason, PodBinding, PodEvent, Timestamp,
@@ -22,7 +23,7 @@ use crate::{
     config::Config,
     installation::Installation,
     providers::{
-        CreateNodeRequest,
+        CreateNodeRequest, Provider,
         kubernetes::{Clusters, has_own_label, instance_type, owner},
     },
     services::pods::{
@@ -79,9 +80,10 @@ pub(crate) struct PodController {
     pub pod_nodes: Arc<PodNodes>,
 }
 
-impl PodController {
+#[async_trait]
+impl Provider for PodController {
     /// Returns once the pod exists, will never exist, or is no longer wanted. Meanwhile it reports what it waits for.
-    pub(super) async fn create(self: &Arc<Self>, request: CreateNodeRequest) -> anyhow::Result<()> {
+    async fn create(&self, request: CreateNodeRequest) -> anyhow::Result<()> {
         let CreateNodeRequest {
             node,
             compute,
@@ -144,8 +146,44 @@ impl PodController {
         Ok(())
     }
 
+    async fn delete(&self, node: &NodeName) -> anyhow::Result<()> {
+        let clusters = &self.clusters;
+        if let Some((namespace, name)) = self.pod_nodes.locate(node).await?
+            && let Some(pod) = namespace.get_metadata(&name).await?
+        {
+            if !has_own_label(&self.installation, &pod) && !lock(&clusters.own).contains(node) {
+                tracing::warn!(
+                    pod = name,
+                    "leaving a pod that the original of this restored installation may be using"
+                );
+                return Ok(());
+            }
+            namespace.delete(&pod).await?;
+            let deadline = Instant::now() + DELETION_TIMEOUT;
+            loop {
+                let pod_has_gone = clusters.pod_has_gone.notified();
+                if namespace.get_metadata(&name).await?.is_none() {
+                    break;
+                }
+                ensure!(
+                    Instant::now() < deadline,
+                    "the pod {name} is still terminating"
+                );
+                let _ = tokio::time::timeout(RETRY_INTERVAL, pod_has_gone).await;
+            }
+        }
+        lock(&clusters.own).remove(node);
+        Ok(())
+    }
+
+    fn start(self: Arc<Self>) {
+        self.update_watches();
+    }
+}
+
+impl PodController {
     async fn try_create(
-        self: &Arc<Self>,
+        &self,
         node: &NodeName,
         binding: &PodBinding,
         created_at: Option<Timestamp>,
@@ -216,35 +254,5 @@ impl PodController {
         }
         namespace.create(pod).await?;
         Ok(true)
-    }
-
-    pub(super) async fn delete(&self, node: &NodeName) -> anyhow::Result<()> {
-        let clusters = &self.clusters;
-        if let Some((namespace, name)) = self.pod_nodes.locate(node).await?
-            && let Some(pod) = namespace.get_metadata(&name).await?
-        {
-            if !has_own_label(&self.installation, &pod) && !lock(&clusters.own).contains(node) {
-                tracing::warn!(
-                    pod = name,
-                    "leaving a pod that the original of this restored installation may be using"
-                );
-                return Ok(());
-            }
-            namespace.delete(&pod).await?;
-            let deadline = Instant::now() + DELETION_TIMEOUT;
-            loop {
-                let pod_has_gone = clusters.pod_has_gone.notified();
-                if namespace.get_metadata(&name).await?.is_none() {
-                    break;
-                }
-                ensure!(
-                    Instant::now() < deadline,
-                    "the pod {name} is still terminating"
-                );
-                let _ = tokio::time::timeout(RETRY_INTERVAL, pod_has_gone).await;
-            }
-        }
-        lock(&clusters.own).remove(node);
-        Ok(())
     }
 }

@@ -1,8 +1,8 @@
-//! The controllers, and the providers that one of them drives.
+//! The controllers.
 
 use std::sync::Arc;
 
-use super::{Added, Core, Services};
+use super::{Added, Core, Services, providers::providers};
 use crate::{
     controllers::{
         deployments::{self, DeploymentDeps},
@@ -14,7 +14,7 @@ use crate::{
         schedules::ScheduleController,
         webhooks::Dispatcher,
     },
-    providers::{Providers, local::LocalProvider},
+    providers::Providers,
     term::Term,
 };
 
@@ -32,21 +32,6 @@ pub(crate) struct Controllers {
 
 impl Controllers {
     pub fn new(core: &Core, services: &Services) -> anyhow::Result<Self> {
-        let Core {
-            host,
-            installation,
-            config,
-            ..
-        } = core;
-        let local = LocalProvider::new(
-            host,
-            installation,
-            config,
-            core.planner.clone(),
-            core.term.shutdown.clone(),
-        )?;
-        let providers = Arc::new(Providers::new(host, installation, config, local));
-
         let result_copier = Arc::new(ResultCopier {
             store: core.store.clone(),
             manifests: services.manifests.clone(),
@@ -128,6 +113,7 @@ impl Controllers {
             pod_images: services.pod_images.clone(),
             pod_nodes: services.pod_nodes.clone(),
         });
+        let providers = Arc::new(providers(core, pod_controller.clone())?);
         let node_controller = Arc::new(NodeController {
             installation: core.installation.clone(),
             term: core.term.clone(),
@@ -136,7 +122,6 @@ impl Controllers {
             agents: core.agents.clone(),
             compute_cache: core.compute_cache.clone(),
             providers: providers.clone(),
-            pod_controller: pod_controller.clone(),
         });
         Ok(Self {
             providers,

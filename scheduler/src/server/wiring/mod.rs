@@ -3,6 +3,7 @@
 mod api;
 mod controllers;
 mod core;
+mod providers;
 mod services;
 
 pub(crate) use self::{
