@@ -17,7 +17,8 @@ use serde::Deserialize;
 
 use self::providers::ProviderSettings;
 
-/// Each key is described in docs/configuration.md. It is not `Debug`, since its URLs may hold passwords.
+/// Each key is described in docs/configuration.md. It is not `Debug`, since its URLs may hold
+/// passwords.
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {

@@ -9,9 +9,7 @@ use serde::Deserialize;
 use super::Config;
 
 pub(crate) const LOCAL: &str = "local";
-
 pub(crate) const KUBERNETES: &str = "kubernetes";
-
 pub(crate) const POOL: &str = "pool";
 
 /// A table under `[providers]`.

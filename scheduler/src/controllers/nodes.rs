@@ -1,4 +1,5 @@
-//! Carries out the planner's effects, one at a time for each node, and tells the planner how they went.
+//! Carries out the planner's effects, one at a time for each node, and tells the planner how they
+//! went.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -34,8 +35,8 @@ impl Driver {
         }
     }
 
-    /// Hands each provider its stored nodes, and deletes the machines that have leaked. Returns what
-    /// the planner must hear of the nodes that are missing.
+    /// Hands each provider its stored nodes, and deletes the machines that have leaked. Returns
+    /// what the planner must hear of the nodes that are missing.
     pub async fn take_over(&mut self, stored: &Snapshot) -> anyhow::Result<Vec<Input>> {
         let controller = self.controller.clone();
         let mut missing = Vec::new();
@@ -50,7 +51,8 @@ impl Driver {
             missing.extend(takeover.missing);
         }
 
-        // A missing node may be on another scheduler's machine, and starting it again would then duplicate it.
+        // A missing node may be on another scheduler's machine, and starting it again would then
+        // duplicate it.
         let is_alone = controller.installation.peers.borrow().len() == 1;
         let report_missing = |node| {
             if is_alone {
@@ -196,8 +198,8 @@ impl NodeController {
         }
     }
 
-    /// Compares the provider's list with the planner's, now and then. A `create` that timed out may yet make its
-    /// machine, and a cloud takes machines away.
+    /// Compares the provider's list with the planner's, now and then. A `create` that timed out may
+    /// yet make its machine, and a cloud takes machines away.
     async fn keep_reconciling(self: Arc<Self>, name: String, provider: Arc<dyn Provider>) {
         let Some(inventory) = provider.inventory() else {
             return;
@@ -221,7 +223,8 @@ impl NodeController {
         inventory: &dyn Inventory,
     ) -> anyhow::Result<()> {
         let provider_name = name.to_owned();
-        // The planner is asked before the listing for what may be missing, and after it for what may be too many.
+        // The planner is asked before the listing for what may be missing, and after it for what
+        // may be too many.
         let is_silent = |node: &&Node| matches!(node.state, NodeState::Unreachable { .. });
         let silent: Vec<_> = self
             .planner

@@ -1,4 +1,5 @@
-//! Machines that a site's own three programs create, list and delete. docs/providers.md is their contract.
+//! Machines that a site's own three programs create, list and delete. docs/providers.md is their
+//! contract.
 
 use std::{
     collections::HashMap,
@@ -86,7 +87,8 @@ impl CommandProvider {
             .map_or(300, NonZeroU32::get)
             .into();
 
-        // In files, output cannot block the program, and a daemon that it leaves behind cannot hold up its end.
+        // In files, output cannot block the program, and a daemon that it leaves behind cannot hold
+        // up its end.
         let mut output = tempfile::tempfile()?;
         let mut errors = tempfile::tempfile()?;
         let mut command = Command::new(&path);
@@ -149,7 +151,8 @@ fn read_tail(file: &mut File) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The last lines, for users to see. A vendor's CLI may quote the boot script, as it is or encoded, so no long word is kept.
+/// The last lines, for users to see. A vendor's CLI may quote the boot script, as it is or encoded,
+/// so no long word is kept.
 fn failure_summary(output: &str, hidden: &[&str]) -> String {
     let mut output = text::without_secrets(&text::printable(output));
     for secret in hidden {
@@ -224,7 +227,8 @@ impl Provider for CommandProvider {
                 "RUNYARD_MEMORY_MIB",
                 figure(size.memory >> 20, size.memory < u64::MAX),
             ),
-            // Not `RUNYARD_GPUS`, which an agent that inherits it would take for the number of its only GPU.
+            // Not `RUNYARD_GPUS`, which an agent that inherits it would take for the number of its
+            // only GPU.
             (
                 "RUNYARD_GPU_COUNT",
                 figure(size.gpus.into(), size.gpus < u32::MAX),

@@ -1,6 +1,7 @@
 //! Nodes on the scheduler's own machine: an agent process and a folder each.
 //!
-//! Agents outlive the scheduler. An agent that exits is started again, as a service manager would on a real machine.
+//! Agents outlive the scheduler. An agent that exits is started again, as a service manager would
+//! on a real machine.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -87,7 +88,8 @@ impl LocalProvider {
         })
     }
 
-    /// For a standby: the leader cannot restart an agent that is on this machine, or clear up after it.
+    /// For a standby: the leader cannot restart an agent that is on this machine, or clear up after
+    /// it.
     pub fn keep_agents_running(
         host: &Arc<Host>,
         installation: &Arc<Installation>,
@@ -232,7 +234,8 @@ impl Launcher {
         for name in &self.withheld {
             command.env_remove(name);
         }
-        // In a process group of its own, the agent is spared the Ctrl-C that stops a scheduler in the foreground.
+        // In a process group of its own, the agent is spared the Ctrl-C that stops a scheduler in
+        // the foreground.
         command
             .current_dir("/")
             .stdin(Stdio::null())
@@ -268,7 +271,8 @@ impl Launcher {
         stop.run_until_cancelled(supervise).await;
     }
 
-    /// Waits for the node's agent to exit, having started one if there is none. Returns why it exited.
+    /// Waits for the node's agent to exit, having started one if there is none. Returns why it
+    /// exited.
     async fn run_agent(&self, node: &NodeName, token: Option<&str>) -> anyhow::Result<String> {
         if let Some(agent) = self.find_agent(node)? {
             exited(agent).await?;
@@ -295,7 +299,8 @@ impl Launcher {
         Ok(failure_summary(&tail, status))
     }
 
-    /// The process that holds the node's lock. The descriptor stays tied to it, whatever becomes of its id.
+    /// The process that holds the node's lock. The descriptor stays tied to it, whatever becomes of
+    /// its id.
     fn find_agent(&self, node: &NodeName) -> io::Result<Option<OwnedFd>> {
         let file = match fs::File::open(self.folder(node).join(AGENT_LOCK_FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),

@@ -1,7 +1,7 @@
 //! Winning the lease, and keeping it.
 //!
-//! No clocks are compared. A standby takes a lease that it has seen go unrenewed, and every write checks the
-//! epoch, so a wrong guess costs a reconnection and nothing else.
+//! No clocks are compared. A standby takes a lease that it has seen go unrenewed, and every write
+//! checks the epoch, so a wrong guess costs a reconnection and nothing else.
 
 use std::{sync::Arc, time::Duration};
 
@@ -35,7 +35,8 @@ struct FatalConfigError(&'static str);
 
 pub(crate) struct Candidate {
     process: Arc<ProcessState>,
-    /// The answer to every call while this process does not lead. `None` until the lease has first been read.
+    /// The answer to every call while this process does not lead. `None` until the lease has first
+    /// been read.
     refusal: watch::Sender<Option<Error>>,
     last_epoch: Option<i64>,
     /// The lease as last seen, and since when it has been unchanged.
@@ -54,7 +55,8 @@ impl Candidate {
         }
     }
 
-    /// `None` if the process is to exit. A transient failure is an error only at the very first try.
+    /// `None` if the process is to exit. A transient failure is an error only at the very first
+    /// try.
     pub async fn win(&mut self, listener: &mut Listener) -> anyhow::Result<Option<Leadership>> {
         let process = self.process.clone();
         let refusal = self.refusal.subscribe();
@@ -109,7 +111,8 @@ impl Candidate {
                 Ok(term) => return Ok(term),
                 Err(error) if error.is::<FatalConfigError>() => return Err(error),
                 Err(error) => {
-                    // The leader could not renew either, and gets its full time once the store is back.
+                    // The leader could not renew either, and gets its full time once the store is
+                    // back.
                     self.watched = None;
                     self.refuse_with(storage_failure(&error));
                 }
@@ -145,7 +148,8 @@ impl Candidate {
     async fn try_to_take(&mut self, store: &Store) -> anyhow::Result<Option<Store>> {
         let process = self.process.clone();
         store.check_reachable(&process.location).await?;
-        // Whoever changes the format or the blobs' location changes the lease afterwards, so the lease is read first.
+        // Whoever changes the format or the blobs' location changes the lease afterwards, so the
+        // lease is read first.
         let lease = store.lease().await?;
         self.check_may_lead(store, &lease).await?;
 

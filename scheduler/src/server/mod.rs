@@ -26,7 +26,8 @@ pub struct Options {
     /// Who `token` belongs to.
     pub user: String,
     pub token: String,
-    /// Started by a command, for one person: `environment: host` is allowed, and it exits when long unused.
+    /// Started by a command, for one person: `environment: host` is allowed, and it exits when long
+    /// unused.
     pub personal: bool,
     /// What this machine has, for the local provider.
     pub machine: Capacity,
@@ -62,8 +63,8 @@ impl Scheduler {
         self.process.installation.leader_status.subscribe()
     }
 
-    /// Stands by and leads in turn, until `stop`, a `StopServer` call, or a personal scheduler's idle timeout.
-    /// Nodes and their runs are left as they are, for the next leader to take over.
+    /// Stands by and leads in turn, until `stop`, a `StopServer` call, or a personal scheduler's
+    /// idle timeout. Nodes and their runs are left as they are, for the next leader to take over.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let Self {
             process,

@@ -35,7 +35,6 @@ use crate::{
 
 /// Room can also come from pods that are not Runyard's.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
-
 const DELETION_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How one try to create a pod went.
@@ -82,7 +81,8 @@ pub(crate) struct PodController {
 
 #[async_trait]
 impl Provider for PodController {
-    /// Returns once the pod exists, will never exist, or is no longer wanted. Meanwhile it reports what it waits for.
+    /// Returns once the pod exists, will never exist, or is no longer wanted. Meanwhile it reports
+    /// what it waits for.
     async fn create(&self, request: CreateNodeRequest) -> anyhow::Result<()> {
         let CreateNodeRequest {
             node,
@@ -246,7 +246,8 @@ impl PodController {
         })
     }
 
-    /// Returns whether the pod is this scheduler's. It looks first, since a full quota refuses even a pod that already exists.
+    /// Returns whether the pod is this scheduler's. It looks first, since a full quota refuses even
+    /// a pod that already exists.
     async fn create_once(&self, access: &Access, pod: &NewPod) -> runyard_kubernetes::Result<bool> {
         let namespace = self.clusters.clients.get(access).await?;
         if let Some(found) = namespace.get_metadata(pod.name()).await? {

@@ -63,7 +63,8 @@ impl PodController {
                         unlisted.remove(&node.name);
                         self.report_status(node, &pod).await?;
                     } else if has_own_label(&self.installation, &pod) && !pod.is_terminating() {
-                        // A node is committed before its pod is created, and forgotten only after the pod has gone.
+                        // A node is committed before its pod is created, and forgotten only after
+                        // the pod has gone.
                         tracing::warn!(pod = pod.name(), "deleting a pod that is no node");
                         namespace.delete(&pod).await?;
                     }

@@ -136,7 +136,8 @@ impl Controllers {
         })
     }
 
-    /// Starts the loops. The controllers of parent runs and of nodes are driven by the planner's commits.
+    /// Starts the loops. The controllers of parent runs and of nodes are driven by the planner's
+    /// commits.
     pub fn spawn(&self, term: &Term, added: Added) {
         term.spawn(deployments::run(
             self.deployment_deps.clone(),

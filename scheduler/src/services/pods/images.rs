@@ -1,4 +1,5 @@
-//! The image that a run's pods start from. An image that must be built is made by a run on a compute that has Docker.
+//! The image that a run's pods start from. An image that must be built is made by a run on a
+//! compute that has Docker.
 
 use std::{sync::Arc, time::Duration};
 
@@ -57,9 +58,7 @@ impl PodImages {
             .store
             .note(attempt, AttemptMetadata::PodImage, "")
             .await?;
-        note.map(|bytes| PodImage::decode(&*bytes))
-            .transpose()
-            .map_err(Error::from)
+        Ok(note.map(|bytes| PodImage::decode(&*bytes)).transpose()?)
     }
 
     /// `None` until the image has been built.
@@ -90,18 +89,16 @@ impl PodImages {
     }
 
     pub async fn note_published(&self, run: &StoredRun, image: &PodImage) -> Result<(), Error> {
-        self.store
-            .put_fact(
-                EnvironmentRecord::Published,
-                &self.published_key(run),
-                image,
-            )
-            .await
-            .map_err(Error::from)
+        let key = self.published_key(run);
+        Ok(self
+            .store
+            .put_fact(EnvironmentRecord::Published, &key, image)
+            .await?)
     }
 
-    /// The build that the run shares with all that wait for the same image, and whether it has just been submitted.
-    /// A build that failed before the run was submitted is not held against the run.
+    /// The build that the run shares with all that wait for the same image, and whether it has just
+    /// been submitted. A build that failed before the run was submitted is not held against the
+    /// run.
     async fn build_for(
         &self,
         run: &StoredRun,
@@ -159,9 +156,10 @@ impl PodImages {
         Ok((id, true))
     }
 
-    /// Starts the image's build if the run needs one, and waits up to `timeout` for that build to change.
+    /// Starts the image's build if the run needs one, and waits up to `timeout` for that build to
+    /// change.
     pub async fn await_image(
-        self: &Arc<Self>,
+        &self,
         run: &StoredRun,
         settings: &KubernetesSpec,
         timeout: Duration,
@@ -212,12 +210,9 @@ impl PodImages {
         })
     }
 
-    /// All of an attempt's pods start from the first image that is given, although that may be built again meanwhile.
-    pub async fn pin_image(
-        self: &Arc<Self>,
-        attempt: AttemptId,
-        image: &PodImage,
-    ) -> Result<PodImage, Error> {
+    /// All of an attempt's pods start from the first image that is given, although that may be
+    /// built again meanwhile.
+    pub async fn pin_image(&self, attempt: AttemptId, image: &PodImage) -> Result<PodImage, Error> {
         let note = (
             AttemptMetadata::PodImage,
             String::new(),
@@ -229,7 +224,7 @@ impl PodImages {
     }
 
     /// The registry may have dropped the image, so the next run that needs it has it pushed again.
-    pub async fn forget_published(self: &Arc<Self>, run: RunId) -> Result<(), Error> {
+    pub async fn forget_published(&self, run: RunId) -> Result<(), Error> {
         let run = self.store.run(run).await?;
         if run.job.command().is_some_and(needs_docker) {
             self.note_published(&run, &PodImage::default()).await?;

@@ -37,11 +37,11 @@ impl PodNodes {
         lock(&self.clusters.own).insert(node.clone());
     }
 
-    pub async fn send(&self, node: &NodeName, news: PodEvent) {
+    pub async fn send(&self, node: &NodeName, event: PodEvent) {
         self.planner
             .send(Input::Pod {
                 node: node.clone(),
-                news,
+                news: event,
             })
             .await;
     }
