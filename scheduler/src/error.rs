@@ -240,6 +240,12 @@ impl From<prost::DecodeError> for Error {
     }
 }
 
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        StoreError::from(error).into()
+    }
+}
+
 impl From<NoRoom> for Error {
     fn from(_: NoRoom) -> Self {
         Self::disk_full()
@@ -274,22 +280,5 @@ pub(crate) fn storage_failure(failure: &anyhow::Error) -> Error {
             .with_hint("trying again will not help; the scheduler's log has the details"),
         _ => Error::unavailable(message)
             .with_hint("check its disk, database and bucket, and try again"),
-    }
-}
-
-/// Until every handler calls a service.
-pub(crate) trait OrUnavailable<T> {
-    fn or_unavailable(self) -> Result<T, Error>;
-}
-
-impl<T, E: Into<Error>> OrUnavailable<T> for Result<T, E> {
-    fn or_unavailable(self) -> Result<T, Error> {
-        self.map_err(Into::into)
-    }
-}
-
-impl From<serde_json::Error> for Error {
-    fn from(error: serde_json::Error) -> Self {
-        StoreError::from(error).into()
     }
 }

@@ -11,12 +11,23 @@ use runyard_proto::*;
 use runyard_store::Store;
 use tokio::sync::{Mutex, Notify};
 
-use super::{references::Origin, runs::properties::SCHEDULED_FOR_PROPERTY, submit::Submissions};
-use crate::error::Error;
+use crate::{
+    auth::users::Principal,
+    error::Error,
+    services::{
+        assets::require_same_workspace,
+        references::Origin,
+        runs::{properties::SCHEDULED_FOR_PROPERTY, view::RunViews},
+        submit::Submissions,
+        workspaces::Workspaces,
+    },
+};
 
 /// Schedules, and submitting their jobs.
 pub(crate) struct Schedules {
     pub store: Store,
+    pub workspaces: Arc<Workspaces>,
+    pub run_views: Arc<RunViews>,
     pub submissions: Arc<Submissions>,
     /// Held to read a schedule and write it back.
     pub lock: Mutex<()>,
@@ -29,6 +40,149 @@ impl Schedules {
     /// Whether it is known that no schedule will ever fire.
     pub fn is_empty(&self) -> bool {
         self.is_empty.load(Ordering::Relaxed)
+    }
+
+    pub async fn put(
+        &self,
+        principal: &Principal,
+        request: PutScheduleRequest,
+    ) -> Result<Schedule, Error> {
+        let PutScheduleRequest {
+            workspace,
+            schedule,
+        } = request;
+        let workspace = self.workspaces.resolve(&workspace).await?;
+        let now = unix_millis();
+        let schedule = schedule.ok_or_else(|| Error::invalid("the request has no schedule"))?;
+        let mut schedule = Schedule {
+            owner: principal.name.clone(),
+            created_at: now,
+            fired_until: now,
+            last_run: String::new(),
+            ..schedule
+        };
+        runyard_spec::names::asset(&schedule.name).map_err(Error::invalid)?;
+        times(&schedule)?;
+        if !schedule.job_of_run.is_empty() {
+            require_same_workspace(
+                &workspace,
+                runyard_spec::uri::workspace_named(&schedule.job_of_run),
+            )?;
+            schedule.job_of_run = schedule
+                .job_of_run
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .into();
+            schedule.job = Some(
+                self.submissions
+                    .job_to_schedule(&workspace, &schedule.job_of_run)
+                    .await?,
+            );
+        }
+
+        let trial = firing(&workspace, &schedule, now, String::new());
+        self.submissions
+            .validate(schedule.owner.clone(), trial, origin_of(&schedule))
+            .await?;
+
+        let _guard = self.lock.lock().await;
+        let mut existing = self
+            .store
+            .schedules(Some(&workspace), Some(&schedule.name))
+            .await?;
+        if let Some((_, old)) = existing.pop() {
+            principal.require_own(
+                &workspace,
+                &old.owner,
+                &format!("the schedule {}", old.name),
+            )?;
+            // A deployment that writes the same schedule again must not shift its times, or lose one that is due.
+            if old.trigger == schedule.trigger && !old.disabled {
+                schedule.fired_until = old.fired_until;
+            }
+            schedule.created_at = old.created_at;
+            schedule.last_run = old.last_run;
+        }
+        self.store_schedule(&workspace, schedule).await
+    }
+
+    pub async fn get(&self, request: ScheduleName) -> Result<Schedule, Error> {
+        let ScheduleName { workspace, name } = request;
+        let (_, schedule) = self.find(&workspace, &name).await?;
+        Ok(view(schedule))
+    }
+
+    pub async fn list(
+        &self,
+        request: ListSchedulesRequest,
+    ) -> Result<ListSchedulesResponse, Error> {
+        let workspace = self.workspaces.resolve(&request.workspace).await?;
+        let schedules = self.store.schedules(Some(&workspace), None).await?;
+        let schedules = schedules
+            .into_iter()
+            .map(|(_, schedule)| {
+                view(Schedule {
+                    job: None,
+                    ..schedule
+                })
+            })
+            .collect();
+        Ok(ListSchedulesResponse { schedules })
+    }
+
+    pub async fn enable(
+        &self,
+        principal: &Principal,
+        request: EnableScheduleRequest,
+    ) -> Result<Schedule, Error> {
+        let EnableScheduleRequest {
+            workspace,
+            name,
+            disable,
+        } = request;
+        let _guard = self.lock.lock().await;
+        let (workspace, old) = self.own_schedule(principal, &workspace, &name).await?;
+        let fired_until = if old.disabled {
+            unix_millis().max(old.fired_until)
+        } else {
+            old.fired_until
+        };
+        let schedule = Schedule {
+            disabled: disable,
+            fired_until,
+            ..old
+        };
+        self.store_schedule(&workspace, schedule).await
+    }
+
+    pub async fn trigger(
+        &self,
+        principal: &Principal,
+        request: TriggerScheduleRequest,
+    ) -> Result<Run, Error> {
+        let TriggerScheduleRequest {
+            workspace,
+            name,
+            idempotency_key,
+        } = request;
+        let (workspace, schedule) = self.own_schedule(principal, &workspace, &name).await?;
+        let submission = firing(&workspace, &schedule, unix_millis(), idempotency_key);
+        let id = self.fire(&schedule, submission).await?;
+        self.run_views.view_by_id(id).await
+    }
+
+    pub async fn delete(
+        &self,
+        principal: &Principal,
+        request: ScheduleName,
+    ) -> Result<DeleteScheduleResponse, Error> {
+        let ScheduleName { workspace, name } = request;
+        let _guard = self.lock.lock().await;
+        let (workspace, _) = self.own_schedule(principal, &workspace, &name).await?;
+        self.store.delete_schedule(&workspace, &name).await?;
+        self.changed.notify_one();
+        Ok(DeleteScheduleResponse {})
     }
 
     pub async fn fire(
@@ -56,6 +210,36 @@ impl Schedules {
             }
         }
         Ok(())
+    }
+
+    /// Returns the workspace's name and the schedule.
+    async fn find(&self, workspace: &str, name: &str) -> Result<(String, Schedule), Error> {
+        let workspace = self.workspaces.resolve(workspace).await?;
+        let mut found = self
+            .store
+            .schedules(Some(&workspace), Some(&name.replace('\0', " ")))
+            .await?;
+        found.pop().ok_or_else(|| {
+            Error::not_found(format!("there is no schedule named {name}"))
+                .with_hint("see `runyard schedule list`")
+        })
+    }
+
+    async fn own_schedule(
+        &self,
+        principal: &Principal,
+        workspace: &str,
+        name: &str,
+    ) -> Result<(String, Schedule), Error> {
+        let (workspace, schedule) = self.find(workspace, name).await?;
+        principal.require_own(&workspace, &schedule.owner, &format!("the schedule {name}"))?;
+        Ok((workspace, schedule))
+    }
+
+    async fn store_schedule(&self, workspace: &str, schedule: Schedule) -> Result<Schedule, Error> {
+        self.store.put_schedule(workspace, &schedule).await?;
+        self.changed.notify_one();
+        Ok(view(schedule))
     }
 }
 
@@ -101,5 +285,16 @@ pub(crate) fn firing(
         job: Some(job),
         idempotency_key,
         ..SubmitRunRequest::default()
+    }
+}
+
+fn view(schedule: Schedule) -> Schedule {
+    let next_at = match times(&schedule) {
+        Ok(times) if !schedule.disabled => times.next_after(schedule.fired_until),
+        _ => None,
+    };
+    Schedule {
+        next_at: next_at.unwrap_or(0),
+        ..schedule
     }
 }

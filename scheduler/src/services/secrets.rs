@@ -1,7 +1,11 @@
-//! Handing secrets' values to the attempts that may have them.
+//! Setting and sharing secrets, and handing their values to the attempts that may have them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
+use prost_reflect::DynamicMessage;
 use runyard_proto::*;
 use runyard_spec::names;
 use runyard_store::{Store, encryption::Keyring};
@@ -9,7 +13,12 @@ use runyard_store::{Store, encryption::Keyring};
 use crate::{
     auth::users::{Principal, Users},
     credentials,
-    error::Error,
+    error::{Error, ErrorKind},
+    services::{
+        SettingsLock,
+        dependents::{Dependents, Needed},
+        workspaces::Workspaces,
+    },
 };
 
 pub(crate) const EVERYONE: &str = "*";
@@ -23,10 +32,108 @@ pub(crate) struct Secrets {
     pub store: Store,
     pub keyring: Keyring,
     pub users: Arc<Users>,
+    pub settings_lock: Arc<SettingsLock>,
+    pub workspaces: Arc<Workspaces>,
+    pub dependents: Arc<Dependents>,
 }
 
 impl Secrets {
-    pub async fn find(&self, workspace: &str, name: &str) -> Result<(Secret, Vec<u8>), Error> {
+    pub async fn set(
+        &self,
+        principal: &Principal,
+        request: SetSecretRequest,
+    ) -> Result<Secret, Error> {
+        let SetSecretRequest {
+            workspace,
+            name,
+            value,
+            add_users,
+            remove_users,
+        } = request;
+        let workspace = self.workspaces.resolve(&workspace).await?;
+        names::secret(&name).map_err(Error::invalid)?;
+        if value.as_ref().is_some_and(|value| {
+            value.is_empty() || value.len() > MAX_VALUE_BYTES || value.contains('\0')
+        }) {
+            return Err(Error::invalid(format!(
+                "a secret is text of 1 to {MAX_VALUE_BYTES} bytes, with no NUL in it"
+            )));
+        }
+        for user in &add_users {
+            if user != EVERYONE {
+                self.users.known_user(user)?;
+            }
+        }
+
+        let _guard = self.settings_lock.lock().await;
+        let (mut secret, mut sealed) = match self.find(&workspace, &name).await {
+            Err(error) if error.kind() == ErrorKind::NotFound && value.is_some() => (
+                Secret {
+                    name: name.clone(),
+                    owner: principal.name.clone(),
+                    ..Secret::default()
+                },
+                Vec::new(),
+            ),
+            found => found?,
+        };
+        principal.require_own(&workspace, &secret.owner, &format!("the secret {name}"))?;
+        if let Some(value) = value {
+            sealed = self
+                .keyring
+                .seal(&associated_data(&workspace, &name), value.as_bytes())
+                .await?;
+            // The former owner's jobs must go on working.
+            let former = std::mem::replace(&mut secret.owner, principal.name.clone());
+            if former != principal.name {
+                secret.users.push(former);
+            }
+        }
+        change_sharing(&mut secret, principal, add_users, &remove_users)?;
+        secret.updated_at = unix_millis();
+        self.store.put_secret(&workspace, &secret, &sealed).await?;
+        Ok(secret)
+    }
+
+    pub async fn list(&self, request: ListSecretsRequest) -> Result<ListSecretsResponse, Error> {
+        let workspace = self.workspaces.resolve(&request.workspace).await?;
+        let all = self.store.secrets(&workspace, None).await?;
+        Ok(ListSecretsResponse {
+            secrets: all.into_iter().map(|(secret, _)| secret).collect(),
+        })
+    }
+
+    pub async fn delete(
+        &self,
+        principal: &Principal,
+        request: DeleteSecretRequest,
+    ) -> Result<DeleteSecretResponse, Error> {
+        let DeleteSecretRequest { workspace, name } = request;
+        let workspace = self.workspaces.resolve(&workspace).await?;
+        let _guard = self.settings_lock.lock().await;
+        let (secret, _) = self.find(&workspace, &name).await?;
+        principal.require_own(&workspace, &secret.owner, &format!("the secret {name}"))?;
+        self.dependents
+            .require_unneeded(Needed::Secret {
+                workspace: &workspace,
+                name: &name,
+            })
+            .await?;
+        self.store.delete_secret(&workspace, &name).await?;
+        Ok(DeleteSecretResponse {})
+    }
+
+    /// Encrypts the credentials in the message's URLs. Returns whether there were any.
+    pub async fn seal_urls(
+        &self,
+        workspace: &str,
+        owner: &str,
+        message: &mut DynamicMessage,
+    ) -> Result<bool, Error> {
+        Ok(credentials::seal_urls(&self.keyring, (workspace, owner), message).await?)
+    }
+
+    async fn find(&self, workspace: &str, name: &str) -> Result<(Secret, Vec<u8>), Error> {
         names::secret(name).map_err(Error::invalid)?;
         let hint = format!("set it with `runyard secret set -n {name}`");
         let found = self.store.secrets(workspace, Some(name)).await?.pop();
@@ -137,4 +244,41 @@ fn may_use(secret: &Secret, user: &str) -> bool {
             .users
             .iter()
             .any(|allowed| allowed == user || allowed == EVERYONE)
+}
+
+fn change_sharing(
+    secret: &mut Secret,
+    principal: &Principal,
+    add_users: Vec<String>,
+    remove_users: &[String],
+) -> Result<(), Error> {
+    let name = &secret.name;
+    if let Some(user) = remove_users
+        .iter()
+        .find(|user| !secret.users.contains(user))
+    {
+        let hint = "`runyard secret list` shows with whom it is; to keep one out of `*`, unshare that and name the others";
+        return Err(Error::failed_precondition(format!(
+            "{name} is not shared with {user} by name"
+        ))
+        .with_hint(hint));
+    }
+    // An admin could otherwise read any secret by running a job.
+    if !add_users.is_empty() && secret.owner != principal.name {
+        let message = format!(
+            "only its owner, {}, can say who may use {name}",
+            secret.owner
+        );
+        return Err(Error::permission_denied(message)
+            .with_hint("an admin can delete it, or give it a new value"));
+    }
+
+    let users: BTreeSet<_> = secret
+        .users
+        .drain(..)
+        .chain(add_users)
+        .filter(|user| !remove_users.contains(user))
+        .collect();
+    secret.users = users.into_iter().collect();
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Making and revoking a user's token.
+//! Making, listing and revoking users' tokens.
 
 use std::sync::Arc;
 
@@ -8,10 +8,12 @@ use runyard_store::{Store, new_secret};
 use crate::{
     auth::{
         self,
+        tickets::Tickets,
         users::{Principal, Users},
     },
     error::Error,
     installation::Installation,
+    services::endpoints::keys::EndpointKeys,
 };
 
 const USUAL_LIFETIME_SECONDS: u64 = 90 * 24 * 3600;
@@ -22,6 +24,8 @@ pub(crate) struct Tokens {
     pub installation: Arc<Installation>,
     pub store: Store,
     pub users: Arc<Users>,
+    pub tickets: Arc<Tickets>,
+    pub endpoint_keys: Arc<EndpointKeys>,
 }
 
 impl Tokens {
@@ -99,6 +103,66 @@ impl Tokens {
             secret,
             login,
         })
+    }
+
+    /// `token` is the secret that the principal has presented.
+    pub fn issue_ticket(
+        &self,
+        principal: &Principal,
+        token: &str,
+    ) -> Result<CreateTicketResponse, Error> {
+        if principal.service_account {
+            principal.require_admin("make a token for a service account")?;
+        }
+        let ticket = self.tickets.issue(token)?;
+        Ok(CreateTicketResponse { ticket })
+    }
+
+    pub fn list(&self, principal: &Principal, request: ListTokensRequest) -> ListTokensResponse {
+        let wanted = &request.user;
+        let is_listed = |token: &&Token| {
+            (principal.admin || token.user == principal.name)
+                && (wanted.is_empty() || token.user == *wanted)
+        };
+        let mut tokens: Vec<_> = self
+            .users
+            .now()
+            .tokens
+            .values()
+            .filter(is_listed)
+            .cloned()
+            .collect();
+        tokens.sort_by_key(|token| (token.user.clone(), token.created_at));
+        ListTokensResponse { tokens }
+    }
+
+    /// Returns the token that the request names, with the reply.
+    pub async fn revoke(
+        self: &Arc<Self>,
+        principal: &Principal,
+        request: RevokeTokenRequest,
+    ) -> Result<(Token, RevokeTokenResponse), Error> {
+        let directory = self.users.now();
+        let found = directory.tokens.iter().find(|(_, token)| {
+            token.id == request.id && (principal.admin || token.user == principal.name)
+        });
+        // The id may be a secret that was given by mistake, so the message does not repeat it.
+        let unknown = || {
+            Error::not_found("no token of yours has that id").with_hint("see `runyard token list`")
+        };
+        let (_, token) = found.ok_or_else(unknown)?;
+
+        let revoked = self.revoke_with_descendants(&token.id).await?;
+        let others = revoked.iter().filter(|other| other.id != token.id);
+        let mut notes: Vec<_> = others
+            .map(|Token { id, user, .. }| {
+                format!("The token {id} of {user} was made with it, and is revoked too.")
+            })
+            .collect();
+        if !request.signs_out {
+            notes.extend(self.endpoint_keys.end_keys_read_with(&revoked).await?);
+        }
+        Ok((token.clone(), RevokeTokenResponse { notes }))
     }
 
     /// The token's id, and the ids of the tokens that it descends from and that still exist.

@@ -1,12 +1,13 @@
-//! Finding a workspace, its datastores, and the folders that those name.
+//! Workspaces, finding their datastores, and the folders that datastores name.
 
 use std::sync::Arc;
 
 use runyard_proto::*;
 use runyard_spec::{names, uri};
-use runyard_store::{DEFAULT_WORKSPACE, Store};
+use runyard_store::{DEFAULT_WORKSPACE, Store, blobs::Blobs};
 
 use crate::{
+    auth::users::{Principal, Users},
     cluster::{folders::Folders, planner_handle::PlannerHandle},
     error::Error,
 };
@@ -14,8 +15,10 @@ use crate::{
 /// Workspaces and their datastores.
 pub(crate) struct Workspaces {
     pub store: Store,
+    pub blobs: Blobs,
     pub planner: PlannerHandle,
     pub folders: Arc<Folders>,
+    pub users: Arc<Users>,
 }
 
 impl Workspaces {
@@ -38,6 +41,64 @@ impl Workspaces {
             None => create,
         };
         Err(Error::not_found(format!("there is no workspace named {requested}")).with_hint(hint))
+    }
+
+    pub async fn put(&self, request: PutWorkspaceRequest) -> Result<Workspace, Error> {
+        let workspace = request.workspace.unwrap_or_default();
+        names::workspace(&workspace.name).map_err(Error::invalid)?;
+        self.store.put_workspace(&workspace).await?;
+        Ok(shown(workspace))
+    }
+
+    pub async fn get(&self, request: GetWorkspaceRequest) -> Result<Workspace, Error> {
+        let name = self.resolve(&request.name).await?;
+        let mut found = self.store.workspaces(Some(&name)).await?;
+        Ok(shown(found.pop().unwrap_or_default()))
+    }
+
+    pub async fn list(&self, principal: &Principal) -> Result<ListWorkspacesResponse, Error> {
+        let all = self.store.workspaces(None).await?;
+        let workspaces = all
+            .into_iter()
+            .filter(|workspace| principal.role_in(&workspace.name) >= Role::Viewer)
+            .map(shown)
+            .collect();
+        Ok(ListWorkspacesResponse { workspaces })
+    }
+
+    /// Checks that the workspace exists, and is not the default workspace.
+    pub async fn name_to_delete(&self, request: GetWorkspaceRequest) -> Result<String, Error> {
+        let name = self.resolve(&request.name).await?;
+        if name == DEFAULT_WORKSPACE {
+            return Err(
+                Error::failed_precondition("the default workspace always exists")
+                    .with_hint("name another one"),
+            );
+        }
+        Ok(name)
+    }
+
+    /// Deleted runs count as the workspace's until garbage has been collected.
+    pub async fn delete(&self, name: String) -> Result<DeleteWorkspaceResponse, Error> {
+        // The workspace's roles are deleted with it.
+        let store = self.store.clone();
+        let workspace = name.clone();
+        let delete = async move {
+            store
+                .delete_workspace(&workspace)
+                .await
+                .map_err(Error::from)
+        };
+        let is_deleted = self.users.change(delete).await?;
+        if !is_deleted {
+            let hint = "only an empty workspace can be deleted, so that no work is lost by a slip";
+            return Err(Error::failed_precondition(format!(
+                "{name} has runs, assets, datastores, endpoints, schedules, instances or secrets"
+            ))
+            .with_hint(hint));
+        }
+        self.blobs.forget_granted_folders();
+        Ok(DeleteWorkspaceResponse {})
     }
 
     /// The workspace's datastores, with their sealed credentials.
@@ -97,5 +158,17 @@ pub(crate) fn require_fitting_paths(folder: &str, files: &[File]) -> Result<(), 
             text::shorten(&file.path, 80)
         ))),
         None => Ok(()),
+    }
+}
+
+fn shown(workspace: Workspace) -> Workspace {
+    let mlflow_path = if workspace.name == DEFAULT_WORKSPACE {
+        String::new()
+    } else {
+        format!("/workspaces/{}", workspace.name)
+    };
+    Workspace {
+        mlflow_path,
+        ..workspace
     }
 }

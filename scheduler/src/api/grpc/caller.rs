@@ -3,7 +3,7 @@
 use runyard_planner::{ComputeName, NodeName};
 
 use crate::{
-    auth::{Caller, users::Principal},
+    auth::{self, Caller, users::Principal},
     error::Error,
 };
 
@@ -36,4 +36,9 @@ pub(crate) fn node<T>(request: &tonic::Request<T>) -> Result<NodeName, Error> {
         Some(Caller::Node(name)) => Ok(name.clone()),
         _ => Err(Error::permission_denied("this call needs an agent's token")),
     }
+}
+
+/// The secret that the caller has presented.
+pub(crate) fn token<T>(request: &tonic::Request<T>) -> Option<&str> {
+    auth::presented(request.metadata().as_ref())
 }

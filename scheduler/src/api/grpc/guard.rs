@@ -12,7 +12,7 @@ use futures::StreamExt;
 use http_body_util::{BodyStream, StreamBody};
 use prost_reflect::{DynamicMessage, MethodDescriptor, ReflectMessage, Value};
 use runyard_proto::{AuditEntry, INSTALLATION_HEADER, Role};
-use runyard_store::{DEFAULT_WORKSPACE, Store, encryption::Keyring};
+use runyard_store::DEFAULT_WORKSPACE;
 use tonic::{Code, Status};
 
 use super::rules::{self, Need};
@@ -20,11 +20,11 @@ use crate::{
     auth::{Caller, authenticator::Authenticator, hash_token, presented, users::Users},
     cluster::{agents::AgentRegistry, notifications::Notifications},
     credentials,
-    error::{Error, ErrorKind, OrUnavailable},
+    error::{Error, ErrorKind},
     installation::Installation,
     origin,
     reflect::{self, API},
-    services::{audit::audit, blob_grants::BlobGrants},
+    services::{audit::AuditLog, blob_grants::BlobGrants, secrets::Secrets},
     term::Term,
 };
 
@@ -158,12 +158,12 @@ pub(crate) fn manifests_in(request: &mut DynamicMessage) -> Vec<String> {
 pub(crate) struct Guard {
     pub installation: Arc<Installation>,
     pub term: Term,
-    pub store: Store,
-    pub keyring: Keyring,
     pub agents: Arc<AgentRegistry>,
     pub notifications: Arc<Notifications>,
     pub users: Arc<Users>,
     pub authenticator: Arc<Authenticator>,
+    pub audit_log: Arc<AuditLog>,
+    pub secrets: Arc<Secrets>,
     pub blob_grants: Arc<BlobGrants>,
 }
 
@@ -285,9 +285,10 @@ impl Guard {
     ) -> Result<Option<Body>, Error> {
         let mut sealed = request.clone();
         let owner = owner_of_credentials(method, caller, request);
-        let has_changed = credentials::seal_urls(&self.keyring, (workspace, &owner), &mut sealed)
-            .await
-            .or_unavailable()?;
+        let has_changed = self
+            .secrets
+            .seal_urls(workspace, &owner, &mut sealed)
+            .await?;
         Ok(has_changed.then(|| encode(&sealed).into()))
     }
 
@@ -318,7 +319,9 @@ impl Guard {
             Code::PermissionDenied => Some(ErrorKind::PermissionDenied),
             _ => Some(ErrorKind::Internal),
         };
-        audit(&self.store, AuditEntry { target, ..entry }, failure).await;
+        self.audit_log
+            .add(AuditEntry { target, ..entry }, failure)
+            .await;
         response
     }
 

@@ -3,7 +3,7 @@
 pub(crate) mod agents;
 pub(crate) mod assets;
 pub(crate) mod blobs;
-pub(crate) mod caller;
+mod caller;
 pub(crate) mod computes;
 pub(crate) mod endpoints;
 pub(crate) mod guard;
@@ -16,7 +16,7 @@ pub(crate) mod runs;
 pub(crate) mod schedules;
 pub(crate) mod secrets;
 pub(crate) mod server;
-pub(crate) mod status;
+mod status;
 pub(crate) mod tunnels;
 pub(crate) mod views;
 pub(crate) mod webhooks;
@@ -24,6 +24,7 @@ pub(crate) mod workspaces;
 
 use std::sync::Arc;
 
+use futures::TryStreamExt;
 use runyard_proto::{
     DESCRIPTORS, MAX_MESSAGE_BYTES, agents_server::AgentsServer, assets_server::AssetsServer,
     blobs_server::BlobsServer, computes_server::ComputesServer, endpoints_server::EndpointsServer,
@@ -53,10 +54,21 @@ use self::{
     webhooks::WebhooksApi,
     workspaces::WorkspacesApi,
 };
+use crate::error::Error;
 
 type Reply<T> = Result<tonic::Response<T>, Status>;
 
 type Stream<T> = futures::stream::BoxStream<'static, Result<T, Status>>;
+
+fn reply<T>(result: Result<T, Error>) -> Reply<T> {
+    Ok(tonic::Response::new(result?))
+}
+
+fn streamed<T>(
+    items: impl futures::Stream<Item = Result<T, Error>> + Send + 'static,
+) -> tonic::Response<Stream<T>> {
+    tonic::Response::new(Box::pin(items.err_into()))
+}
 
 /// Names for the audit list what the call has made.
 fn with_target<T>(reply: T, target: String) -> tonic::Response<T> {

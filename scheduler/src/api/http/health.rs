@@ -13,9 +13,9 @@ use runyard_store::disk_reserve::DiskReserve;
 
 use crate::{
     auth::{self, authenticator::Authenticator},
-    cluster::planner_handle::PlannerHandle,
     installation::Installation,
-    metrics::{GaugeSnapshot, Metrics},
+    metrics::Metrics,
+    services::gauges::Gauges,
 };
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -26,7 +26,7 @@ pub(crate) struct Health {
     pub metrics: Arc<Metrics>,
     pub reserve: Arc<DiskReserve>,
     /// Only the leader has these.
-    pub leading: Option<(Arc<Authenticator>, PlannerHandle)>,
+    pub leading: Option<(Arc<Authenticator>, Arc<Gauges>)>,
 }
 
 pub(crate) fn routes(health: Health) -> Router {
@@ -69,7 +69,7 @@ async fn metrics(State(health): State<Health>, headers: HeaderMap) -> Response {
             .into_response();
     }
     let gauges = match &health.leading {
-        Some((_, planner)) => planner.read(GaugeSnapshot::take).await.ok(),
+        Some((_, gauges)) => gauges.read().await,
         None => None,
     };
     let body = health.metrics.encode(gauges, health.reserve.tend());

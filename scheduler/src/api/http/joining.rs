@@ -1,6 +1,6 @@
 //! What a machine fetches to become a node: a script, and the program itself.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use axum::{
     Router,
@@ -14,7 +14,7 @@ use tokio_util::io::ReaderStream;
 
 use crate::{
     auth::{self, Caller, authenticator::Authenticator},
-    error::{Error, ErrorKind, OrUnavailable},
+    error::{Error, ErrorKind},
     installation::Installation,
     providers::join_script::join_script,
 };
@@ -69,16 +69,11 @@ async fn program(
         .identify(&headers)
         .await
         .map_err(refusal)?;
+    let unreadable = |error: io::Error| refusal(error.into());
     let file = tokio::fs::File::open("/proc/self/exe")
         .await
-        .or_unavailable()
-        .map_err(refusal)?;
-    let size = file
-        .metadata()
-        .await
-        .or_unavailable()
-        .map_err(refusal)?
-        .len();
+        .map_err(unreadable)?;
+    let size = file.metadata().await.map_err(unreadable)?.len();
     let body = Body::from_stream(ReaderStream::with_capacity(file, 256 << 10));
     Ok(([(header::CONTENT_LENGTH, size)], body).into_response())
 }

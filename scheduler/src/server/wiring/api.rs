@@ -2,27 +2,15 @@
 
 use std::sync::Arc;
 
-use super::{Controllers, Core, Services};
+use super::{Controllers, Core, Services, request_services::RequestServices};
 use crate::{
     api::{
         Api,
         grpc::{
-            GrpcServices,
-            agents::{AgentsApi, session::Sessions},
-            assets::AssetsApi,
-            blobs::BlobsApi,
-            computes::ComputesApi,
-            endpoints::EndpointsApi,
-            guard::Guard,
-            instances::InstancesApi,
-            people::PeopleApi,
-            runs::RunsApi,
-            schedules::SchedulesApi,
-            secrets::SecretsApi,
-            server::ServerApi,
-            tunnels::TunnelsApi,
-            views::ViewsApi,
-            webhooks::WebhooksApi,
+            GrpcServices, agents::AgentsApi, assets::AssetsApi, blobs::BlobsApi,
+            computes::ComputesApi, endpoints::EndpointsApi, guard::Guard, instances::InstancesApi,
+            people::PeopleApi, runs::RunsApi, schedules::SchedulesApi, secrets::SecretsApi,
+            server::ServerApi, tunnels::TunnelsApi, views::ViewsApi, webhooks::WebhooksApi,
             workspaces::WorkspacesApi,
         },
         http::{
@@ -32,6 +20,7 @@ use crate::{
     },
     budget::Budget,
     server::process::ProcessState,
+    services::gauges::Gauges,
 };
 
 /// `core` is `None` on a standby.
@@ -40,7 +29,12 @@ pub(crate) fn health(process: &ProcessState, core: Option<&Core>) -> Health {
         installation: process.installation.clone(),
         metrics: process.metrics.clone(),
         reserve: process.reserve.clone(),
-        leading: core.map(|core| (core.authenticator.clone(), core.planner.clone())),
+        leading: core.map(|core| {
+            let gauges = Gauges {
+                planner: core.planner.clone(),
+            };
+            (core.authenticator.clone(), Arc::new(gauges))
+        }),
     }
 }
 
@@ -50,16 +44,18 @@ pub(crate) fn api(
     services: &Services,
     controllers: &Controllers,
 ) -> Api {
+    let requests = RequestServices::new(core, services, controllers);
     let buffer_size = core.config.endpoint_buffer_size as usize;
+
     let guard = Arc::new(Guard {
         installation: core.installation.clone(),
         term: core.term.clone(),
-        store: core.store.clone(),
-        keyring: core.keyring.clone(),
         agents: core.agents.clone(),
         notifications: core.notifications.clone(),
         users: core.users.clone(),
         authenticator: core.authenticator.clone(),
+        audit_log: services.audit_log.clone(),
+        secrets: services.secrets.clone(),
         blob_grants: services.blob_grants.clone(),
     });
     let gateway = Arc::new(Gateway {
@@ -74,11 +70,10 @@ pub(crate) fn api(
         host: core.host.clone(),
         tls: core.tls.clone(),
         term: core.term.clone(),
-        planner: core.planner.clone(),
         tunnel_pool: core.tunnel_pool.clone(),
-        notifications: core.notifications.clone(),
         users: core.users.clone(),
         instances: services.instances.clone(),
+        tunnels: requests.tunnels.clone(),
         app_keys: services.app_keys.clone(),
         page_tickets: Default::default(),
         open: Default::default(),
@@ -88,12 +83,11 @@ pub(crate) fn api(
         authenticator: core.authenticator.clone(),
     });
     let mlflow_routes = Arc::new(MlflowRoutes {
-        reserve: core.reserve.clone(),
         term: core.term.clone(),
-        blobs: core.blobs.clone(),
         authenticator: core.authenticator.clone(),
         workspaces: services.workspaces.clone(),
         tracking: services.tracking.clone(),
+        files: requests.artifact_files.clone(),
     });
     let web_routes = Arc::new(WebRoutes {
         users: core.users.clone(),
@@ -101,197 +95,14 @@ pub(crate) fn api(
         tickets: core.tickets.clone(),
         tokens: services.tokens.clone(),
     });
-    let sessions = Arc::new(Sessions {
-        config: core.config.clone(),
-        installation: core.installation.clone(),
-        term: core.term.clone(),
-        planner: core.planner.clone(),
-        agents: core.agents.clone(),
-        tunnel_pool: core.tunnel_pool.clone(),
-        notifications: core.notifications.clone(),
-        folders: core.folders.clone(),
-        providers: controllers.providers.clone(),
-        permissions: services.permissions.clone(),
-        pod_nodes: services.pod_nodes.clone(),
-    });
-
-    let grpc = GrpcServices {
-        agents: AgentsApi {
-            metrics: core.metrics.clone(),
-            reserve: core.reserve.clone(),
-            store: core.store.clone(),
-            logs: core.logs.clone(),
-            planner: core.planner.clone(),
-            agents: core.agents.clone(),
-            tunnel_pool: core.tunnel_pool.clone(),
-            authenticator: core.authenticator.clone(),
-            blob_grants: services.blob_grants.clone(),
-            places: services.places.clone(),
-            publications: services.publications.clone(),
-            instance_runs: services.instance_runs.clone(),
-            pod_images: services.pod_images.clone(),
-            provenance: services.provenance.clone(),
-            mini_batches: services.mini_batches.clone(),
-            builds: services.builds.clone(),
-            records: services.records.clone(),
-            work: services.work.clone(),
-            tracking: services.tracking.clone(),
-            sessions: sessions.clone(),
-        },
-        assets: AssetsApi {
-            reserve: core.reserve.clone(),
-            store: core.store.clone(),
-            workspaces: services.workspaces.clone(),
-            manifests: services.manifests.clone(),
-            assets: services.assets.clone(),
-            secrets: services.secrets.clone(),
-            locator: services.locator.clone(),
-        },
-        blobs: BlobsApi {
-            metrics: core.metrics.clone(),
-            reserve: core.reserve.clone(),
-            store: core.store.clone(),
-            blobs: core.blobs.clone(),
-            gc_trigger: core.gc_trigger.clone(),
-            blob_grants: services.blob_grants.clone(),
-        },
-        computes: ComputesApi {
-            config: core.config.clone(),
-            installation: core.installation.clone(),
-            store: core.store.clone(),
-            keyring: core.keyring.clone(),
-            planner: core.planner.clone(),
-            agents: core.agents.clone(),
-            compute_cache: core.compute_cache.clone(),
-            computes: services.computes.clone(),
-            permissions: services.permissions.clone(),
-            instances: services.instances.clone(),
-            dependents: services.dependents.clone(),
-            pod_controller: controllers.pod_controller.clone(),
-        },
-        endpoints: EndpointsApi {
-            config: core.config.clone(),
-            store: core.store.clone(),
-            settings_lock: core.settings_lock.clone(),
-            workspaces: services.workspaces.clone(),
-            run_views: services.run_views.clone(),
-            endpoints: services.endpoints.clone(),
-            endpoint_keys: services.endpoint_keys.clone(),
-            revisions: services.revisions.clone(),
-            gateway: gateway.clone(),
-        },
-        instances: InstancesApi {
-            config: core.config.clone(),
-            host: core.host.clone(),
-            store: core.store.clone(),
-            keyring: core.keyring.clone(),
-            planner: core.planner.clone(),
-            compute_cache: core.compute_cache.clone(),
-            users: core.users.clone(),
-            settings_lock: core.settings_lock.clone(),
-            workspaces: services.workspaces.clone(),
-            manifests: services.manifests.clone(),
-            computes: services.computes.clone(),
-            instances: services.instances.clone(),
-            instance_runs: services.instance_runs.clone(),
-            dependents: services.dependents.clone(),
-            app_proxies: app_proxies.clone(),
-        },
-        people: PeopleApi {
-            installation: core.installation.clone(),
-            store: core.store.clone(),
-            blobs: core.blobs.clone(),
-            users: core.users.clone(),
-            tickets: core.tickets.clone(),
-            workspaces: services.workspaces.clone(),
-            tokens: services.tokens.clone(),
-            endpoint_keys: services.endpoint_keys.clone(),
-            departures: services.departures.clone(),
-            schedules: services.schedules.clone(),
-        },
-        runs: RunsApi {
-            reserve: core.reserve.clone(),
-            term: core.term.clone(),
-            store: core.store.clone(),
-            logs: core.logs.clone(),
-            planner: core.planner.clone(),
-            notifications: core.notifications.clone(),
-            gc_trigger: core.gc_trigger.clone(),
-            workspaces: services.workspaces.clone(),
-            run_reader: services.run_reader.clone(),
-            run_views: services.run_views.clone(),
-            submissions: services.submissions.clone(),
-            dependents: services.dependents.clone(),
-            builds: services.builds.clone(),
-            tracking: services.tracking.clone(),
-        },
-        schedules: SchedulesApi {
-            store: core.store.clone(),
-            workspaces: services.workspaces.clone(),
-            run_views: services.run_views.clone(),
-            submissions: services.submissions.clone(),
-            schedules: services.schedules.clone(),
-        },
-        secrets: SecretsApi {
-            store: core.store.clone(),
-            keyring: core.keyring.clone(),
-            users: core.users.clone(),
-            settings_lock: core.settings_lock.clone(),
-            workspaces: services.workspaces.clone(),
-            secrets: services.secrets.clone(),
-            dependents: services.dependents.clone(),
-        },
-        server: ServerApi {
-            computes: services.computes.clone(),
-            config: core.config.clone(),
-            host: core.host.clone(),
-            installation: core.installation.clone(),
-            exit: core.exit.clone(),
-            term: core.term.clone(),
-            store: core.store.clone(),
-            planner: core.planner.clone(),
-            collector: controllers.collector.clone(),
-        },
-        tunnels: TunnelsApi {
-            term: core.term.clone(),
-            store: core.store.clone(),
-            planner: core.planner.clone(),
-            tunnel_pool: core.tunnel_pool.clone(),
-            users: core.users.clone(),
-            run_reader: services.run_reader.clone(),
-            instances: services.instances.clone(),
-            app_proxies: app_proxies.clone(),
-        },
-        views: ViewsApi {
-            term: core.term.clone(),
-            store: core.store.clone(),
-            logs: core.logs.clone(),
-            notifications: core.notifications.clone(),
-            authenticator: core.authenticator.clone(),
-            workspaces: services.workspaces.clone(),
-            assets: services.assets.clone(),
-            run_reader: services.run_reader.clone(),
-            run_views: services.run_views.clone(),
-        },
-        webhooks: WebhooksApi {
-            store: core.store.clone(),
-            keyring: core.keyring.clone(),
-            notifications: core.notifications.clone(),
-            workspaces: services.workspaces.clone(),
-            dispatcher: controllers.dispatcher.clone(),
-        },
-        workspaces: WorkspacesApi {
-            store: core.store.clone(),
-            blobs: core.blobs.clone(),
-            keyring: core.keyring.clone(),
-            gc_trigger: core.gc_trigger.clone(),
-            users: core.users.clone(),
-            workspaces: services.workspaces.clone(),
-            manifests: services.manifests.clone(),
-            dependents: services.dependents.clone(),
-            collector: controllers.collector.clone(),
-        },
-    };
+    let grpc = grpc_services(
+        core,
+        services,
+        controllers,
+        &requests,
+        &gateway,
+        &app_proxies,
+    );
     Api {
         grpc,
         guard,
@@ -301,5 +112,82 @@ pub(crate) fn api(
         joining: join_routes,
         mlflow: mlflow_routes,
         app_proxies,
+    }
+}
+
+fn grpc_services(
+    core: &Core,
+    services: &Services,
+    controllers: &Controllers,
+    requests: &RequestServices,
+    gateway: &Arc<Gateway>,
+    app_proxies: &Arc<AppProxies>,
+) -> GrpcServices {
+    GrpcServices {
+        agents: AgentsApi {
+            nodes: requests.nodes.clone(),
+            sessions: requests.sessions.clone(),
+            attempts: requests.attempt_calls.clone(),
+            tunnel_pool: core.tunnel_pool.clone(),
+        },
+        assets: AssetsApi {
+            registry: requests.asset_registry.clone(),
+        },
+        blobs: BlobsApi {
+            transfers: requests.blob_transfers.clone(),
+        },
+        computes: ComputesApi {
+            computes: requests.compute_management.clone(),
+            nodes: requests.nodes.clone(),
+            usage: requests.usage.clone(),
+            pod_controller: controllers.pod_controller.clone(),
+        },
+        endpoints: EndpointsApi {
+            endpoints: requests.endpoint_management.clone(),
+            gateway: gateway.clone(),
+        },
+        instances: InstancesApi {
+            instances: requests.instance_management.clone(),
+            app_proxies: app_proxies.clone(),
+        },
+        people: PeopleApi {
+            users: requests.user_management.clone(),
+            tokens: services.tokens.clone(),
+            audit_log: services.audit_log.clone(),
+        },
+        runs: RunsApi {
+            lifecycle: requests.run_lifecycle.clone(),
+            queries: requests.run_queries.clone(),
+            results: requests.run_results.clone(),
+        },
+        schedules: SchedulesApi {
+            schedules: services.schedules.clone(),
+        },
+        secrets: SecretsApi {
+            secrets: services.secrets.clone(),
+        },
+        server: ServerApi {
+            term: core.term.clone(),
+            server: requests.server_control.clone(),
+            collector: controllers.collector.clone(),
+        },
+        tunnels: TunnelsApi {
+            tunnels: requests.tunnels.clone(),
+            app_proxies: app_proxies.clone(),
+        },
+        views: ViewsApi {
+            queries: requests.run_queries.clone(),
+            results: requests.run_results.clone(),
+            watches: requests.watches.clone(),
+        },
+        webhooks: WebhooksApi {
+            webhooks: requests.webhooks.clone(),
+            dispatcher: controllers.dispatcher.clone(),
+        },
+        workspaces: WorkspacesApi {
+            workspaces: services.workspaces.clone(),
+            datastores: requests.datastores.clone(),
+            collector: controllers.collector.clone(),
+        },
     }
 }

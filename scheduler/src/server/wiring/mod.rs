@@ -4,6 +4,7 @@ mod api;
 mod controllers;
 mod core;
 mod providers;
+mod request_services;
 mod services;
 
 pub(crate) use self::{

@@ -1,6 +1,7 @@
 //! Computes: finding one, and telling the planner what it is.
 
 pub(crate) mod kubernetes;
+pub(crate) mod management;
 pub(crate) mod serverless;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -25,6 +26,9 @@ use crate::{
     installation::Installation,
     services::SettingsLock,
 };
+
+/// How long a caller waits for nodes to go, beyond the grace period of their runs.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Clusters, attached computes, Kubernetes namespaces and the built-in computes.
 pub(crate) struct Computes {
@@ -234,9 +238,14 @@ pub(crate) fn keep_present_hosts(spec: &mut ComputeSpec, view: &ComputeView) {
     });
 }
 
+pub(crate) fn shown_capacity(capacity: planner::Capacity) -> Capacity {
+    Capacity {
+        cpus: capacity.cpu_millis as f64 / 1000.0,
+        memory: capacity.memory,
+        gpus: capacity.gpus,
+    }
+}
+
 pub(crate) fn millis(cpus: f64) -> u64 {
     (cpus * 1000.0).round() as u64
 }
-
-/// How long a caller waits for nodes to go, beyond the grace period of their runs.
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);

@@ -3,6 +3,8 @@
 pub(crate) mod batch;
 pub(crate) mod counts;
 pub(crate) mod keys;
+pub(crate) mod management;
+mod record;
 pub(crate) mod replica;
 pub(crate) mod replica_set;
 pub(crate) mod revision;

@@ -1,5 +1,6 @@
 //! Compute instances: a cluster of at most one node, and a run on it that has JupyterLab.
 
+pub(crate) mod management;
 pub(crate) mod own_run;
 
 use std::{

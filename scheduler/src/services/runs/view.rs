@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use prost::Message;
-use runyard_planner::{self as planner, RunKind};
+use runyard_planner::{self as planner, RunId, RunKind};
 use runyard_proto::*;
 use runyard_store::{
     AttemptMetadata, EnvironmentRecord, Store, StoredRun, disk_reserve::DiskReserve, logs::Logs,
@@ -59,6 +59,11 @@ impl RunViews {
             views.push(self.view(run, reason));
         }
         Ok(views)
+    }
+
+    pub async fn view_by_id(&self, id: RunId) -> Result<Run, Error> {
+        let mut run = self.store.run(id).await?;
+        self.view_run(&mut run).await
     }
 
     pub async fn view_run(&self, run: &mut StoredRun) -> Result<Run, Error> {

@@ -8,7 +8,7 @@ use runyard_store::StoredRun;
 use serde_json::Value;
 
 use super::{Call, Result};
-use crate::{error::ErrorKind, services::audit::audit};
+use crate::error::ErrorKind;
 
 impl Call<'_> {
     pub(super) fn is_read(&self, noun: &str, verb: &str) -> bool {
@@ -106,6 +106,6 @@ impl Call<'_> {
             StatusCode::FORBIDDEN => ErrorKind::PermissionDenied,
             _ => ErrorKind::Internal,
         });
-        audit(&self.tracking.store, entry, failure).await;
+        self.tracking.audit_log.add(entry, failure).await;
     }
 }

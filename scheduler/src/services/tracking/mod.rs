@@ -3,6 +3,7 @@
 pub(crate) mod access;
 pub(crate) mod artifacts;
 pub(crate) mod experiments;
+pub(crate) mod files;
 pub(crate) mod logged_models;
 pub(crate) mod registry;
 pub(crate) mod run_search;
@@ -25,6 +26,7 @@ use crate::{
     services::{
         assets::Assets,
         attempts::records::AttemptRecords,
+        audit::AuditLog,
         references::{locate::Locator, manifests::Manifests},
         runs::reader::RunReader,
     },
@@ -64,6 +66,7 @@ pub(crate) struct Tracking {
     pub planner: PlannerHandle,
     pub notifications: Arc<Notifications>,
     pub users: Arc<Users>,
+    pub audit_log: Arc<AuditLog>,
     pub manifests: Arc<Manifests>,
     pub assets: Arc<Assets>,
     pub run_reader: Arc<RunReader>,
@@ -213,8 +216,9 @@ fn done() -> Value {
     serde_json::json!({})
 }
 
-/// Gives a failure of the store the form of MLflow's errors.
-pub(crate) trait Stored<T> {
+/// Gives a failure of the store the form of MLflow's errors. `?` cannot, since both types belong to
+/// other crates.
+trait Stored<T> {
     fn stored(self) -> Result<T>;
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Such a page is its owner's code. On the scheduler's own port it could read the token of the scheduler's page.
 
-pub(crate) mod proxy;
+mod proxy;
 
 use std::{
     collections::HashMap,
@@ -13,86 +13,26 @@ use std::{
 use futures::StreamExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use runyard_planner::{Planner, RunId};
-use runyard_proto::*;
-use runyard_store::StoredRun;
+use runyard_planner::RunId;
+use runyard_proto::{OpenPageResponse, lock};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    auth::{
-        tickets::Tickets,
-        users::{Principal, Users, require_owner},
-    },
-    cluster::{notifications::Notifications, planner_handle::PlannerHandle, tunnels::TunnelPool},
+    auth::{tickets::Tickets, users::Users},
+    cluster::tunnels::TunnelPool,
     config::Config,
     error::Error,
     host::Host,
     net::Listener,
-    services::{app_keys::AppKeys, instances::Instances},
+    services::{
+        app_keys::AppKeys,
+        instances::Instances,
+        tunnels::{Tunnels, pages::ServedPage},
+    },
     term::Term,
 };
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum ServedPage {
-    Instance(String),
-    Job {
-        workspace: String,
-        owner: String,
-        run: RunId,
-        rank: u32,
-        service: String,
-        of: ServiceType,
-    },
-}
-
-impl ServedPage {
-    pub fn of_job(run: &StoredRun, rank: u32, service: String) -> Result<Self, Error> {
-        let command = run.job.command().filter(|command| command.keeper.is_none());
-        let found = command
-            .and_then(|command| command.services.get(&service))
-            .filter(|found| found.r#type().is_page() && (rank == 0 || found.on_all_nodes));
-        let Some(found) = found else {
-            let message = format!(
-                "{} has no service {service} on its node {rank}",
-                run.state.name
-            );
-            return Err(
-                Error::not_found(message).with_hint("a job's file lists them under `services`")
-            );
-        };
-        Ok(Self::Job {
-            workspace: run.workspace.clone(),
-            owner: run.owner.clone(),
-            run: run.state.id,
-            rank,
-            service,
-            of: found.r#type(),
-        })
-    }
-
-    /// Checks that the principal may open the page, and returns the page's workspace.
-    pub fn admit(&self, instances: &Instances, principal: &Principal) -> Result<String, Error> {
-        match self {
-            Self::Instance(name) => instances.workspace_of_own_instance(principal, name),
-            Self::Job {
-                workspace,
-                of: ServiceType::TensorBoard,
-                ..
-            } => {
-                principal.require(Role::Viewer, workspace)?;
-                Ok(workspace.clone())
-            }
-            Self::Job {
-                workspace, owner, ..
-            } => {
-                require_owner(principal, workspace, owner, "the job")?;
-                Ok(workspace.clone())
-            }
-        }
-    }
-}
 
 /// The open ports of served apps.
 pub(crate) struct AppProxies {
@@ -100,11 +40,10 @@ pub(crate) struct AppProxies {
     pub host: Arc<Host>,
     pub tls: TlsAcceptor,
     pub term: Term,
-    pub planner: PlannerHandle,
     pub tunnel_pool: Arc<TunnelPool>,
-    pub notifications: Arc<Notifications>,
     pub users: Arc<Users>,
     pub instances: Arc<Instances>,
+    pub tunnels: Arc<Tunnels>,
     pub app_keys: Arc<AppKeys>,
     pub page_tickets: Tickets,
     pub open: Mutex<HashMap<ServedPage, (u16, CancellationToken)>>,
@@ -120,6 +59,20 @@ impl AppProxies {
         }
     }
 
+    /// A link that signs a browser in to the page, as the owner of `token`.
+    pub async fn link_to(
+        self: &Arc<Self>,
+        page: ServedPage,
+        token: &str,
+    ) -> Result<OpenPageResponse, Error> {
+        let port = self.serve_page(page).await?.into();
+        let ticket = self.page_tickets.issue(token)?;
+        Ok(OpenPageResponse {
+            port,
+            path: format!("/?{}={ticket}", proxy::TICKET),
+        })
+    }
+
     pub fn close(&self, page: &ServedPage) {
         if let Some((_, closing)) = lock(&self.open).remove(page) {
             closing.cancel();
@@ -127,7 +80,7 @@ impl AppProxies {
     }
 
     /// Starts the page's proxy unless it is running, and returns its port.
-    pub async fn serve_page(self: &Arc<Self>, page: ServedPage) -> Result<u16, Error> {
+    async fn serve_page(self: &Arc<Self>, page: ServedPage) -> Result<u16, Error> {
         if let Some((port, _)) = lock(&self.open).get(&page) {
             return Ok(*port);
         }
@@ -177,11 +130,7 @@ impl AppProxies {
 }
 
 async fn close_at_end(proxies: Arc<AppProxies>, run: RunId, page: ServedPage) {
-    let mut changes = proxies.notifications.run_changed.subscribe(run);
-    let is_live = move |planner: &Planner| planner.run(run).is_some();
-    while proxies.planner.read(is_live).await.unwrap_or(false) {
-        changes.woken().await;
-    }
+    proxies.tunnels.wait_for_end(run).await;
     proxies.close(&page);
 }
 

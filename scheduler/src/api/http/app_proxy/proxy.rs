@@ -14,20 +14,20 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use runyard_proto::{tunnel_opening::Target, *};
 
-use super::{AppProxies, ServedPage};
+use super::AppProxies;
 use crate::{
     auth,
     cluster::tunnels::http::{Channel, Sent, drop_hop_headers},
     error::{Error, ErrorKind},
-    services::instances::JUPYTER,
+    services::{instances::JUPYTER, tunnels::pages::ServedPage},
 };
 
-pub(crate) const TICKET: &str = "runyard_ticket";
+pub(super) const TICKET: &str = "runyard_ticket";
 /// Runyard's own, and those that Jupyter signs a browser in with.
 const PRIVATE_COOKIES: [&str; 2] = ["runyard_", "username-"];
 const LIFETIME_SECONDS: i64 = 7 * 24 * 3600;
 
-pub(crate) async fn answer(
+pub(super) async fn answer(
     proxies: Arc<AppProxies>,
     page: Arc<ServedPage>,
     port: u16,
@@ -228,7 +228,7 @@ async fn forward(
             .with_hint("it may still be starting")
     };
     let address = proxies
-        .planner
+        .tunnels
         .address_of(run, rank)
         .await?
         .ok_or_else(|| starting("its command is not running".into()))?;

@@ -1,6 +1,7 @@
 //! From a request at an endpoint's URL to a replica's answer.
 
-pub(crate) mod relay;
+mod relay;
+mod score;
 
 use std::{
     collections::BTreeMap,

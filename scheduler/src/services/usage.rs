@@ -3,15 +3,69 @@
 use std::collections::{BTreeMap, HashMap};
 
 use runyard_proto::*;
-use runyard_store::{Charge, Charged};
+use runyard_store::{Charge, Charged, Store};
 
-use super::ComputesApi;
-use crate::{
-    auth::users::Principal,
-    error::{Error, OrUnavailable},
-};
+use crate::{auth::users::Principal, cluster::planner_handle::PlannerHandle, error::Error};
 
 const MAX_ROWS: usize = 10_000;
+
+pub(crate) struct UsageReports {
+    pub store: Store,
+    pub planner: PlannerHandle,
+}
+
+impl UsageReports {
+    pub async fn report(
+        &self,
+        principal: &Principal,
+        request: &GetUsageRequest,
+    ) -> Result<GetUsageResponse, Error> {
+        let read = |planner: &runyard_planner::Planner| {
+            let placed = planner
+                .live_runs()
+                .filter(|run| run.request().is_some() && run.live_attempt().is_some());
+            (
+                planner.node_spans(),
+                placed.map(|run| run.id).collect::<Vec<_>>(),
+            )
+        };
+        let (spans, placed) = self.planner.read(read).await?;
+        let mut live: Vec<_> = spans.iter().map(Charge::of_node).collect();
+        for id in placed {
+            let run = self.store.run(id).await?;
+            live.extend(
+                run.state
+                    .attempts
+                    .iter()
+                    .enumerate()
+                    .flat_map(|(index, attempt)| Charge::of_attempt(&run, index, attempt)),
+            );
+        }
+        // A charge that has ended meanwhile is both live and stored, and counts once.
+        let live: HashMap<_, _> = live
+            .into_iter()
+            .map(|charge| (charge.id.clone(), charge))
+            .collect();
+
+        let mut tally = Tally {
+            request,
+            rows: BTreeMap::new(),
+        };
+        let may_see = |workspace: &str| principal.role_in(workspace) >= Role::Viewer;
+        let count_ended = |charge: Charge| {
+            if !live.contains_key(&charge.id) {
+                tally.count(charge, may_see);
+            }
+        };
+        self.store.charges_since(request.since, count_ended).await?;
+        for charge in live.into_values() {
+            tally.count(charge, may_see);
+        }
+        Ok(GetUsageResponse {
+            rows: tally.finish(),
+        })
+    }
+}
 
 struct Tally<'a> {
     request: &'a GetUsageRequest,
@@ -128,60 +182,6 @@ impl Tally<'_> {
             });
         }
         rows
-    }
-}
-
-impl ComputesApi {
-    pub async fn usage(
-        &self,
-        principal: &Principal,
-        request: &GetUsageRequest,
-    ) -> Result<Vec<UsageRow>, Error> {
-        let read = |planner: &runyard_planner::Planner| {
-            let placed = planner
-                .live_runs()
-                .filter(|run| run.request().is_some() && run.live_attempt().is_some());
-            (
-                planner.node_spans(),
-                placed.map(|run| run.id).collect::<Vec<_>>(),
-            )
-        };
-        let (spans, placed) = self.planner.read(read).await?;
-        let mut live: Vec<_> = spans.iter().map(Charge::of_node).collect();
-        for id in placed {
-            let run = self.store.run(id).await.or_unavailable()?;
-            live.extend(
-                run.state
-                    .attempts
-                    .iter()
-                    .enumerate()
-                    .flat_map(|(index, attempt)| Charge::of_attempt(&run, index, attempt)),
-            );
-        }
-        // A charge that has ended meanwhile is both live and stored, and counts once.
-        let live: HashMap<_, _> = live
-            .into_iter()
-            .map(|charge| (charge.id.clone(), charge))
-            .collect();
-
-        let mut tally = Tally {
-            request,
-            rows: BTreeMap::new(),
-        };
-        let may_see = |workspace: &str| principal.role_in(workspace) >= Role::Viewer;
-        let count_ended = |charge: Charge| {
-            if !live.contains_key(&charge.id) {
-                tally.count(charge, may_see);
-            }
-        };
-        self.store
-            .charges_since(request.since, count_ended)
-            .await
-            .or_unavailable()?;
-        for charge in live.into_values() {
-            tally.count(charge, may_see);
-        }
-        Ok(tally.finish())
     }
 }
 

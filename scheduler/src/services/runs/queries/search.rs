@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use runyard_proto::*;
 use runyard_store::{Condition, Labels, MlflowEntity, StoredRun};
 
-use super::ViewsApi;
-use crate::error::{Error, OrUnavailable};
+use super::RunQueries;
+use crate::error::Error;
 
 const DEFAULT_PAGE_SIZE: u32 = 50;
 const MAX_PAGE_SIZE: u32 = 200;
@@ -14,8 +14,8 @@ const MAX_TERMS: usize = 20;
 const MAX_COLUMNS: usize = 200;
 const MAX_CELL_LENGTH: usize = 200;
 
-impl ViewsApi {
-    pub(super) async fn matching_runs(
+impl RunQueries {
+    pub async fn search(
         &self,
         mut request: SearchRunsRequest,
     ) -> Result<SearchRunsResponse, Error> {
@@ -39,14 +39,10 @@ impl ViewsApi {
             .map(condition)
             .collect::<Result<Vec<_>, _>>()?;
 
-        let (ids, total) = self
-            .store
-            .search_runs(&request, &conditions)
-            .await
-            .or_unavailable()?;
+        let (ids, total) = self.store.search_runs(&request, &conditions).await?;
         let mut stored = Vec::new();
         for id in ids {
-            if let Some(run) = self.store.kept_run(id).await.or_unavailable()? {
+            if let Some(run) = self.store.kept_run(id).await? {
                 stored.push(run);
             }
         }
@@ -56,12 +52,8 @@ impl ViewsApi {
             .iter()
             .map(StoredRun::last_attempt)
             .collect::<Vec<_>>();
-        let mut labels = self.store.labels_of(&attempts).await.or_unavailable()?;
-        let mut metrics = self
-            .store
-            .latest_metrics(&attempts)
-            .await
-            .or_unavailable()?;
+        let mut labels = self.store.labels_of(&attempts).await?;
+        let mut metrics = self.store.latest_metrics(&attempts).await?;
         let row = |(run, id): (Run, &AttemptId)| {
             let labels = labels.remove(id).unwrap_or_default();
             let metrics = metrics.remove(id).unwrap_or_default();
@@ -73,21 +65,16 @@ impl ViewsApi {
         })
     }
 
-    pub(super) async fn experiment_summaries(
+    pub async fn list_experiments(
         &self,
-        workspace: &str,
-    ) -> Result<Vec<ExperimentSummary>, Error> {
-        let workspace = self.workspaces.resolve(workspace).await?;
-        let counts = self
-            .store
-            .experiment_counts(&workspace)
-            .await
-            .or_unavailable()?;
+        request: ListExperimentsRequest,
+    ) -> Result<ListExperimentsResponse, Error> {
+        let workspace = self.workspaces.resolve(&request.workspace).await?;
+        let counts = self.store.experiment_counts(&workspace).await?;
         let known = self
             .store
             .all_tracked(&workspace, MlflowEntity::Experiment, "")
-            .await
-            .or_unavailable()?;
+            .await?;
         let names: HashMap<_, _> = known
             .iter()
             .filter_map(|experiment| {
@@ -104,7 +91,9 @@ impl ViewsApi {
                 last_run_at: count.last_run_at,
             })
         });
-        Ok(summaries.collect())
+        Ok(ListExperimentsResponse {
+            experiments: summaries.collect(),
+        })
     }
 }
 

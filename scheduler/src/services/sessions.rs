@@ -8,13 +8,12 @@ use std::{
     },
 };
 
-use runyard_planner::{self as planner, GpuId, GpuKind, Input, NodeName, Report, RunId, SessionId};
+use futures::{Stream, StreamExt, stream::BoxStream};
+use runyard_planner::{GpuId, Input, NodeName, Report, RunId, SessionId};
 use runyard_proto::{agent_message::Message, *};
 use tokio::sync::oneshot;
-use tonic::Streaming;
 
 use crate::{
-    api::grpc::Stream,
     cluster::{
         agents::{AgentRegistry, Session},
         folders::Folders,
@@ -26,7 +25,7 @@ use crate::{
     error::Error,
     installation::Installation,
     providers::Providers,
-    services::{computes::millis, pods::PodNodes, submit::permissions::Permissions},
+    services::{nodes::machine_for_planner, pods::PodNodes, submit::permissions::Permissions},
     term::Term,
 };
 
@@ -67,8 +66,8 @@ impl Sessions {
     pub fn run_session(
         self: &Arc<Self>,
         node: NodeName,
-        mut messages: Streaming<AgentMessage>,
-    ) -> Stream<DesiredSet> {
+        mut messages: BoxStream<'static, AgentMessage>,
+    ) -> impl Stream<Item = Result<DesiredSet, Error>> + use<> {
         let id = SessionId(LAST_SESSION.fetch_add(1, Ordering::Relaxed));
         let (opened, session) = oneshot::channel();
         let sessions = self.clone();
@@ -99,7 +98,7 @@ impl Sessions {
 
         let sessions = self.clone();
         let heartbeat = self.config.heartbeat();
-        Box::pin(async_stream::try_stream! {
+        async_stream::try_stream! {
             let opened = session.await.map_err(|_| Error::stopping())?;
             let Session { mut desired, evicted } = opened?;
             let mut folders = sessions.folders.subscribe();
@@ -124,7 +123,7 @@ impl Sessions {
                     () = tokio::time::sleep(heartbeat) => {}
                 }
             }
-        })
+        }
     }
 
     /// The scheduler's own reasons come first. They are looked at with each heartbeat, since settings change.
@@ -141,7 +140,7 @@ impl Sessions {
         &self,
         node: &NodeName,
         id: SessionId,
-        messages: &mut Streaming<AgentMessage>,
+        messages: &mut BoxStream<'static, AgentMessage>,
     ) -> Result<(Session, AgentFacts), Error> {
         let mut hello = match self.next_message(messages).await {
             Some(Message::Hello(hello)) => hello,
@@ -207,7 +206,7 @@ impl Sessions {
         node: &NodeName,
         session: SessionId,
         agent: AgentFacts,
-        mut messages: Streaming<AgentMessage>,
+        mut messages: BoxStream<'static, AgentMessage>,
     ) {
         let mut last_heartbeat = LastHeartbeat::default();
         let mut passed_on = HashMap::new();
@@ -306,11 +305,13 @@ impl Sessions {
     }
 
     /// `None` if the agent has gone, or has missed three heartbeats.
-    async fn next_message(&self, messages: &mut Streaming<AgentMessage>) -> Option<Message> {
+    async fn next_message(
+        &self,
+        messages: &mut BoxStream<'static, AgentMessage>,
+    ) -> Option<Message> {
         loop {
-            let message = tokio::time::timeout(self.config.heartbeat() * 3, messages.message())
+            let message = tokio::time::timeout(self.config.heartbeat() * 3, messages.next())
                 .await
-                .ok()?
                 .ok()??;
             // A kind of message that this version does not know still shows that the agent is alive.
             if message.message.is_some() {
@@ -327,30 +328,6 @@ fn remember_if_changed<T: Clone + PartialEq>(last: &mut Option<T>, value: &T) ->
         *last = Some(value.clone());
     }
     has_changed
-}
-
-pub(crate) fn machine_for_planner(machine: &Machine) -> planner::Machine {
-    let kind = |gpu: &Gpu| {
-        (
-            gpu.uuid.as_str().into(),
-            GpuKind {
-                model: gpu.model.clone(),
-                memory: gpu.memory,
-            },
-        )
-    };
-    planner::Machine {
-        id: machine.id.as_str().into(),
-        cpu_millis: millis(machine.cpus),
-        memory: machine.memory,
-        disk: machine.disk,
-        gpus: machine
-            .gpus
-            .iter()
-            .map(|gpu| gpu.uuid.as_str().into())
-            .collect(),
-        gpu_kinds: machine.gpus.iter().map(kind).collect(),
-    }
 }
 
 fn withheld(gpus: BTreeMap<String, WithheldGpu>) -> BTreeMap<GpuId, WithheldGpu> {

@@ -4,13 +4,13 @@ use runyard_proto::*;
 use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths};
 use tokio::task::spawn_blocking;
 
-use super::ViewsApi;
-use crate::error::{Error, OrUnavailable};
+use super::RunQueries;
+use crate::error::Error;
 
 const MAX_FILE_BYTES: usize = 256 << 10;
 
-impl ViewsApi {
-    pub(super) async fn job_file(
+impl RunQueries {
+    pub async fn read_job_file(
         &self,
         request: ReadJobFileRequest,
     ) -> Result<ReadJobFileResponse, Error> {
@@ -46,7 +46,7 @@ impl ViewsApi {
             ),
             Err(problem) => (String::new(), Err(problem)),
         };
-        let (json, document) = spawn_blocking(read).await.or_unavailable()?;
+        let (json, document) = spawn_blocking(read).await?;
         if json.len() > MAX_MESSAGE_BYTES / 4 {
             return Err(Error::invalid(
                 "the file's aliases expand to too much; submit it with `runyard job create`",

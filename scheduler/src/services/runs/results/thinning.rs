@@ -6,7 +6,7 @@ use runyard_proto::MetricPoint;
 type Kept = Option<(u64, MetricPoint)>;
 
 /// Takes a series of unknown length in one pass: whenever its buckets run out, neighbours are merged.
-pub(crate) struct Thinning {
+pub(super) struct Thinning {
     max_buckets: usize,
     width: u64,
     buckets: Vec<Bucket>,

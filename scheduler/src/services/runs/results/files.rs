@@ -1,16 +1,13 @@
 //! Listing a run's files.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
+use futures::Stream;
 use runyard_proto::{tree::Links, *};
-use runyard_store::{LogKey, StoredRun, Tree};
+use runyard_store::{LogKey, Tree};
 
-use super::{RunsApi, follow::position};
-use crate::{
-    api::grpc::Stream,
-    error::{Error, OrUnavailable},
-    services::runs::reader::attempt_id,
-};
+use super::{RunResults, position};
+use crate::{auth::users::Principal, error::Error, services::runs::reader::attempt_id};
 
 /// A log, and the path at which it appears among a run's files.
 struct LogFile {
@@ -83,26 +80,29 @@ fn listed(output: &str, file: File) -> RunFile {
     }
 }
 
-impl RunsApi {
-    pub(super) fn list_files(
-        &self,
-        run: StoredRun,
+impl RunResults {
+    pub async fn list_files(
+        self: &Arc<Self>,
+        principal: &Principal,
         request: ListRunFilesRequest,
-        reader: &str,
-    ) -> Result<Stream<RunFile>, Error> {
-        let api = self.clone();
+    ) -> Result<impl Stream<Item = Result<RunFile, Error>> + use<>, Error> {
+        let run = self
+            .run_reader
+            .find(&request.workspace, &request.name)
+            .await?;
+        let service = self.clone();
         let id = attempt_id(&run, request.attempt)?;
         // Scripts leave keys and other people's data in the working directory without a thought.
-        let may_read_workdir = run.owner == reader;
-        Ok(Box::pin(async_stream::try_stream! {
-            for file in api.run_reader.model_files(&run, id).await? {
+        let may_read_workdir = run.owner == principal.name;
+        Ok(async_stream::try_stream! {
+            for file in service.run_reader.model_files(&run, id).await? {
                 yield listed("", file);
             }
 
             let mut links = BTreeSet::new();
             let mut last = None;
             loop {
-                let page = api.store.files_after(id, last.as_ref()).await.or_unavailable()?;
+                let page = service.store.files_after(id, last.as_ref()).await?;
                 last = page.last().cloned();
                 if last.is_none() {
                     break;
@@ -121,7 +121,7 @@ impl RunsApi {
 
             let outputs_with_links: BTreeSet<_> = links.iter().map(|(output, _)| output).collect();
             for output in outputs_with_links {
-                for file in api.run_reader.select(Tree::Run { id, output }, "", Links::Follow).await? {
+                for file in service.run_reader.select(Tree::Run { id, output }, "", Links::Follow).await? {
                     let is_link = |path: &str| links.contains(&(output.clone(), path.into()));
                     if file.is_regular() && (is_link(&file.path) || tree::parents(&file.path).any(is_link)) {
                         yield listed(output, file);
@@ -131,12 +131,12 @@ impl RunsApi {
 
             for LogFile { path, stream, rank } in log_files(run.layout()) {
                 let key = LogKey::new(run.state.id, id.number, rank, stream);
-                let size = api.logs.length(key).await.or_unavailable()?;
+                let size = service.logs.length(key).await?;
                 if size > 0 || (stream == LogStream::User && !run.state.attempts.is_empty()) {
                     let source = Some(run_file::Source::Log(position(&request.name, key, 0)));
                     yield RunFile { path, size, source, ..RunFile::default() };
                 }
             }
-        }))
+        })
     }
 }

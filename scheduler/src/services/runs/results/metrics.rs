@@ -1,13 +1,13 @@
-//! Metrics, thinned for drawing.
+//! Metrics, whole or thinned for drawing.
 
-use runyard_proto::{Chart, ChartRequest, MAX_NODES, MetricPoint, ReadChartsRequest, Span};
+use std::sync::Arc;
+
+use futures::Stream;
+use runyard_proto::*;
 use runyard_store::MetricCursor;
 
-use super::{ViewsApi, thinning::Thinning};
-use crate::{
-    error::{Error, OrUnavailable},
-    services::runs::reader::attempt_id,
-};
+use super::{RunResults, thinning::Thinning};
+use crate::{error::Error, services::runs::reader::attempt_id};
 
 const MAX_CHARTS: usize = 200;
 const DEFAULT_BUCKETS: u32 = 500;
@@ -15,8 +15,54 @@ const MAX_BUCKETS: u32 = 2000;
 /// In one reply, so that it fits a message.
 const MAX_BUCKETS_IN_ALL: usize = 150_000;
 
-impl ViewsApi {
-    pub(super) async fn charts(&self, request: ReadChartsRequest) -> Result<Vec<Chart>, Error> {
+impl RunResults {
+    pub async fn list_metrics(
+        &self,
+        request: ReadMetricsRequest,
+    ) -> Result<ListMetricsResponse, Error> {
+        let ReadMetricsRequest {
+            workspace,
+            name,
+            attempt,
+            system,
+        } = request;
+        let run = self.run_reader.find(&workspace, &name).await?;
+        let id = attempt_id(&run, attempt)?;
+        Ok(ListMetricsResponse {
+            names: self.store.metric_names(id, system).await?,
+        })
+    }
+
+    pub async fn read_metrics(
+        self: &Arc<Self>,
+        request: ReadMetricsRequest,
+    ) -> Result<impl Stream<Item = Result<MetricSeries, Error>> + use<>, Error> {
+        let service = self.clone();
+        let run = self
+            .run_reader
+            .find(&request.workspace, &request.name)
+            .await?;
+        let id = attempt_id(&run, request.attempt)?;
+        Ok(async_stream::try_stream! {
+            let mut last = None;
+            loop {
+                let mut rows = service.store.metrics_after(id, request.system, last.as_ref()).await?;
+                for series in rows.chunk_by(|a, b| a.name == b.name) {
+                    let points = series.iter().map(|row| row.point).collect();
+                    yield MetricSeries { name: series[0].name.clone(), points };
+                }
+                last = rows.pop();
+                if last.is_none() {
+                    break;
+                }
+            }
+        })
+    }
+
+    pub async fn read_charts(
+        &self,
+        request: ReadChartsRequest,
+    ) -> Result<ReadChartsResponse, Error> {
         let ReadChartsRequest {
             workspace,
             name,
@@ -62,8 +108,7 @@ impl ViewsApi {
             };
             self.store
                 .each_new_point((id, system, &metric), &mut cursor, add)
-                .await
-                .or_unavailable()?;
+                .await?;
             charts.push(Chart {
                 metric,
                 points: thinning.points(),
@@ -71,6 +116,6 @@ impl ViewsApi {
                 marks: cursor.into_list(),
             });
         }
-        Ok(charts)
+        Ok(ReadChartsResponse { charts })
     }
 }

@@ -1,17 +1,15 @@
-//! Following a run. A follower is only a set of offsets, and is served when it reads, so a slow follower costs nothing.
+//! Following a run. A follower is only a set of offsets, and is served when it reads, so a slow
+//! follower costs nothing.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use futures::future::OptionFuture;
+use futures::{Stream, future::OptionFuture};
 use runyard_planner::RunName;
 use runyard_proto::{run_event::Event, *};
 use runyard_store::{LogKey, StoredRun};
 
-use super::RunsApi;
-use crate::{
-    api::grpc::Stream,
-    error::{Error, OrUnavailable},
-};
+use super::{RunResults, position};
+use crate::{error::Error, services::runs::reader::check_rank};
 
 /// What to send next.
 enum Step {
@@ -19,23 +17,22 @@ enum Step {
     Log(RunName, LogKey),
 }
 
-pub(crate) fn position(run: &str, key: LogKey, offset: u64) -> LogPosition {
-    LogPosition {
-        run: run.into(),
-        attempt: key.attempt,
-        rank: key.rank,
-        stream: key.stream.into(),
-        offset,
-    }
-}
+impl RunResults {
+    pub async fn follow(
+        self: &Arc<Self>,
+        request: FollowRunRequest,
+    ) -> Result<impl Stream<Item = Result<RunEvent, Error>> + use<>, Error> {
+        let mut run = self
+            .run_reader
+            .find(&request.workspace, &request.name)
+            .await?;
+        check_rank(&run, LogStream::User, request.rank)?;
 
-impl RunsApi {
-    pub fn follow(&self, mut run: StoredRun, request: FollowRunRequest) -> Stream<RunEvent> {
-        let api = self.clone();
-        Box::pin(async_stream::try_stream! {
-            let mut run_changed = api.notifications.run_changed.subscribe(run.state.id);
-            let mut compute_changed = api.notifications.compute_changed.subscribe(run.state.compute.clone());
-            let mut log_grown = api.logs.grown.subscribe(run.state.id);
+        let service = self.clone();
+        Ok(async_stream::try_stream! {
+            let mut run_changed = service.notifications.run_changed.subscribe(run.state.id);
+            let mut compute_changed = service.notifications.compute_changed.subscribe(run.state.compute.clone());
+            let mut log_grown = service.logs.grown.subscribe(run.state.id);
             let mut build_changed = None;
             let mut build_log_grown = None;
             let mut offsets = BTreeMap::new();
@@ -44,14 +41,14 @@ impl RunsApi {
             loop {
                 let mut new_view = None;
                 if state_changed {
-                    let view = api.run_views.view_run(&mut run).await?;
+                    let view = service.run_views.view_run(&mut run).await?;
                     if last_sent.as_ref() != Some(&view) {
                         last_sent = Some(view.clone());
                         new_view = Some(view);
                     }
                     let build = run.state.live_attempt().and_then(|attempt| attempt.build());
-                    build_changed = build.map(|(id, _)| api.notifications.run_changed.subscribe(*id));
-                    build_log_grown = build.map(|(id, _)| api.logs.grown.subscribe(*id));
+                    build_changed = build.map(|(id, _)| service.notifications.run_changed.subscribe(*id));
+                    build_log_grown = build.map(|(id, _)| service.logs.grown.subscribe(*id));
                 }
 
                 for step in steps(&run, &request, new_view) {
@@ -64,9 +61,9 @@ impl RunsApi {
                     };
                     let offset = offsets.entry(key).or_insert_with(|| resume_offset(&request, &name, key));
                     // A log that grows as fast as it is read must not hold back the rest.
-                    let end = api.logs.length(key).await.or_unavailable()?;
+                    let end = service.logs.length(key).await?;
                     while *offset < end {
-                        let data = api.logs.read(key, *offset).await.or_unavailable()?;
+                        let data = service.logs.read(key, *offset).await?;
                         if data.is_empty() {
                             Err(Error::data_loss(format!("a part of the log of {name} is missing from the store")))?;
                         }
@@ -88,7 +85,7 @@ impl RunsApi {
                     () = compute_changed.woken() => Ok(true),
                     () = log_grown.woken() => Ok(false),
                     Some(()) = build_log_grows => Ok(false),
-                    () = api.term.shutdown.cancelled() => Err(Error::stopping()),
+                    () = service.term.shutdown.cancelled() => Err(Error::stopping()),
                 };
                 state_changed = woken?;
             }

@@ -1,5 +1,7 @@
 //! Finding an asset, and the components that a file names.
 
+pub(crate) mod registry;
+
 use runyard_proto::*;
 use runyard_spec::{Diagnostic, Document, check};
 use runyard_store::Store;
