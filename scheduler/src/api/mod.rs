@@ -19,7 +19,8 @@ use self::{
 };
 use crate::{error::Error, net::Listener};
 
-/// For calls that are under way when serving ends. A client that has stopped reading must not hold it up.
+/// For calls that are under way when serving ends. A client that has stopped reading must not hold
+/// it up.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Every interface of a scheduler that leads.

@@ -40,7 +40,8 @@ pub(crate) struct Authenticator {
 #[derive(Default)]
 struct KnownNodes {
     by_hash: HashMap<String, NodeName>,
-    /// Counts calls of `forget_node`: a token that was read before a removal must not be cached after it.
+    /// Counts calls of `forget_node`: a token that was read before a removal must not be cached
+    /// after it.
     removals: u64,
 }
 

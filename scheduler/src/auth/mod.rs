@@ -72,7 +72,8 @@ pub(crate) fn presented(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-/// For a token that came in a request's body. A token that is not a valid header value counts as absent.
+/// For a token that came in a request's body. A token that is not a valid header value counts as
+/// absent.
 pub(crate) fn bearing(token: &str) -> HeaderMap {
     let mut headers = HeaderMap::new();
     if let Ok(value) = format!("Bearer {token}").parse() {

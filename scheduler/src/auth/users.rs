@@ -165,8 +165,8 @@ impl Users {
         self.directory.borrow().clone()
     }
 
-    /// Makes one change at a time. It runs on a task of its own, since a caller who hung up between the write and
-    /// the reading back would leave a revoked token good.
+    /// Makes one change at a time. It runs on a task of its own, since a caller who hung up between
+    /// the write and the reading back would leave a revoked token good.
     pub async fn change<T: Send + 'static>(
         self: &Arc<Self>,
         write: impl Future<Output = Result<T, Error>> + Send + 'static,

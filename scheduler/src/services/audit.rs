@@ -43,7 +43,8 @@ impl AuditLog {
         } else {
             page_size.min(1000)
         };
-        // Changes to the server itself are listed under the empty workspace, and only admins see them.
+        // Changes to the server itself are listed under the empty workspace, and only admins see
+        // them.
         let workspaces = if !principal.admin {
             Some([workspace.as_str(), workspace.as_str()])
         } else if all_workspaces {

@@ -92,7 +92,8 @@ impl BlobGrants {
             .into_iter()
             .map(|workspace| workspace.name)
             .collect();
-        // With one workspace, an upload can be for no other. That spares a second write when it is named there.
+        // With one workspace, an upload can be for no other. That spares a second write when it is
+        // named there.
         if let [only] = &all[..] {
             return Ok(Access::of_workspace(only));
         }

@@ -34,7 +34,8 @@ const COMMIT_EVERY_BLOBS: usize = 2000;
 const COMMIT_EVERY_BYTES: u64 = 256 << 20;
 const WRITE_BACK_BYTES: u64 = 16 << 20;
 
-/// Each upload holds a blocking thread, and needs another to finish, so uploads must never take them all.
+/// Each upload holds a blocking thread, and needs another to finish, so uploads must never take
+/// them all.
 static UPLOADS: LazyLock<Budget> = LazyLock::new(|| Budget::new(128, 64));
 
 pub(crate) struct BlobTransfers {
@@ -277,7 +278,8 @@ impl BlobTransfers {
 fn start_writing_back(blob: &IncomingBlob, just_added: u64) {
     let steps = blob.length() / WRITE_BACK_BYTES;
     if steps > (blob.length() - just_added) / WRITE_BACK_BYTES {
-        // On pages that are not written yet, this advice starts the write, and does not wait for it.
+        // On pages that are not written yet, this advice starts the write, and does not wait for
+        // it.
         let _ = fadvise(
             blob.file(),
             (steps - 1) * WRITE_BACK_BYTES,

@@ -53,7 +53,8 @@ impl Datastores {
             )?;
         }
 
-        // A datastore's file in a repository usually has no secrets, so putting it again keeps the stored ones.
+        // A datastore's file in a repository usually has no secrets, so putting it again keeps the
+        // stored ones.
         if let Some(old) = old
             && old.location == datastore.location
             && old.settings == datastore.settings

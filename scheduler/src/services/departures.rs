@@ -48,7 +48,8 @@ impl Departures {
         Ok(notes)
     }
 
-    /// Stops the instances of former members and releases their endpoints. It goes by the current roles, so it can be repeated.
+    /// Stops the instances of former members and releases their endpoints. It goes by the current
+    /// roles, so it can be repeated.
     pub async fn reconcile(&self) -> Result<Vec<String>, Error> {
         let mut notes = Vec::new();
         let instances: Vec<_> = lock(&self.instances.all).values().cloned().collect();

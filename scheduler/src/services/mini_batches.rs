@@ -17,7 +17,8 @@ use crate::{
     error::Error,
 };
 
-/// Workers reach this route as they reach MLflow, so their calls wait out an outage, and come after the files that they have put.
+/// Workers reach this route as they reach MLflow, so their calls wait out an outage, and come after
+/// the files that they have put.
 pub(crate) const LEASE_ROUTE: &str = "/api/2.0/mlflow/runyard/next-mini-batch";
 
 const MAX_ERROR_LENGTH: usize = 500;
@@ -107,7 +108,8 @@ impl MiniBatches {
             return Ok(Err(NOT_A_WORKER.into()));
         };
 
-        // The state is put back only once the store agrees with it, so a call that fails or is dropped leaves no trace.
+        // The state is put back only once the store agrees with it, so a call that fails or is
+        // dropped leaves no trace.
         let mut cached = handle.leases.lock().await;
         let state = match cached.take() {
             Some(state) => Some(state),

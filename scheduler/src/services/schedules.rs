@@ -97,7 +97,8 @@ impl Schedules {
                 &old.owner,
                 &format!("the schedule {}", old.name),
             )?;
-            // A deployment that writes the same schedule again must not shift its times, or lose one that is due.
+            // A deployment that writes the same schedule again must not shift its times, or lose
+            // one that is due.
             if old.trigger == schedule.trigger && !old.disabled {
                 schedule.fired_until = old.fired_until;
             }
@@ -251,7 +252,7 @@ pub(crate) fn times(schedule: &Schedule) -> Result<Times, Error> {
     .map_err(|(_, why)| Error::invalid(why))
 }
 
-pub(crate) fn origin_of(schedule: &Schedule) -> Origin {
+fn origin_of(schedule: &Schedule) -> Origin {
     if schedule.job_of_run.is_empty() {
         Origin::Client
     } else {

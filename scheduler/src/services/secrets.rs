@@ -172,7 +172,8 @@ impl Secrets {
         Ok(values)
     }
 
-    /// Any member can add the version that `@latest` means, and what it holds runs with the job's credentials.
+    /// Any member can add the version that `@latest` means, and what it holds runs with the job's
+    /// credentials.
     pub async fn require_trusted_authors(
         &self,
         workspace: &str,

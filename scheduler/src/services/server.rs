@@ -57,7 +57,8 @@ impl ServerControl {
     ) -> Result<StopServerResponse, Error> {
         let service = self.clone();
         let force = request.force;
-        // On a task of its own, so that a caller who hangs up does not leave the scheduler halted but alive.
+        // On a task of its own, so that a caller who hangs up does not leave the scheduler halted
+        // but alive.
         let stopping = tokio::spawn(async move { service.halt_and_exit(force).await });
         stopping
             .await
@@ -71,7 +72,8 @@ impl ServerControl {
             self.store
                 .replace_setting(origin::RESTORED_SETTING, "")
                 .await?;
-            // The next term is no longer inert. This term must first answer, and add to the audit list.
+            // The next term is no longer inert. This term must first answer, and add to the audit
+            // list.
             let shutdown = self.term.shutdown.clone();
             self.term.spawn(async move {
                 tokio::time::sleep(TIME_TO_ANSWER).await;

@@ -62,7 +62,8 @@ pub(crate) struct Sessions {
 }
 
 impl Sessions {
-    /// The id is taken before the agent hears anything, so a hello that was held up cannot outrank a later one.
+    /// The id is taken before the agent hears anything, so a hello that was held up cannot outrank
+    /// a later one.
     pub fn run_session(
         self: &Arc<Self>,
         node: NodeName,
@@ -72,7 +73,8 @@ impl Sessions {
         let (opened, session) = oneshot::channel();
         let sessions = self.clone();
         let mut wants_tunnels = self.tunnel_pool.demand(&node);
-        // On a task of its own, so that the planner hears of the session's end however early that comes.
+        // On a task of its own, so that the planner hears of the session's end however early that
+        // comes.
         self.term.spawn(async move {
             match sessions.open_session(&node, id, &mut messages).await {
                 Ok((Session { desired, evicted }, agent)) => {
@@ -126,7 +128,8 @@ impl Sessions {
         }
     }
 
-    /// The scheduler's own reasons come first. They are looked at with each heartbeat, since settings change.
+    /// The scheduler's own reasons come first. They are looked at with each heartbeat, since
+    /// settings change.
     fn why_unready(&self, agent: &AgentFacts, agents_reason: &str) -> Option<String> {
         if agent.is_outdated {
             return Some("its agent is of an older release; upgrade it".to_owned());
@@ -159,7 +162,8 @@ impl Sessions {
             )));
         }
 
-        // An older agent would drop links and ignore failures, against what the job's file is promised.
+        // An older agent would drop links and ignore failures, against what the job's file is
+        // promised.
         let is_outdated = hello.protocol_version < PROTOCOL_VERSION;
         if is_outdated {
             self.providers.upgrade_if_local(node);
@@ -200,7 +204,8 @@ impl Sessions {
         Ok((session, agent))
     }
 
-    /// Passes on only what a decision needs: a new phase or standing, headway in finalizing, or a change in readiness.
+    /// Passes on only what a decision needs: a new phase or standing, headway in finalizing, or a
+    /// change in readiness.
     async fn listen(
         &self,
         node: &NodeName,
@@ -313,7 +318,8 @@ impl Sessions {
             let message = tokio::time::timeout(self.config.heartbeat() * 3, messages.next())
                 .await
                 .ok()??;
-            // A kind of message that this version does not know still shows that the agent is alive.
+            // A kind of message that this version does not know still shows that the agent is
+            // alive.
             if message.message.is_some() {
                 return message.message;
             }

@@ -17,6 +17,7 @@ use crate::{
 };
 
 const USUAL_LIFETIME_SECONDS: u64 = 90 * 24 * 3600;
+const PAGE_LIFETIME_SECONDS: i64 = 30 * 24 * 3600;
 const MAX_TOKENS_PER_USER: usize = 200;
 
 /// Users' tokens.
@@ -86,7 +87,8 @@ impl Tokens {
         let tokens = self.clone();
         let hash = auth::hash_token(&secret);
         let creator = principal.token.clone();
-        // The creating token is looked up under the same lock as revocations, so that none of them misses the new token.
+        // The creating token is looked up under the same lock as revocations, so that none of them
+        // misses the new token.
         let add = async move {
             token.made_with = tokens.lineage(creator)?;
             tokens.store.add_user_token(&hash, &token).await?;
@@ -103,6 +105,23 @@ impl Tokens {
             secret,
             login,
         })
+    }
+
+    /// The token that the web page keeps.
+    pub async fn issue_for_page(
+        self: &Arc<Self>,
+        principal: &Principal,
+    ) -> Result<CreateTokenResponse, Error> {
+        let seconds_left = principal
+            .expires_at
+            .map_or(PAGE_LIFETIME_SECONDS, |at| (at - unix_millis()) / 1000);
+        let lifetime_seconds = seconds_left.clamp(1, PAGE_LIFETIME_SECONDS) as u64;
+        let request = CreateTokenRequest {
+            description: "the web page".into(),
+            lifetime_seconds,
+            ..CreateTokenRequest::default()
+        };
+        self.issue(principal, request).await
     }
 
     /// `token` is the secret that the principal has presented.

@@ -88,8 +88,8 @@ fn add(total: &mut Usage, more: Usage, sign: f64) {
 }
 
 impl Tally<'_> {
-    /// A node's whole life counts as idle, less what runs and slices held of it. A run that the caller cannot see
-    /// counts only towards its compute.
+    /// A node's whole life counts as idle, less what runs and slices held of it. A run that the
+    /// caller cannot see counts only towards its compute.
     fn count(&mut self, charge: Charge, may_see: impl Fn(&str) -> bool) {
         let GetUsageRequest { since, until, .. } = *self.request;
         let until = if until == 0 {
@@ -189,7 +189,8 @@ impl Tally<'_> {
 mod tests {
     use super::*;
 
-    /// A machine of 8 GPUs for 4 hours, a slice of 2 of them for 2 hours, and in that a run on 1 for an hour.
+    /// A machine of 8 GPUs for 4 hours, a slice of 2 of them for 2 hours, and in that a run on 1
+    /// for an hour.
     fn tally(by: UsageGrouping, since_hour: i64) -> Vec<(String, [f64; 3], [f64; 3])> {
         const HOUR: i64 = 3_600_000;
         let charge = |compute: &str, hours, nodes, gpus: u32, price, charged| Charge {

@@ -119,8 +119,8 @@ impl UserManagement {
         let set = async move {
             store
                 .set_role(&request.user, &role_workspace, request.role())
-                .await
-                .map_err(Error::from)
+                .await?;
+            Ok(())
         };
         self.users.change(set).await?;
         self.blobs.forget_granted_folders();

@@ -83,12 +83,7 @@ impl Workspaces {
         // The workspace's roles are deleted with it.
         let store = self.store.clone();
         let workspace = name.clone();
-        let delete = async move {
-            store
-                .delete_workspace(&workspace)
-                .await
-                .map_err(Error::from)
-        };
+        let delete = async move { Ok(store.delete_workspace(&workspace).await?) };
         let is_deleted = self.users.change(delete).await?;
         if !is_deleted {
             let hint = "only an empty workspace can be deleted, so that no work is lost by a slip";

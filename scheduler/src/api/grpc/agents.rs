@@ -33,11 +33,8 @@ impl agents_server::Agents for AgentsApi {
 
     async fn renew(&self, request: Request<RenewRequest>) -> Reply<RenewResponse> {
         let node = caller::node(&request)?;
-        reply(
-            self.nodes
-                .renew_credential(node, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.nodes.renew_credential(node, request).await)
     }
 
     async fn session(
@@ -79,11 +76,8 @@ impl agents_server::Agents for AgentsApi {
         request: Request<StoreRecordsRequest>,
     ) -> Reply<StoreRecordsResponse> {
         let node = caller::node(&request)?;
-        reply(
-            self.attempts
-                .store_records(&node, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.attempts.store_records(&node, request).await)
     }
 
     async fn claim_place(&self, request: Request<ClaimPlaceRequest>) -> Reply<ClaimPlaceResponse> {
@@ -93,11 +87,8 @@ impl agents_server::Agents for AgentsApi {
 
     async fn get_publication(&self, request: Request<GetPublicationRequest>) -> Reply<Publication> {
         let node = caller::node(&request)?;
-        reply(
-            self.attempts
-                .get_publication(&node, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.attempts.get_publication(&node, request).await)
     }
 
     async fn claim_build(&self, request: Request<ClaimBuildRequest>) -> Reply<BuildClaim> {
@@ -110,11 +101,8 @@ impl agents_server::Agents for AgentsApi {
         request: Request<RecordBuildRequest>,
     ) -> Reply<RecordBuildResponse> {
         let node = caller::node(&request)?;
-        reply(
-            self.attempts
-                .record_build(&node, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.attempts.record_build(&node, request).await)
     }
 
     async fn call_mlflow(&self, request: Request<MlflowCall>) -> Reply<MlflowReply> {

@@ -40,10 +40,7 @@ impl assets_server::Assets for AssetsApi {
         request: Request<ArchiveAssetRequest>,
     ) -> Reply<ArchiveAssetResponse> {
         let principal = caller::user(&request)?;
-        reply(
-            self.registry
-                .archive(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.registry.archive(&principal, request).await)
     }
 }

@@ -21,11 +21,8 @@ impl blobs_server::Blobs for BlobsApi {
         request: Request<FindMissingBlobsRequest>,
     ) -> Reply<FindMissingBlobsResponse> {
         let caller = caller::of(&request)?;
-        reply(
-            self.transfers
-                .find_missing(&caller, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.transfers.find_missing(&caller, request).await)
     }
 
     async fn find_manifest(
@@ -33,11 +30,8 @@ impl blobs_server::Blobs for BlobsApi {
         request: Request<FindManifestRequest>,
     ) -> Reply<FindManifestResponse> {
         let caller = caller::of(&request)?;
-        reply(
-            self.transfers
-                .find_manifest(&caller, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.transfers.find_manifest(&caller, request).await)
     }
 
     async fn upload_blobs(

@@ -36,20 +36,14 @@ impl endpoints_server::Endpoints for EndpointsApi {
         request: Request<EndpointName>,
     ) -> Reply<DeleteEndpointResponse> {
         let principal = caller::user(&request)?;
-        reply(
-            self.endpoints
-                .delete(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.endpoints.delete(&principal, request).await)
     }
 
     async fn put_deployment(&self, request: Request<PutDeploymentRequest>) -> Reply<Deployment> {
         let principal = caller::user(&request)?;
-        reply(
-            self.endpoints
-                .put_deployment(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.endpoints.put_deployment(&principal, request).await)
     }
 
     async fn delete_deployment(
@@ -57,29 +51,20 @@ impl endpoints_server::Endpoints for EndpointsApi {
         request: Request<DeploymentName>,
     ) -> Reply<DeleteDeploymentResponse> {
         let principal = caller::user(&request)?;
-        reply(
-            self.endpoints
-                .delete_deployment(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.endpoints.delete_deployment(&principal, request).await)
     }
 
     async fn get_credentials(&self, request: Request<EndpointName>) -> Reply<Credentials> {
         let principal = caller::user(&request)?;
-        reply(
-            self.endpoints
-                .get_credentials(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.endpoints.get_credentials(&principal, request).await)
     }
 
     async fn regenerate_key(&self, request: Request<RegenerateKeyRequest>) -> Reply<Credentials> {
         let principal = caller::user(&request)?;
-        reply(
-            self.endpoints
-                .regenerate_key(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.endpoints.regenerate_key(&principal, request).await)
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Reply<ScoreResponse> {

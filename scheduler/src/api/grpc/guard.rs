@@ -32,7 +32,8 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Target(pub String);
 
-/// In a response: the method has stored the request's [`AuditEntry`] itself, in the commit that made the change.
+/// In a response: the method has stored the request's [`AuditEntry`] itself, in the commit that
+/// made the change.
 #[derive(Clone)]
 pub(crate) struct Audited;
 
@@ -53,105 +54,10 @@ pub(crate) async fn require_token(
     tokio::select! {
         biased;
         response = guard.pass_on(request, next) => response.unwrap_or_else(refuse),
-        // A call that waits for an unreachable store should fail with that reason, not with a broken connection.
+        // A call that waits for an unreachable store should fail with that reason, not with a
+        // broken connection.
         failure = guard.term.failed() => Status::from(failure).into_http(),
     }
-}
-
-fn stream_until(body: Body, end: impl Future<Output = ()> + Send + 'static) -> Body {
-    let frames = BodyStream::new(body).take_until(end);
-    Body::new(StreamBody::new(frames))
-}
-
-pub(crate) fn describe(name: &str) -> Option<MethodDescriptor> {
-    let (service, method) = name.split_once('/')?;
-    API.get_service_by_name(&format!("runyard.v1.{service}"))?
-        .methods()
-        .find(|candidate| candidate.name() == method)
-}
-
-/// The body must be exactly one uncompressed message, so that what is checked is what the method will read.
-fn decode(method: &MethodDescriptor, body: &[u8]) -> Option<DynamicMessage> {
-    let ([0, length @ ..], message) = body.split_first_chunk::<5>()? else {
-        return None;
-    };
-    if u32::from_be_bytes(*length) as usize != message.len() {
-        return None;
-    }
-    DynamicMessage::decode(method.input(), message).ok()
-}
-
-fn encode(message: &DynamicMessage) -> Vec<u8> {
-    let bytes = prost::Message::encode_to_vec(message);
-    [&[0][..], &(bytes.len() as u32).to_be_bytes(), &bytes].concat()
-}
-
-/// Credentials in something that is registered or deployed for others to run are shared with them.
-fn owner_of_credentials(method: &str, caller: &Caller, request: &DynamicMessage) -> String {
-    match method {
-        "Assets/CreateAsset" | "Workspaces/PutDatastore" => credentials::SHARED.into(),
-        "Endpoints/PutDeployment" if !has_field(request, "deployment", "online") => {
-            credentials::SHARED.into()
-        }
-        "Instances/PutInstance" => {
-            field(request, "instance.compute.assigned_user").unwrap_or_else(|| caller.name())
-        }
-        _ => caller.name(),
-    }
-}
-
-fn has_field(request: &DynamicMessage, outer: &str, inner: &str) -> bool {
-    let value = request.get_field_by_name(outer);
-    value.is_some_and(|value| {
-        value
-            .as_message()
-            .is_some_and(|message| message.has_field_by_name(inner))
-    })
-}
-
-/// The field at a dotted path, if it is set. A string is given as it is, and any other value as `name=value`.
-fn field(message: &DynamicMessage, path: &str) -> Option<String> {
-    let (name, rest) = path.split_once('.').unwrap_or((path, ""));
-    let is_role = message
-        .descriptor()
-        .get_field_by_name(name)?
-        .kind()
-        .as_enum()
-        .is_some();
-    if !is_role && !message.has_field_by_name(name) {
-        return None;
-    }
-
-    let value = message.get_field_by_name(name)?;
-    Some(match &*value {
-        Value::Message(inner) => field(inner, rest)?,
-        Value::String(text) => text.clone(),
-        Value::EnumNumber(number) => format!(
-            "{name}={}",
-            Role::try_from(*number).unwrap_or_default().name()
-        ),
-        Value::List(items) => {
-            let texts: Vec<_> = items.iter().filter_map(Value::as_str).collect();
-            format!("{name}={}", texts.join(","))
-        }
-        Value::Bool(is_on) => format!("{name}={is_on}"),
-        other => format!("{name}={}", other.as_u32()?),
-    })
-}
-
-/// The hashes of all the manifests in a request, however deep.
-pub(crate) fn manifests_in(request: &mut DynamicMessage) -> Vec<String> {
-    let mut hashes = Vec::new();
-    reflect::visit_messages(request, &mut |message| {
-        if message.descriptor().name() == "Content"
-            && let Some(field) = message.get_field_by_name("manifest")
-            && let Some(hash) = field.as_str()
-            && !hash.is_empty()
-        {
-            hashes.push(hash.to_owned());
-        }
-    });
-    hashes
 }
 
 /// Authenticates and authorises each call, and keeps the audit list.
@@ -170,7 +76,8 @@ pub(crate) struct Guard {
 impl Guard {
     async fn pass_on(self: &Arc<Self>, request: Request, next: Next) -> Result<Response, Error> {
         let (mut head, mut body) = request.into_parts();
-        // Comes before authentication, since an agent whose token is refused concludes that its node was removed.
+        // Comes before authentication, since an agent whose token is refused concludes that its
+        // node was removed.
         if let Some(why) = &self.term.inert_reason
             && head.uri.path().starts_with("/runyard.v1.Agents/")
         {
@@ -349,4 +256,102 @@ impl Guard {
             )),
         }
     }
+}
+
+fn stream_until(body: Body, end: impl Future<Output = ()> + Send + 'static) -> Body {
+    let frames = BodyStream::new(body).take_until(end);
+    Body::new(StreamBody::new(frames))
+}
+
+pub(crate) fn describe(name: &str) -> Option<MethodDescriptor> {
+    let (service, method) = name.split_once('/')?;
+    API.get_service_by_name(&format!("runyard.v1.{service}"))?
+        .methods()
+        .find(|candidate| candidate.name() == method)
+}
+
+/// The body must be exactly one uncompressed message, so that what is checked is what the method
+/// will read.
+fn decode(method: &MethodDescriptor, body: &[u8]) -> Option<DynamicMessage> {
+    let ([0, length @ ..], message) = body.split_first_chunk::<5>()? else {
+        return None;
+    };
+    if u32::from_be_bytes(*length) as usize != message.len() {
+        return None;
+    }
+    DynamicMessage::decode(method.input(), message).ok()
+}
+
+fn encode(message: &DynamicMessage) -> Vec<u8> {
+    let bytes = prost::Message::encode_to_vec(message);
+    [&[0][..], &(bytes.len() as u32).to_be_bytes(), &bytes].concat()
+}
+
+/// Credentials in something that is registered or deployed for others to run are shared with them.
+fn owner_of_credentials(method: &str, caller: &Caller, request: &DynamicMessage) -> String {
+    match method {
+        "Assets/CreateAsset" | "Workspaces/PutDatastore" => credentials::SHARED.into(),
+        "Endpoints/PutDeployment" if !has_field(request, "deployment", "online") => {
+            credentials::SHARED.into()
+        }
+        "Instances/PutInstance" => {
+            field(request, "instance.compute.assigned_user").unwrap_or_else(|| caller.name())
+        }
+        _ => caller.name(),
+    }
+}
+
+fn has_field(request: &DynamicMessage, outer: &str, inner: &str) -> bool {
+    let value = request.get_field_by_name(outer);
+    value.is_some_and(|value| {
+        value
+            .as_message()
+            .is_some_and(|message| message.has_field_by_name(inner))
+    })
+}
+
+/// The field at a dotted path, if it is set. A string is given as it is, and any other value as
+/// `name=value`.
+fn field(message: &DynamicMessage, path: &str) -> Option<String> {
+    let (name, rest) = path.split_once('.').unwrap_or((path, ""));
+    let is_role = message
+        .descriptor()
+        .get_field_by_name(name)?
+        .kind()
+        .as_enum()
+        .is_some();
+    if !is_role && !message.has_field_by_name(name) {
+        return None;
+    }
+
+    let value = message.get_field_by_name(name)?;
+    Some(match &*value {
+        Value::Message(inner) => field(inner, rest)?,
+        Value::String(text) => text.clone(),
+        Value::EnumNumber(number) => format!(
+            "{name}={}",
+            Role::try_from(*number).unwrap_or_default().name()
+        ),
+        Value::List(items) => {
+            let texts: Vec<_> = items.iter().filter_map(Value::as_str).collect();
+            format!("{name}={}", texts.join(","))
+        }
+        Value::Bool(is_on) => format!("{name}={is_on}"),
+        other => format!("{name}={}", other.as_u32()?),
+    })
+}
+
+/// The hashes of all the manifests in a request, however deep.
+fn manifests_in(request: &mut DynamicMessage) -> Vec<String> {
+    let mut hashes = Vec::new();
+    reflect::visit_messages(request, &mut |message| {
+        if message.descriptor().name() == "Content"
+            && let Some(field) = message.get_field_by_name("manifest")
+            && let Some(hash) = field.as_str()
+            && !hash.is_empty()
+        {
+            hashes.push(hash.to_owned());
+        }
+    });
+    hashes
 }

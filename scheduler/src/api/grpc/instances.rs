@@ -30,11 +30,8 @@ impl instances_server::Instances for InstancesApi {
 
     async fn switch_instance(&self, request: Request<SwitchInstanceRequest>) -> Reply<Instance> {
         let principal = caller::user(&request)?;
-        reply(
-            self.instances
-                .switch(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.instances.switch(&principal, request).await)
     }
 
     async fn delete_instance(

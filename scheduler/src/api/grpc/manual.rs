@@ -1,4 +1,5 @@
-//! The methods in docs/grpc.md, from the protocol's files and the rules. `UPDATE_EXPECT=1 cargo test` writes them anew.
+//! The methods in docs/grpc.md, from the protocol's files and the rules.
+//! `UPDATE_EXPECT=1 cargo test` writes them anew.
 
 use prost_reflect::{FileDescriptor, MethodDescriptor};
 
@@ -46,7 +47,7 @@ fn row(method: &MethodDescriptor) -> String {
 
 #[test]
 fn the_reference_has_every_method() {
-    let page = expect_test::expect_file!["../../../docs/grpc.md"];
+    let page = expect_test::expect_file!["../../../../docs/grpc.md"];
     let mut text = page.data().split_once(HEADING).unwrap().0.to_owned() + HEADING;
     for service in API.services() {
         let name = service.name();

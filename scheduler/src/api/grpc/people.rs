@@ -53,17 +53,15 @@ impl people_server::People for PeopleApi {
         request: Request<CreateTicketRequest>,
     ) -> Reply<CreateTicketResponse> {
         let principal = caller::user(&request)?;
-        let ticket = self
-            .tokens
-            .issue_ticket(&principal, caller::token(&request).unwrap_or_default())?;
+        let token = caller::token(&request).unwrap_or_default();
+        let ticket = self.tokens.issue_ticket(&principal, token)?;
         Ok(with_target(ticket, principal.name.clone()))
     }
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
         let principal = caller::user(&request)?;
-        Ok(Response::new(
-            self.tokens.list(&principal, request.into_inner()),
-        ))
+        let tokens = self.tokens.list(&principal, request.into_inner());
+        Ok(Response::new(tokens))
     }
 
     async fn revoke_token(

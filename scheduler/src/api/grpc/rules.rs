@@ -11,8 +11,8 @@ pub(crate) enum Need {
     /// In the workspace that this field of the request names.
     In(Role, &'static str),
     ServerAdmin,
-    /// For a user who has this role somewhere, or an agent while it has work. The method then sees only the blobs of the
-    /// caller's workspaces.
+    /// For a user who has this role somewhere, or an agent while it has work. The method then sees
+    /// only the blobs of the caller's workspaces.
     Blobs(Role),
     Agent,
     JoinToken,
@@ -22,8 +22,8 @@ const VIEWER: Need = Need::In(Role::Viewer, "workspace");
 const MEMBER: Need = Need::In(Role::Member, "workspace");
 const ADMIN: Need = Need::In(Role::Admin, "workspace");
 
-/// A method, what it needs, and the request's fields that name what it changes, for the audit list. A method that only
-/// reads has `None`.
+/// A method, what it needs, and the request's fields that name what it changes, for the audit list.
+/// A method that only reads has `None`.
 const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Agents/Join", Need::JoinToken, Some("name")),
     ("Agents/Renew", Need::Agent, None),
@@ -212,7 +212,8 @@ const RULES: &[(&str, Need, Option<&str>)] = &[
     ("Workspaces/AddDatastoreFiles", MEMBER, Some("name path")),
 ];
 
-/// Beside reading, what an inert scheduler allows: whatever keeps it from acting once it is resumed.
+/// Beside reading, what an inert scheduler allows: whatever keeps it from acting once it is
+/// resumed.
 const CHANGES_WHILE_INERT: [&str; 9] = [
     "People/",
     "Runs/CancelRun",
@@ -236,7 +237,8 @@ pub(crate) fn is_allowed_while_inert(method: &str) -> bool {
             .any(|start| method.starts_with(start))
 }
 
-/// Whether credentials in the request's URLs are sealed before the method sees them. A secret is sealed whole.
+/// Whether credentials in the request's URLs are sealed before the method sees them. A secret is
+/// sealed whole.
 pub(crate) fn stores_urls(method: &str) -> bool {
     let changes_workspace = matches!(of(method), Some((Need::In(..), Some(_))));
     (changes_workspace && !method.starts_with("Secrets/")) || method == "Runs/IsPrepared"

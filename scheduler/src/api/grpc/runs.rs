@@ -47,20 +47,14 @@ impl runs_server::Runs for RunsApi {
 
     async fn is_prepared(&self, request: Request<SubmitRunRequest>) -> Reply<IsPreparedResponse> {
         let principal = caller::user(&request)?;
-        reply(
-            self.lifecycle
-                .is_prepared(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.lifecycle.is_prepared(&principal, request).await)
     }
 
     async fn archive_run(&self, request: Request<ArchiveRunRequest>) -> Reply<Run> {
         let principal = caller::user(&request)?;
-        reply(
-            self.lifecycle
-                .archive(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.lifecycle.archive(&principal, request).await)
     }
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<Run> {
@@ -73,20 +67,14 @@ impl runs_server::Runs for RunsApi {
 
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<Run> {
         let principal = caller::user(&request)?;
-        reply(
-            self.lifecycle
-                .cancel(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.lifecycle.cancel(&principal, request).await)
     }
 
     async fn preempt_run(&self, request: Request<PreemptRunRequest>) -> Reply<Run> {
         let principal = caller::user(&request)?;
-        reply(
-            self.lifecycle
-                .preempt(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.lifecycle.preempt(&principal, request).await)
     }
 
     async fn explain_run(&self, request: Request<GetRunRequest>) -> Reply<Explanation> {
@@ -95,11 +83,8 @@ impl runs_server::Runs for RunsApi {
 
     async fn delete_run(&self, request: Request<DeleteRunRequest>) -> Reply<DeleteRunResponse> {
         let principal = caller::user(&request)?;
-        reply(
-            self.lifecycle
-                .delete(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.lifecycle.delete(&principal, request).await)
     }
 
     async fn follow_run(&self, request: Request<FollowRunRequest>) -> Reply<Self::FollowRunStream> {

@@ -32,20 +32,14 @@ impl schedules_server::Schedules for SchedulesApi {
 
     async fn enable_schedule(&self, request: Request<EnableScheduleRequest>) -> Reply<Schedule> {
         let principal = caller::user(&request)?;
-        reply(
-            self.schedules
-                .enable(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.schedules.enable(&principal, request).await)
     }
 
     async fn trigger_schedule(&self, request: Request<TriggerScheduleRequest>) -> Reply<Run> {
         let principal = caller::user(&request)?;
-        reply(
-            self.schedules
-                .trigger(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.schedules.trigger(&principal, request).await)
     }
 
     async fn delete_schedule(
@@ -53,10 +47,7 @@ impl schedules_server::Schedules for SchedulesApi {
         request: Request<ScheduleName>,
     ) -> Reply<DeleteScheduleResponse> {
         let principal = caller::user(&request)?;
-        reply(
-            self.schedules
-                .delete(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.schedules.delete(&principal, request).await)
     }
 }

@@ -25,7 +25,8 @@ impl From<Error> for Status {
     }
 }
 
-/// MLflow's errors follow from gRPC's, since an agent passes the scheduler's refusals on to its jobs.
+/// MLflow's errors follow from gRPC's, since an agent passes the scheduler's refusals on to its
+/// jobs.
 impl From<Error> for runyard_mlflow::Error {
     fn from(error: Error) -> Self {
         Status::from(error).into()

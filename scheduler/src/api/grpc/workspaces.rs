@@ -70,11 +70,8 @@ impl workspaces_server::Workspaces for WorkspacesApi {
         request: Request<GetDatastoreRequest>,
     ) -> Reply<DeleteDatastoreResponse> {
         let principal = caller::user(&request)?;
-        reply(
-            self.datastores
-                .delete(&principal, request.into_inner())
-                .await,
-        )
+        let request = request.into_inner();
+        reply(self.datastores.delete(&principal, request).await)
     }
 
     async fn add_datastore_files(

@@ -59,7 +59,8 @@ async fn script(
     Ok(join_script(&routes.installation, &token))
 }
 
-/// Serves the binary that is running, even if its file has been replaced since: an agent must not be newer than its scheduler.
+/// Serves the binary that is running, even if its file has been replaced since: an agent must not
+/// be newer than its scheduler.
 async fn program(
     State(routes): State<Arc<JoinRoutes>>,
     headers: HeaderMap,

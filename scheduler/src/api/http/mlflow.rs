@@ -1,4 +1,5 @@
-//! MLflow over HTTP, for clients outside any job: `/api/…` for the default workspace, and `/workspaces/NAME/api/…`.
+//! MLflow over HTTP, for clients outside any job: `/api/…` for the default workspace, and
+//! `/workspaces/NAME/api/…`.
 
 use std::sync::Arc;
 
@@ -112,7 +113,7 @@ async fn respond(routes: &MlflowRoutes, request: Request) -> Result<Response> {
 }
 
 /// The headers keep a browser from rendering the file as a page of the scheduler's origin.
-fn send(files: &ArtifactFiles, file: File) -> Response {
+fn send(files: &Arc<ArtifactFiles>, file: File) -> Response {
     let size = file.size;
     let body = Body::from_stream(files.read(file));
     let kind = [

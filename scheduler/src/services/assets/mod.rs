@@ -67,7 +67,8 @@ impl Assets {
         Ok(read)
     }
 
-    /// Jobs and deployments follow a label, so taking it from a version is a change to that version.
+    /// Jobs and deployments follow a label, so taking it from a version is a change to that
+    /// version.
     pub async fn require_movable_label(
         &self,
         principal: &Principal,
@@ -115,7 +116,8 @@ impl Assets {
     }
 }
 
-/// Refuses a reference to another workspace, since this one may have something else of the same name.
+/// Refuses a reference to another workspace, since this one may have something else of the same
+/// name.
 pub(crate) fn require_same_workspace(workspace: &str, named: Option<&str>) -> Result<(), Error> {
     let Some(other) = named.filter(|named| !named.eq_ignore_ascii_case(workspace)) else {
         return Ok(());

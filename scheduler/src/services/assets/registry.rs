@@ -43,7 +43,8 @@ impl AssetRegistry {
         };
         check::asset(&asset).map_err(Error::invalid)?;
         self.reserve.require_room()?;
-        // Others will build the asset with their own rights, so it may name only secrets that its author has anyway.
+        // Others will build the asset with their own rights, so it may name only secrets that its
+        // author has anyway.
         self.secrets
             .values(&workspace, principal, secrets_named_by(&asset))
             .await?;

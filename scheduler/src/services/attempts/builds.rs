@@ -1,5 +1,5 @@
-//! One build of a workspace's environment for all machines. The first to ask builds it. The others get its image, or at least
-//! the versions that it installed.
+//! One build of a workspace's environment for all machines. The first to ask builds it. The others
+//! get its image, or at least the versions that it installed.
 
 use std::{
     collections::HashMap,
@@ -164,8 +164,8 @@ impl Builds {
         };
         self.store
             .put_fact(EnvironmentRecord::Built, &key, &built)
-            .await
-            .map_err(Error::from)
+            .await?;
+        Ok(())
     }
 
     pub async fn has_prepared(&self, user: &str, request: SubmitRunRequest) -> Result<bool, Error> {

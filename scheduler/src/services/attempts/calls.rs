@@ -60,11 +60,10 @@ impl AttemptCalls {
         self.reserve.require_room_for(request.data.len())?;
         self.metrics.log_bytes.inc_by(request.data.len() as u64);
         let key = LogKey::new(RunId(id.run), id.number, request.rank, request.stream());
-        let appended = self
+        let appending = self
             .logs
-            .append(key, request.offset, &request.data, request.flush)
-            .await?;
-        Ok(appended)
+            .append(key, request.offset, &request.data, request.flush);
+        Ok(appending.await?)
     }
 
     pub async fn store_records(

@@ -55,7 +55,8 @@ impl AttemptRecords {
         let _pin = self.manifests.require_blobs(&hashes).await?;
         self.link_metrics_to_models(id, &records).await?;
 
-        // MLflow 3 sends a run's earlier points again, to tie them to a model. Those may be in this very batch.
+        // MLflow 3 sends a run's earlier points again, to tie them to a model. Those may be in this
+        // very batch.
         let mut linked: Vec<_> = records
             .extract_if(.., |record| {
                 metric(record).is_some_and(|metric| !metric.model_id.is_empty())
@@ -198,8 +199,8 @@ impl AttemptRecords {
                 run.state.id,
                 bodies.collect(),
             )
-            .await
-            .map_err(Error::from)
+            .await?;
+        Ok(())
     }
 
     async fn note_environment(&self, id: AttemptId, used: &UsedEnvironment) -> Result<(), Error> {
@@ -237,8 +238,8 @@ impl AttemptRecords {
                 id,
                 vec![(AttemptMetadata::Used, String::new(), hash.into())],
             )
-            .await
-            .map_err(Error::from)
+            .await?;
+        Ok(())
     }
 }
 

@@ -26,7 +26,8 @@ impl WorkOrders {
         })
     }
 
-    /// Gives the rank the previous attempt's files and metrics. Returns `Work.resumed` and `Work.resumed_order`.
+    /// Gives the rank the previous attempt's files and metrics. Returns `Work.resumed` and
+    /// `Work.resumed_order`.
     pub async fn resume(
         &self,
         workspace: &str,
@@ -57,7 +58,8 @@ impl WorkOrders {
     }
 }
 
-/// The file with the path at which the agent restores it. `None` for an artifact that was not in the working directory.
+/// The file with the path at which the agent restores it. `None` for an artifact that was not in
+/// the working directory.
 fn on_the_node(output: &str, file: File) -> Option<File> {
     let path = if !output.is_empty() {
         format!("outputs/{output}/{}", file.path)

@@ -24,7 +24,8 @@ use crate::{
     },
 };
 
-/// The parts of the work that the run's owner needs rights for. They may have lost those rights while the run waited.
+/// The parts of the work that the run's owner needs rights for. They may have lost those rights
+/// while the run waited.
 #[derive(Default)]
 struct Granted {
     command: Option<Command>,
@@ -153,7 +154,8 @@ impl WorkOrders {
         })
     }
 
-    /// A permanent refusal grants nothing, and comes with the reason for which the attempt is to fail.
+    /// A permanent refusal grants nothing, and comes with the reason for which the attempt is to
+    /// fail.
     async fn grant_or_refusal(
         &self,
         run: &StoredRun,

@@ -159,7 +159,8 @@ impl ComputeManagement {
     }
 }
 
-/// The size of the compute's nodes. Where it sets none, the most that any node has of each resource.
+/// The size of the compute's nodes. Where it sets none, the most that any node has of each
+/// resource.
 fn node_capacity(view: &ComputeView) -> planner::Capacity {
     let configured = view.compute.policy.node_capacity;
     if configured.memory != u64::MAX {

@@ -45,7 +45,8 @@ impl Computes {
         self.spec(&name).await
     }
 
-    /// Until an admin lists the sizes, a provider that rents machines gives members only small ones.
+    /// Until an admin lists the sizes, a provider that rents machines gives members only small
+    /// ones.
     pub fn is_for_everyone(&self, size: &str, provider: &str) -> bool {
         let listed = &self.config.serverless_sizes;
         if !listed.is_empty() {

@@ -167,7 +167,8 @@ impl Revisions {
         self.submissions.submit(owner, request, origin, None).await
     }
 
-    /// A pipeline's steps depend on its input values, so each request is read anew, as a job file that names the component.
+    /// A pipeline's steps depend on its input values, so each request is read anew, as a job file
+    /// that names the component.
     async fn pipeline_job(
         &self,
         workspace: &str,
@@ -209,7 +210,8 @@ impl Revisions {
     }
 }
 
-/// A job file that runs the pipeline's component with the request's values. Its data inputs are placeholders.
+/// A job file that runs the pipeline's component with the request's values. Its data inputs are
+/// placeholders.
 fn job_file(pipeline: &PipelineSettings, request: &InvokeBatchRequest) -> Value {
     let value_of = |input: &Input| match &input.value {
         Some(input::Value::Literal(text)) => json!(text),

@@ -78,9 +78,8 @@ impl EndpointKeys {
     }
 
     fn key_from(&self, seed: &str) -> Result<String, Error> {
-        self.keyring
-            .digest(format!("endpoint key {seed}").as_bytes())
-            .map_err(Error::from)
+        let text = format!("endpoint key {seed}");
+        Ok(self.keyring.digest(text.as_bytes())?)
     }
 
     fn renew(&self, holder: &mut KeyHolder, slot: usize) -> Result<(), Error> {
@@ -219,7 +218,8 @@ impl EndpointKeys {
         .await
     }
 
-    /// An endpoint from store format 7 has shared keys, and only the audit list tells who has read them.
+    /// An endpoint from store format 7 has shared keys, and only the audit list tells who has read
+    /// them.
     async fn former_member_with_shared_keys(
         &self,
         handle: &EndpointHandle,

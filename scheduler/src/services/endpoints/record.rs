@@ -9,7 +9,8 @@ use crate::error::Error;
 
 const MAX_DEPLOYMENTS: usize = 50;
 
-/// Applies a new definition. Traffic and the default deployment stay if it leaves them out. Shares of 0 are dropped.
+/// Applies a new definition. Traffic and the default deployment stay if it leaves them out. Shares
+/// of 0 are dropped.
 pub(super) fn update(record: &mut EndpointRecord, mut new: Endpoint) -> Result<(), Error> {
     let old = &record.endpoint;
     require_kind(old, new.is_batch)?;
@@ -52,7 +53,8 @@ pub(super) fn update(record: &mut EndpointRecord, mut new: Endpoint) -> Result<(
     Ok(())
 }
 
-/// Makes `wanted` the deployment's revision. Until it has proven itself, the last proven revision stays as the fallback.
+/// Makes `wanted` the deployment's revision. Until it has proven itself, the last proven revision
+/// stays as the fallback.
 pub(super) fn put_revision(
     record: &mut EndpointRecord,
     name: &str,

@@ -125,7 +125,8 @@ impl Revisions {
         Ok((revision, (resolved, pins)))
     }
 
-    /// What online and batch model deployments share: a command with their code, model and environment.
+    /// What online and batch model deployments share: a command with their code, model and
+    /// environment.
     async fn scoring_command(
         &self,
         workspace: &str,
@@ -215,7 +216,8 @@ impl Revisions {
         Ok((Type::Command(command), Type::Command(to_validate)))
     }
 
-    /// Returns the folder around the model, which is what Azure gives a script, and the model's own files.
+    /// Returns the folder around the model, which is what Azure gives a script, and the model's own
+    /// files.
     async fn place_model(
         &self,
         workspace: &str,
@@ -327,7 +329,8 @@ impl Revisions {
             }
         };
 
-        // With no version, the resolver finds the newest that suits the Python and the other packages.
+        // With no version, the resolver finds the newest that suits the Python and the other
+        // packages.
         if !runs_image
             && let Some(spec) = &mut environment.spec
             && let Some(conda) = &mut spec.conda

@@ -197,7 +197,8 @@ impl InstanceManagement {
         Ok(DeleteInstanceResponse {})
     }
 
-    /// Puts the instance's compute, and undoes that if the instance's own run would not be accepted on it.
+    /// Puts the instance's compute, and undoes that if the instance's own run would not be accepted
+    /// on it.
     async fn put_compute(
         &self,
         record: &InstanceRecord,
@@ -407,7 +408,8 @@ impl InstanceManagement {
     }
 }
 
-/// The settings that run code in an instance. Whoever sets them gains its user's home folder and token.
+/// The settings that run code in an instance. Whoever sets them gains its user's home folder and
+/// token.
 fn what_runs_in(instance: &Instance) -> impl PartialEq {
     let settings = instance
         .compute

@@ -250,10 +250,8 @@ impl Instances {
         name: &str,
     ) -> Result<StoredRun, Error> {
         self.workspace_of_own_instance(principal, name)?;
-        self.store
-            .run(self.live_run_of_instance(name)?)
-            .await
-            .map_err(Error::from)
+        let id = self.live_run_of_instance(name)?;
+        Ok(self.store.run(id).await?)
     }
 
     /// What the instance's own run, or a job, asks of its node.
@@ -289,7 +287,8 @@ impl Instances {
     }
 }
 
-/// The runs that have been sent to an instance, and whether each is a parent, which may be between two steps.
+/// The runs that have been sent to an instance, and whether each is a parent, which may be between
+/// two steps.
 pub(crate) fn jobs_on(planner: &Planner, instance: &str) -> Vec<(RunId, String, bool)> {
     let is_job = |kind| {
         matches!(

@@ -215,7 +215,8 @@ impl InstanceRuns {
         Ok(())
     }
 
-    /// The folder on the scheduler's own machine that holds a home for each user that the instance has had.
+    /// The folder on the scheduler's own machine that holds a home for each user that the instance
+    /// has had.
     pub fn lasting_homes(&self, instance: &str) -> PathBuf {
         self.host.home.join("instances").join(instance)
     }

@@ -138,8 +138,8 @@ impl Locator {
         })
     }
 
-    /// Gives a port at a URL the settings of the datastore that it lies in. That is done when the attempt starts, so
-    /// that a datastore or a key which came while the run waited counts.
+    /// Gives a port at a URL the settings of the datastore that it lies in. That is done when the
+    /// attempt starts, so that a datastore or a key which came while the run waited counts.
     pub async fn add_credentials(
         &self,
         opener: &mut Opener<'_>,
@@ -164,7 +164,8 @@ impl Locator {
             return Ok(());
         };
 
-        // The node would sign with its own credentials for whatever endpoint the datastore's owner has named.
+        // The node would sign with its own credentials for whatever endpoint the datastore's owner
+        // has named.
         port.may_use_node_credentials = self.users.principal(&datastore.owner).admin;
         let keys = credentials::open_keys(&self.keyring, workspace, &datastore)?;
         opener.masked.extend(

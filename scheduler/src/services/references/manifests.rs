@@ -1,6 +1,7 @@
 //! Checks that what a job, an asset or a result refers to has been uploaded whole.
 //!
-//! Each returns pins, which keep the blobs from being collected until what refers to them is stored.
+//! Each returns pins, which keep the blobs from being collected until what refers to them is
+//! stored.
 
 use prost::Message;
 use runyard_proto::*;

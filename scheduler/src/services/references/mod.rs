@@ -8,6 +8,7 @@ pub(crate) mod resolve;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Origin {
     Client,
-    /// The scheduler has made the job, or has resolved it before, so it is trusted and what it refers to is fixed.
+    /// The scheduler has made the job, or has resolved it before, so it is trusted and what it
+    /// refers to is fixed.
     Scheduler,
 }

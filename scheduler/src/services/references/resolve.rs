@@ -75,7 +75,8 @@ impl Resolved {
         }
     }
 
-    /// Includes the run's own outputs, so that the planner knows which node has them when a later run reads them.
+    /// Includes the run's own outputs, so that the planner knows which node has them when a later
+    /// run reads them.
     pub fn uses(&self, run: &str, job: &JobSpec) -> Vec<(ContentKey, u64)> {
         let mut uses: Vec<_> = self.uses.clone().into_iter().collect();
         if let Some(spec) = job.environment() {
@@ -241,7 +242,8 @@ impl Resolver {
         Ok(stored.unwrap_or(0))
     }
 
-    /// Call this only once the run is stored, so that a submit which is refused or repeated changes nothing.
+    /// Call this only once the run is stored, so that a submit which is refused or repeated changes
+    /// nothing.
     pub async fn adopt_generation(
         &self,
         workspace: &str,
@@ -256,7 +258,8 @@ impl Resolver {
         Ok(())
     }
 
-    /// As in Azure, `azureml:NAME` does not say whether it is data or a model. The input's type says where to look first.
+    /// As in Azure, `azureml:NAME` does not say whether it is data or a model. The input's type
+    /// says where to look first.
     async fn locate_asset(
         &self,
         workspace: &str,

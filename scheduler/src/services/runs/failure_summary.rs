@@ -29,7 +29,8 @@ impl RunViews {
             .read_all(key, length.saturating_sub(TAIL_BYTES)..length)
             .await
             .unwrap_or_default();
-        // In a log that is longer than its tail, the tail's first traceback may have nothing to do with the failure.
+        // In a log that is longer than its tail, the tail's first traceback may have nothing to do
+        // with the failure.
         if run.state.status() == RunStatus::Failed
             && length <= TAIL_BYTES
             && let Some(traceback) = first_traceback(&String::from_utf8_lossy(&tail))
@@ -40,7 +41,8 @@ impl RunViews {
     }
 }
 
-/// Later tracebacks are the server's own, caused by the first. Any before the server's [`INIT_FAILED`] line were handled.
+/// Later tracebacks are the server's own, caused by the first. Any before the server's
+/// [`INIT_FAILED`] line were handled.
 fn first_traceback(log: &str) -> Option<String> {
     let log = &log[log.find(INIT_FAILED).unwrap_or(0)..];
     let lines: Vec<_> = log[log.find(TRACEBACK)?..].lines().collect();

@@ -51,7 +51,8 @@ impl RunLifecycle {
         audit_entry: Option<AuditEntry>,
     ) -> Result<SubmitOutcome, Error> {
         let owner = principal.name.clone();
-        // What `job show` prints can be submitted, and must not pass for a schedule's run or a rerun.
+        // What `job show` prints can be submitted, and must not pass for a schedule's run or a
+        // rerun.
         if let Some(job) = &mut request.job {
             job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX));
         }

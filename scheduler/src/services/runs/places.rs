@@ -17,7 +17,8 @@ pub(crate) struct OutputPlaces {
 }
 
 impl OutputPlaces {
-    /// For an output that has been placed. It is checked at submit, and again before anything is written.
+    /// For an output that has been placed. It is checked at submit, and again before anything is
+    /// written.
     pub async fn check_place(
         &self,
         workspace: &str,
@@ -225,7 +226,8 @@ impl OutputPlaces {
             if let Some(newest) = request.newest_change {
                 self.require_no_version(workspace, name, place, true)
                     .await?;
-                // In a folder, a failed run's files cannot be told from a person's. They are all moved aside.
+                // In a folder, a failed run's files cannot be told from a person's. They are all
+                // moved aside.
                 let was_written_by_runs =
                     last.is_some_and(|last| place.url.is_empty() || newest <= last.written_until);
                 // A request that only asks may come while an earlier run is sending its files.
@@ -288,7 +290,8 @@ impl OutputPlaces {
     }
 }
 
-/// An output that replaces its place would remove another's files there, or the input that the command is to read.
+/// An output that replaces its place would remove another's files there, or the input that the
+/// command is to read.
 pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Error> {
     let place_of = |output: &Output| match &output.external {
         Some(place) => Some(canonical(place)),
@@ -332,7 +335,8 @@ pub(crate) fn require_separate_places(job: &JobSpec) -> Result<(), Error> {
     Ok(())
 }
 
-/// Outside the scheduler's own store, the best trial's files must not be replaced by a later trial's.
+/// Outside the scheduler's own store, the best trial's files must not be replaced by a later
+/// trial's.
 pub(crate) fn require_own_paths<'a>(
     trial_outputs: impl Iterator<Item = (&'a String, &'a Output)>,
 ) -> Result<(), Error> {

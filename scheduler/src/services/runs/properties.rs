@@ -17,7 +17,8 @@ pub(crate) const POINT: &str = "runyard.point";
 /// The prefix of the properties that the scheduler sets.
 pub(crate) const OWN_PREFIX: &str = "runyard.";
 
-/// Marks a run that was refused before its job was resolved, so that nothing in that job can be trusted.
+/// Marks a run that was refused before its job was resolved, so that nothing in that job can be
+/// trusted.
 pub(crate) const UNRESOLVED_PROPERTY: &str = "runyard.unresolved";
 
 pub(crate) const SCHEDULED_FOR_PROPERTY: &str = "runyard.scheduled_for";

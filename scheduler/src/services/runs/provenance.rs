@@ -1,4 +1,5 @@
-//! What a step's result depends on besides its job: its secrets, its compute, its image and outside data.
+//! What a step's result depends on besides its job: its secrets, its compute, its image and outside
+//! data.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -59,10 +60,8 @@ impl Provenance {
         let notes = observations
             .into_iter()
             .map(|(what, digest)| (AttemptMetadata::Observation, what, digest.into()));
-        self.store
-            .put_notes(id, notes.collect())
-            .await
-            .map_err(Error::from)
+        self.store.put_notes(id, notes.collect()).await?;
+        Ok(())
     }
 
     pub async fn observations_of(&self, run: &StoredRun) -> Result<Observations, Error> {
@@ -73,7 +72,8 @@ impl Provenance {
             .collect())
     }
 
-    /// What a step reads from the registry is in none of its inputs, and what it writes there in none of its outputs.
+    /// What a step reads from the registry is in none of its inputs, and what it writes there in
+    /// none of its outputs.
     pub async fn note_registry_use(
         &self,
         run: &StoredRun,

@@ -161,7 +161,8 @@ impl Publications {
         Ok(publication)
     }
 
-    /// Notes that the rank's outputs are stored. Of two ranks that come at once, at least one sees the other.
+    /// Notes that the rank's outputs are stored. Of two ranks that come at once, at least one sees
+    /// the other.
     pub async fn is_last_to_collect(&self, id: AttemptId, rank: u32) -> Result<bool, Error> {
         let run = self.store.run(RunId(id.run)).await?;
         let nodes = run.state.terms.nodes as usize;

@@ -61,8 +61,9 @@ impl RunReader {
         Ok(outputs)
     }
 
-    /// MLflow 3 keeps a model apart from its run. It is found among the run's artifacts all the same, by its name, where
-    /// MLflow 2 puts it. Returns each such folder with the id of the last whole model of that name.
+    /// MLflow 3 keeps a model apart from its run. It is found among the run's artifacts all the
+    /// same, by its name, where MLflow 2 puts it. Returns each such folder with the id of the last
+    /// whole model of that name.
     pub async fn model_folders(
         &self,
         run: &StoredRun,
@@ -98,7 +99,8 @@ impl RunReader {
         Ok(models.iter().filter_map(folder).collect())
     }
 
-    /// The files of the models that the run has logged, at the paths at which its artifacts show them.
+    /// The files of the models that the run has logged, at the paths at which its artifacts show
+    /// them.
     pub async fn model_files(&self, run: &StoredRun, id: AttemptId) -> Result<Vec<File>, Error> {
         let mut all = Vec::new();
         for (folder, model) in self.model_folders(run, id).await? {

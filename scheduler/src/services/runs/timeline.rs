@@ -96,7 +96,8 @@ fn beginnings(
     marks.into_iter().filter_map(|(kind, at)| Some((kind, at?)))
 }
 
-/// Each stage lasts until the next begins. What lies before the run, such as an old node's start, shrinks to nothing.
+/// Each stage lasts until the next begins. What lies before the run, such as an old node's start,
+/// shrinks to nothing.
 fn stages(marks: Vec<Mark>, end: Option<i64>) -> Vec<Stage> {
     let mut stages = Vec::<Stage>::new();
     for Mark { kind, attempt, at } in marks {

@@ -7,7 +7,8 @@ use runyard_store::StoredRun;
 use super::permissions::Permissions;
 use crate::{error::Error, services::computes::serverless::LOCAL_COMPUTE};
 
-/// The metadata services of AWS, Azure, Google, Oracle and Alibaba. Link-local addresses also serve containers' and pods' identities.
+/// The metadata services of AWS, Azure, Google, Oracle and Alibaba. Link-local addresses also serve
+/// containers' and pods' identities.
 const METADATA_NETWORKS: [&str; 5] = [
     "169.254.0.0/16",
     "168.63.129.16",
@@ -90,7 +91,8 @@ impl Permissions {
         })
     }
 
-    /// For nodes that a provider has made, and for work that was placed before the node's trouble was known.
+    /// For nodes that a provider has made, and for work that was placed before the node's trouble
+    /// was known.
     pub fn require_isolation(
         &self,
         run: &StoredRun,

@@ -209,7 +209,8 @@ impl Submissions {
         Ok(Submitted { id, is_new, view })
     }
 
-    /// For a command, returns what it needs. For any other job the first value is empty, and the second pins its parts' blobs.
+    /// For a command, returns what it needs. For any other job the first value is empty, and the
+    /// second pins its parts' blobs.
     async fn resolve_job(
         &self,
         run: &mut NewRun,
@@ -307,7 +308,8 @@ impl Submissions {
         Ok(())
     }
 
-    /// Places the outputs of a run whose job is resolved, and says what the planner must know of it.
+    /// Places the outputs of a run whose job is resolved, and says what the planner must know of
+    /// it.
     pub async fn plan(
         &self,
         run: &mut NewRun,
@@ -447,7 +449,8 @@ pub(crate) fn new_run(workspace: String, owner: String, mut job: JobSpec, key: S
     }
 }
 
-/// A run with no attempts. With a `refusal`, it records a submission that failed when no client was there to be told.
+/// A run with no attempts. With a `refusal`, it records a submission that failed when no client was
+/// there to be told.
 pub(crate) fn controlled(
     run: &NewRun,
     child_of: Option<ChildOf>,
@@ -481,7 +484,8 @@ fn prefix_with_step(step: &str, error: Error) -> Error {
     }
 }
 
-/// Where an output lies is the scheduler's to say. A client could otherwise name any folder of a node.
+/// Where an output lies is the scheduler's to say. A client could otherwise name any folder of a
+/// node.
 fn clear_output_locations(job: &mut JobSpec) {
     for (_, output) in job.outputs_mut() {
         output.external = None;

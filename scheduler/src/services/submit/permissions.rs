@@ -63,7 +63,8 @@ impl Permissions {
             account_of(owner, &compute.name)?;
         }
         if compute.kubernetes.is_some() {
-            // No permission would give a pod access to its node. `request_on_kubernetes` refuses that with its own message.
+            // No permission would give a pod access to its node. `request_on_kubernetes` refuses
+            // that with its own message.
             return self.check_pod_image(job);
         }
         if self.is_unrestricted(owner, compute) {
@@ -89,7 +90,8 @@ impl Permissions {
         Ok(())
     }
 
-    /// The host environment, Docker flags and host mounts each give a job a part of the node that a container would not.
+    /// The host environment, Docker flags and host mounts each give a job a part of the node that a
+    /// container would not.
     fn check_host_access(
         &self,
         owner: &Principal,
@@ -150,7 +152,8 @@ impl Permissions {
         }
     }
 
-    /// Checks the permissions again when the attempt starts, since one may have been revoked while the run waited.
+    /// Checks the permissions again when the attempt starts, since one may have been revoked while
+    /// the run waited.
     pub async fn setting_for(
         &self,
         run: &StoredRun,

@@ -52,7 +52,8 @@ impl Submissions {
     }
 }
 
-/// Names a port that is not on a shared folder, as in "the input sales". Each node would have its own copy, at its own path.
+/// Names a port that is not on a shared folder, as in "the input sales". Each node would have its
+/// own copy, at its own path.
 fn unshared_port(job: &CommandJob) -> Option<String> {
     let is_shared = |place: Option<&External>| place.is_some_and(|place| !place.folder.is_empty());
     for (name, input) in &job.inputs {
@@ -70,7 +71,8 @@ fn unshared_port(job: &CommandJob) -> Option<String> {
     None
 }
 
-/// The most nodes, up to `wanted`, that the job's compute and its owner's quota could ever give it at once.
+/// The most nodes, up to `wanted`, that the job's compute and its owner's quota could ever give it
+/// at once.
 fn max_nodes(planner: &Planner, demand: &Demand, wanted: u32) -> u32 {
     let is_admitted = |nodes: &u32| {
         let terms = SchedulingOptions {

@@ -43,8 +43,8 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// A job writes to the runs under its own root run, to the runs whose outputs it reads, and to runs that MLflow
-    /// clients have made.
+    /// A job writes to the runs under its own root run, to the runs whose outputs it reads, and to
+    /// runs that MLflow clients have made.
     pub(super) fn require_writable(&self, run: &StoredRun) -> Result<()> {
         let name = run.state.name.as_str();
         let Some(job) = self.job else {
@@ -71,7 +71,8 @@ impl Call<'_> {
         .into())
     }
 
-    /// Audits deletions, restores and changes to the registry. What training logs would flood the audit list.
+    /// Audits deletions, restores and changes to the registry. What training logs would flood the
+    /// audit list.
     pub(super) async fn audit(&self, route: &str, error: Option<&runyard_mlflow::Error>) {
         let (noun, verb) = route.split_once('/').unwrap_or((route, ""));
         let is_notable = ["registered-models", "model-versions"].contains(&noun)

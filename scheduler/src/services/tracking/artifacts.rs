@@ -1,5 +1,5 @@
-//! Artifacts, whose paths are `EXPERIMENT/RUN/artifacts/…`, `EXPERIMENT/models/ID/artifacts/…` for a logged model,
-//! and `registry/NAME/VERSION/…` for a registered one.
+//! Artifacts, whose paths are `EXPERIMENT/RUN/artifacts/…`, `EXPERIMENT/models/ID/artifacts/…` for
+//! a logged model, and `registry/NAME/VERSION/…` for a registered one.
 
 use std::collections::BTreeMap;
 

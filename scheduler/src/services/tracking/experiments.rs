@@ -66,7 +66,8 @@ impl Call<'_> {
         Ok(Some(done()))
     }
 
-    /// Deleting an experiment hides everybody's runs in it, so the caller must be allowed to change them all.
+    /// Deleting an experiment hides everybody's runs in it, so the caller must be allowed to change
+    /// them all.
     async fn archive_experiment(&self, is_archived: bool) -> Result<()> {
         if let Some(job) = self.job {
             let message = format!(

@@ -60,15 +60,15 @@ impl ArtifactFiles {
     }
 
     pub fn read(
-        &self,
+        self: &Arc<Self>,
         File { hash, size, .. }: File,
     ) -> impl Stream<Item = io::Result<Bytes>> + use<> {
-        let blobs = self.blobs.clone();
+        let files = self.clone();
         let read = move |start: u64| {
-            let blobs = blobs.clone();
+            let files = files.clone();
             let hash = hash.clone();
             let end = size.min(start + blob::CHUNK_BYTES as u64);
-            async move { blobs.read(&hash, start..end).await }
+            async move { files.blobs.read(&hash, start..end).await }
         };
         let starts = (0..size).step_by(blob::CHUNK_BYTES);
         stream::iter(starts).map(read).buffered(4)

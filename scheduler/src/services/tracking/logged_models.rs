@@ -239,7 +239,8 @@ impl Call<'_> {
     }
 }
 
-/// Turns an entry of `order_by` into the text that the other searches take, such as ``metrics.`loss` DESC``.
+/// Turns an entry of `order_by` into the text that the other searches take, such as
+/// ``metrics.`loss` DESC``.
 fn order_clause(order: &Value) -> String {
     let field = order["field_name"].as_str().unwrap_or_default();
     let key = match field.split_once('.') {

@@ -79,7 +79,8 @@ pub(crate) struct Tracking {
 }
 
 impl Tracking {
-    /// A transient error fails the gRPC call, so that the agent tries again and the script never sees it.
+    /// A transient error fails the gRPC call, so that the agent tries again and the script never
+    /// sees it.
     pub async fn answer_job(
         &self,
         run: StoredRun,
@@ -195,7 +196,8 @@ impl Call<'_> {
     }
 }
 
-/// Filters and orders entities that can be searched by their attributes and tags alone, and replies with one page.
+/// Filters and orders entities that can be searched by their attributes and tags alone, and replies
+/// with one page.
 fn search_reply(
     key: &str,
     search: &Search,

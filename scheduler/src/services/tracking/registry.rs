@@ -1,4 +1,5 @@
-//! `registered-models/…`. A registered model is the name of a model asset, and its aliases are that asset's labels.
+//! `registered-models/…`. A registered model is the name of a model asset, and its aliases are that
+//! asset's labels.
 
 use std::collections::BTreeMap;
 

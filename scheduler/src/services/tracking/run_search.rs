@@ -77,7 +77,8 @@ impl Call<'_> {
         Ok(runs.iter().zip(&ids).map(show).collect())
     }
 
-    /// Only the sort key and the id of each match are held in memory. The runs of the page are then read again.
+    /// Only the sort key and the id of each match are held in memory. The runs of the page are then
+    /// read again.
     pub(super) async fn search_runs(&self) -> Result {
         let store = &self.tracking.store;
         let arguments = &self.arguments;

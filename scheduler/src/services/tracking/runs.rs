@@ -121,7 +121,8 @@ impl Call<'_> {
         Ok(json!({"run": self.show_run(&run).await?}))
     }
 
-    /// A job's status is not taken: clients report FINISHED even after an uncaught exception. Its exit code decides.
+    /// A job's status is not taken: clients report FINISHED even after an uncaught exception. Its
+    /// exit code decides.
     async fn update_run(&self, run: &mut StoredRun) -> Result {
         if let Ok(name) = self.arguments.required("run_name") {
             self.log(run, Batch::of_tags([(NAME_TAG.into(), name.into())]))
@@ -203,7 +204,8 @@ impl Call<'_> {
         Ok(())
     }
 
-    /// MLflow 1 and 2 record a run's models in a tag. The oldest models are dropped when the tag is full.
+    /// MLflow 1 and 2 record a run's models in a tag. The oldest models are dropped when the tag is
+    /// full.
     async fn note_model(&self, run: &StoredRun) -> Result<()> {
         let model: Value = serde_json::from_str(self.arguments.required("model_json")?)
             .map_err(|_| Error::invalid("`model_json` is not JSON"))?;

@@ -1,4 +1,5 @@
-//! `model-versions/…`. Each is a version of a model asset, and a version that MLflow deletes is archived.
+//! `model-versions/…`. Each is a version of a model asset, and a version that MLflow deletes is
+//! archived.
 
 use runyard_mlflow::{
     Error, labels_json,

@@ -1,6 +1,7 @@
 //! A port for each page that a command serves.
 //!
-//! Such a page is its owner's code. On the scheduler's own port it could read the token of the scheduler's page.
+//! Such a page is its owner's code. On the scheduler's own port it could read the token of the
+//! scheduler's page.
 
 mod proxy;
 

@@ -1,7 +1,7 @@
 //! One request to a page that a command serves.
 //!
-//! A browser sends a cookie to every port of a host, and so to other people's pages. The session cookie is therefore never passed on,
-//! and never counts for a request that another page has made.
+//! A browser sends a cookie to every port of a host, and so to other people's pages. The session
+//! cookie is therefore never passed on, and never counts for a request that another page has made.
 
 use std::{convert::Infallible, sync::Arc};
 

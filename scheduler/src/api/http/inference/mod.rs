@@ -55,95 +55,6 @@ pub(crate) struct Call {
     pub _permit: Option<Arc<Permit>>,
 }
 
-fn refusal(status: StatusCode, message: impl AsRef<str>) -> Response {
-    let mut response = (status, Json(json!({"message": message.as_ref()}))).into_response();
-    if matches!(
-        status,
-        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
-    ) {
-        response.headers_mut().insert(header::RETRY_AFTER, 1.into());
-    }
-    response
-}
-
-fn unauthorized() -> Response {
-    let message = "There is no such endpoint, or this is not its key or token. Send `Authorization: Bearer KEY` \
-                   with what `runyard online-endpoint get-credentials` prints.";
-    let response = refusal(StatusCode::UNAUTHORIZED, message);
-    ([(header::WWW_AUTHENTICATE, "Bearer")], response).into_response()
-}
-
-fn body_refusal(error: BodyError) -> Response {
-    match error {
-        BodyError::TooLarge => {
-            let message = format!(
-                "A request has at most {}. Use a batch endpoint.",
-                text::bytes(MAX_REQUEST_BYTES as u64)
-            );
-            refusal(StatusCode::PAYLOAD_TOO_LARGE, message)
-        }
-        BodyError::OverBudget => {
-            let message = "Too many large requests are under way. Try again, or raise the scheduler's `endpoint_buffer_size`.";
-            refusal(StatusCode::TOO_MANY_REQUESTS, message)
-        }
-        BodyError::BrokeOff => refusal(
-            StatusCode::REQUEST_TIMEOUT,
-            "The request did not arrive whole.",
-        ),
-    }
-}
-
-async fn serve(
-    State(gateway): State<Arc<Gateway>>,
-    Path(parts): Path<BTreeMap<String, String>>,
-    request: Request,
-) -> Response {
-    let (head, body) = request.into_parts();
-    // An unauthenticated caller is not told which endpoints exist.
-    let found = gateway.endpoints.find(&parts["workspace"], &parts["name"]);
-    let Some(handle) = found.filter(|handle| !handle.now().endpoint.is_batch) else {
-        return unauthorized();
-    };
-    let Some(caller) = gateway.endpoint_keys.admit(&handle, &head.headers) else {
-        return unauthorized();
-    };
-
-    let read = budget::read_body(body, MAX_REQUEST_BYTES, &gateway.endpoint_buffers, &caller).await;
-    let (body, permit) = match read {
-        Ok(read) => read,
-        Err(error) => return body_refusal(error),
-    };
-
-    let path = format!(
-        "/{}",
-        head.uri.path().splitn(5, '/').nth(4).unwrap_or_default()
-    );
-    let query = head.uri.query().map(Into::into);
-    let call = Call {
-        method: head.method,
-        path,
-        query,
-        headers: head.headers,
-        body,
-        caller,
-        _permit: Some(permit.into()),
-    };
-    gateway.answer(&handle, call).await
-}
-
-/// Picks a deployment at random by its percentage. `None` if the draw falls beyond their sum.
-fn pick_deployment(shares: &BTreeMap<String, u32>) -> Option<String> {
-    let drawn = rand::random_range(0..100);
-    let mut passed = 0;
-    for (name, share) in shares {
-        passed += *share;
-        if drawn < passed {
-            return Some(name.clone());
-        }
-    }
-    None
-}
-
 /// Passes requests on to replicas.
 pub(crate) struct Gateway {
     pub term: Term,
@@ -336,7 +247,8 @@ impl Gateway {
                 ))
             }
             Ok(Sent::Unreached(_)) => None,
-            // The request may have had an effect, or may have killed the replica, so it is sent to no other replica.
+            // The request may have had an effect, or may have killed the replica, so it is sent to
+            // no other replica.
             Ok(Sent::BrokeOff(why)) => Some(refusal(
                 StatusCode::BAD_GATEWAY,
                 format!("The replica {} did not answer: {why}.", slot.replica.name),
@@ -350,4 +262,93 @@ impl Gateway {
             }
         }
     }
+}
+
+fn refusal(status: StatusCode, message: impl AsRef<str>) -> Response {
+    let mut response = (status, Json(json!({"message": message.as_ref()}))).into_response();
+    if matches!(
+        status,
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+    ) {
+        response.headers_mut().insert(header::RETRY_AFTER, 1.into());
+    }
+    response
+}
+
+fn unauthorized() -> Response {
+    let message = "There is no such endpoint, or this is not its key or token. Send `Authorization: Bearer KEY` \
+                   with what `runyard online-endpoint get-credentials` prints.";
+    let response = refusal(StatusCode::UNAUTHORIZED, message);
+    ([(header::WWW_AUTHENTICATE, "Bearer")], response).into_response()
+}
+
+fn body_refusal(error: BodyError) -> Response {
+    match error {
+        BodyError::TooLarge => {
+            let message = format!(
+                "A request has at most {}. Use a batch endpoint.",
+                text::bytes(MAX_REQUEST_BYTES as u64)
+            );
+            refusal(StatusCode::PAYLOAD_TOO_LARGE, message)
+        }
+        BodyError::OverBudget => {
+            let message = "Too many large requests are under way. Try again, or raise the scheduler's `endpoint_buffer_size`.";
+            refusal(StatusCode::TOO_MANY_REQUESTS, message)
+        }
+        BodyError::BrokeOff => refusal(
+            StatusCode::REQUEST_TIMEOUT,
+            "The request did not arrive whole.",
+        ),
+    }
+}
+
+async fn serve(
+    State(gateway): State<Arc<Gateway>>,
+    Path(parts): Path<BTreeMap<String, String>>,
+    request: Request,
+) -> Response {
+    let (head, body) = request.into_parts();
+    // An unauthenticated caller is not told which endpoints exist.
+    let found = gateway.endpoints.find(&parts["workspace"], &parts["name"]);
+    let Some(handle) = found.filter(|handle| !handle.now().endpoint.is_batch) else {
+        return unauthorized();
+    };
+    let Some(caller) = gateway.endpoint_keys.admit(&handle, &head.headers) else {
+        return unauthorized();
+    };
+
+    let read = budget::read_body(body, MAX_REQUEST_BYTES, &gateway.endpoint_buffers, &caller).await;
+    let (body, permit) = match read {
+        Ok(read) => read,
+        Err(error) => return body_refusal(error),
+    };
+
+    let path = format!(
+        "/{}",
+        head.uri.path().splitn(5, '/').nth(4).unwrap_or_default()
+    );
+    let query = head.uri.query().map(Into::into);
+    let call = Call {
+        method: head.method,
+        path,
+        query,
+        headers: head.headers,
+        body,
+        caller,
+        _permit: Some(permit.into()),
+    };
+    gateway.answer(&handle, call).await
+}
+
+/// Picks a deployment at random by its percentage. `None` if the draw falls beyond their sum.
+fn pick_deployment(shares: &BTreeMap<String, u32>) -> Option<String> {
+    let drawn = rand::random_range(0..100);
+    let mut passed = 0;
+    for (name, share) in shares {
+        passed += *share;
+        if drawn < passed {
+            return Some(name.clone());
+        }
+    }
+    None
 }

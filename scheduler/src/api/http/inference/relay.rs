@@ -1,4 +1,5 @@
-//! Passing a replica's answer on, so that a caller who reads slowly or not at all does not keep the replica.
+//! Passing a replica's answer on, so that a caller who reads slowly or not at all does not keep the
+//! replica.
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 

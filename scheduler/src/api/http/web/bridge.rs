@@ -23,7 +23,8 @@ const AS_IN_THE_PROTO: SerializeOptions = SerializeOptions::new()
     .skip_default_fields(false)
     .stringify_64_bit_integers(false);
 
-/// The last line is `{"end": true}` or an error, so that a reply which broke off is not taken for a whole one.
+/// The last line is `{"end": true}` or an error, so that a reply which broke off is not taken for a
+/// whole one.
 pub(super) async fn call(
     State(page): State<Page>,
     Path((service, method)): Path<(String, String)>,

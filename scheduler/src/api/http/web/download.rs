@@ -1,4 +1,5 @@
-//! A file or a log as a download. It is asked for by a form, since a browser then writes it to disk as it comes.
+//! A file or a log as a download. It is asked for by a form, since a browser then writes it to disk
+//! as it comes.
 
 use std::collections::HashMap;
 

@@ -43,7 +43,8 @@ pub(crate) struct WebRoutes {
 #[derive(Clone)]
 struct Page {
     web: Arc<WebRoutes>,
-    /// The gRPC services behind their guard, so that the page has the same rules and the same audit list.
+    /// The gRPC services behind their guard, so that the page has the same rules and the same audit
+    /// list.
     services: Router,
 }
 

@@ -89,7 +89,8 @@ fn is_own_origin(origin: &str, host: &str, addresses: &[String]) -> bool {
             .any(|url| url.origin().ascii_serialization() == origin)
 }
 
-/// Guards against DNS rebinding: somebody else's domain may point at this machine. An IP address cannot be rebound.
+/// Guards against DNS rebinding: somebody else's domain may point at this machine. An IP address
+/// cannot be rebound.
 fn is_known(host: &str, addresses: &[String]) -> bool {
     let host_of = |url: &str| Url::parse(url).ok()?.host().map(|host| host.to_owned());
     match host_of(&format!("http://{host}")) {

@@ -1,7 +1,7 @@
 //! From a ticket, a login or a bare token to the token that the page keeps.
 
 use axum::{Json, extract::State, http::HeaderMap};
-use runyard_proto::{CreateTokenRequest, JoinToken, unix_millis};
+use runyard_proto::JoinToken;
 use serde_json::{Value, json};
 
 use super::{Page, Refusal};
@@ -10,10 +10,9 @@ use crate::{
     error::Error,
 };
 
-const LIFETIME_SECONDS: i64 = 30 * 24 * 3600;
-
-/// The reply has an `id` if the token was made for the page, which then revokes it to sign out. It is empty if the
-/// page is signed in as that user already, so that opening it again and again makes no more tokens.
+/// The reply has an `id` if the token was made for the page, which then revokes it to sign out. It
+/// is empty if the page is signed in as that user already, so that opening it again and again makes
+/// no more tokens.
 pub(super) async fn sign_in(
     State(Page { web, .. }): State<Page>,
     headers: HeaderMap,
@@ -39,16 +38,7 @@ pub(super) async fn sign_in(
         return Ok(Json(json!({})));
     }
 
-    let seconds_left = principal
-        .expires_at
-        .map_or(LIFETIME_SECONDS, |at| (at - unix_millis()) / 1000);
-    let lifetime_seconds = seconds_left.clamp(1, LIFETIME_SECONDS) as u64;
-    let request = CreateTokenRequest {
-        description: "the web page".into(),
-        lifetime_seconds,
-        ..CreateTokenRequest::default()
-    };
-    let issued = web.tokens.issue(&principal, request).await?;
+    let issued = web.tokens.issue_for_page(&principal).await?;
     let id = issued.token.map(|token| token.id);
     Ok(Json(json!({"token": issued.secret, "id": id})))
 }

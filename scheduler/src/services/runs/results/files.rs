@@ -123,7 +123,9 @@ impl RunResults {
             for output in outputs_with_links {
                 for file in service.run_reader.select(Tree::Run { id, output }, "", Links::Follow).await? {
                     let is_link = |path: &str| links.contains(&(output.clone(), path.into()));
-                    if file.is_regular() && (is_link(&file.path) || tree::parents(&file.path).any(is_link)) {
+                    if file.is_regular()
+                        && (is_link(&file.path) || tree::parents(&file.path).any(is_link))
+                    {
                         yield listed(output, file);
                     }
                 }

@@ -8,7 +8,7 @@ use runyard_planner::RunName;
 use runyard_proto::{run_event::Event, *};
 use runyard_store::{LogKey, StoredRun};
 
-use super::{RunResults, position};
+use super::{RunResults, part_is_missing, position};
 use crate::{error::Error, services::runs::reader::check_rank};
 
 /// What to send next.
@@ -30,8 +30,10 @@ impl RunResults {
 
         let service = self.clone();
         Ok(async_stream::try_stream! {
-            let mut run_changed = service.notifications.run_changed.subscribe(run.state.id);
-            let mut compute_changed = service.notifications.compute_changed.subscribe(run.state.compute.clone());
+            let notifications = &service.notifications;
+            let mut run_changed = notifications.run_changed.subscribe(run.state.id);
+            let mut compute_changed =
+                notifications.compute_changed.subscribe(run.state.compute.clone());
             let mut log_grown = service.logs.grown.subscribe(run.state.id);
             let mut build_changed = None;
             let mut build_log_grown = None;
@@ -47,7 +49,7 @@ impl RunResults {
                         new_view = Some(view);
                     }
                     let build = run.state.live_attempt().and_then(|attempt| attempt.build());
-                    build_changed = build.map(|(id, _)| service.notifications.run_changed.subscribe(*id));
+                    build_changed = build.map(|(id, _)| notifications.run_changed.subscribe(*id));
                     build_log_grown = build.map(|(id, _)| service.logs.grown.subscribe(*id));
                 }
 
@@ -59,25 +61,30 @@ impl RunResults {
                             continue;
                         }
                     };
-                    let offset = offsets.entry(key).or_insert_with(|| resume_offset(&request, &name, key));
+                    let offset = offsets
+                        .entry(key)
+                        .or_insert_with(|| resume_offset(&request, &name, key));
                     // A log that grows as fast as it is read must not hold back the rest.
                     let end = service.logs.length(key).await?;
                     while *offset < end {
                         let data = service.logs.read(key, *offset).await?;
                         if data.is_empty() {
-                            Err(Error::data_loss(format!("a part of the log of {name} is missing from the store")))?;
+                            Err(part_is_missing(name.as_str()))?;
                         }
                         let position = Some(position(name.as_str(), key, *offset));
                         *offset += data.len() as u64;
-                        yield RunEvent { event: Some(Event::Log(LogChunk { position, data, length: 0 })) };
+                        let chunk = LogChunk { position, data, length: 0 };
+                        yield RunEvent { event: Some(Event::Log(chunk)) };
                     }
                 }
                 if run.state.end.is_some() {
                     break;
                 }
 
-                let build_changes = OptionFuture::from(build_changed.as_mut().map(|changed| changed.woken()));
-                let build_log_grows = OptionFuture::from(build_log_grown.as_mut().map(|grown| grown.woken()));
+                let build_changes =
+                    OptionFuture::from(build_changed.as_mut().map(|changed| changed.woken()));
+                let build_log_grows =
+                    OptionFuture::from(build_log_grown.as_mut().map(|grown| grown.woken()));
                 let woken = tokio::select! {
                     biased;
                     () = run_changed.woken() => Ok(true),
@@ -138,7 +145,8 @@ fn steps(run: &StoredRun, request: &FollowRunRequest, mut new_view: Option<Run>)
         }
         announce(&mut steps, RunStatus::Running);
 
-        // The command's first bytes can overtake the report that it has started, which would then land inside a line.
+        // The command's first bytes can overtake the report that it has started, which would then
+        // land inside a line.
         if attempt.status() == RunStatus::Preparing {
             continue;
         }
@@ -150,7 +158,8 @@ fn steps(run: &StoredRun, request: &FollowRunRequest, mut new_view: Option<Run>)
         }
     }
 
-    // A controlled run has no attempts, but has a log: its children's starts and ends, or the log of the run it reuses.
+    // A controlled run has no attempts, but has a log: its children's starts and ends, or the log
+    // of the run it reuses.
     if state.is_controlled() && !request.skip_user_log {
         let key = LogKey::new(state.id, 1, 0, LogStream::User);
         steps.push(Step::Log(state.name.clone(), key));

@@ -7,7 +7,7 @@ use memchr::memmem;
 use runyard_proto::*;
 use runyard_store::LogKey;
 
-use super::{RunResults, position};
+use super::{RunResults, part_is_missing, position};
 use crate::{
     error::Error,
     services::runs::reader::{attempt_id, check_rank},
@@ -55,14 +55,14 @@ impl RunResults {
                 let mut data = service.logs.read(key, offset).await?;
                 data.truncate(end.saturating_sub(offset) as usize);
                 let length = data.len() as u64;
-                yield LogChunk { position: Some(position(&request.name, key, offset)), data, length: log_length };
+                let position = Some(position(&request.name, key, offset));
+                yield LogChunk { position, data, length: log_length };
                 offset += length;
                 if offset >= end {
                     break;
                 }
                 if length == 0 {
-                    let message = format!("a part of the log of {} is missing from the store", request.name);
-                    Err(Error::data_loss(message))?;
+                    Err(part_is_missing(&request.name))?;
                 }
             }
         })

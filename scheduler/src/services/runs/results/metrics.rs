@@ -46,7 +46,10 @@ impl RunResults {
         Ok(async_stream::try_stream! {
             let mut last = None;
             loop {
-                let mut rows = service.store.metrics_after(id, request.system, last.as_ref()).await?;
+                let mut rows = service
+                    .store
+                    .metrics_after(id, request.system, last.as_ref())
+                    .await?;
                 for series in rows.chunk_by(|a, b| a.name == b.name) {
                     let points = series.iter().map(|row| row.point).collect();
                     yield MetricSeries { name: series[0].name.clone(), points };

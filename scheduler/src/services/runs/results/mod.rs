@@ -12,7 +12,7 @@ use runyard_proto::LogPosition;
 use runyard_store::{LogKey, Store, logs::Logs};
 
 use super::{reader::RunReader, view::RunViews};
-use crate::{cluster::notifications::Notifications, term::Term};
+use crate::{cluster::notifications::Notifications, error::Error, term::Term};
 
 pub(crate) struct RunResults {
     pub term: Term,
@@ -31,4 +31,10 @@ fn position(run: &str, key: LogKey, offset: u64) -> LogPosition {
         stream: key.stream.into(),
         offset,
     }
+}
+
+fn part_is_missing(run: &str) -> Error {
+    Error::data_loss(format!(
+        "a part of the log of {run} is missing from the store"
+    ))
 }

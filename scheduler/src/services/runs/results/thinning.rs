@@ -5,7 +5,8 @@ use runyard_proto::MetricPoint;
 /// A point with its index in the series.
 type Kept = Option<(u64, MetricPoint)>;
 
-/// Takes a series of unknown length in one pass: whenever its buckets run out, neighbours are merged.
+/// Takes a series of unknown length in one pass: whenever its buckets run out, neighbours are
+/// merged.
 pub(super) struct Thinning {
     max_buckets: usize,
     width: u64,
