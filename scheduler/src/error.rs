@@ -276,8 +276,8 @@ pub(crate) fn storage_failure(failure: &anyhow::Error) -> Error {
     match failure.downcast_ref() {
         Some(StoreError::LeaseLost) => Error::unavailable(failure.to_string()),
         Some(StoreError::DiskFull(_)) => Error::disk_full(),
-        Some(StoreError::Corrupt(_) | StoreError::Rejected(_)) => Error::internal(message)
-            .with_hint("trying again will not help; the scheduler's log has the details"),
+        Some(StoreError::Corrupt(_)) => Error::data_loss(message).with_hint("a stored record is damaged; an admin can restore a backup with `runyard server restore`"),
+Some(StoreError::Rejected(_)) => Error::internal(message).with_hint("this is a fault of Runyard's; the scheduler's log has the details"),
         _ => Error::unavailable(message)
             .with_hint("check its disk, database and bucket, and try again"),
     }

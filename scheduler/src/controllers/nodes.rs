@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use backon::{ExponentialBuilder, Retryable};
 use runyard_planner::{Effect, Input, Node, NodeName, NodeState, Snapshot};
 use runyard_store::{Store, TokenOwner, new_secret};
 use tokio::{sync::mpsc, task::JoinHandle};
@@ -177,16 +178,19 @@ impl NodeController {
     /// Never gives up, since a machine that is left costs money.
     async fn delete(&self, node: NodeName, provider: &str) {
         tracing::info!(%node, provider, "releasing a node");
-        let mut pause = Duration::from_secs(1);
         let delete = || async { self.providers.get(provider)?.delete(&node).await };
-        while let Err(error) = delete().await {
+        let for_ever = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_secs(1))
+            .with_max_delay(MAX_RETRY_PAUSE)
+            .without_max_times();
+        let note_failure = |error: &anyhow::Error, _| {
             let error = format!("{error:#}");
             tracing::warn!(%node, error, "a node could not be released yet");
             self.agents.set_release_error(&node, error);
-            tokio::time::sleep(pause).await;
-            pause = MAX_RETRY_PAUSE.min(pause * 2);
+        };
+        if delete.retry(for_ever).notify(note_failure).await.is_ok() {
+            self.planner.send(Input::NodeDeleted(node)).await;
         }
-        self.planner.send(Input::NodeDeleted(node)).await;
     }
 
     /// Starts the providers' own tasks, and a reconciler for each provider that has an inventory.

@@ -8,25 +8,18 @@ use futures::{FutureExt, StreamExt, future::try_join_all, stream::FuturesUnorder
 use ring::hmac;
 use runyard_proto::unix_millis;
 use runyard_store::{Delivery, Store, encryption::Keyring};
-use serde::{Deserialize, Serialize};
 
-use crate::{cluster::notifications::Notifications, error::report, term::Term};
+use crate::{
+    cluster::notifications::Notifications,
+    error::report,
+    services::webhooks::{WebhookTarget, associated_data},
+    term::Term,
+};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_SLEEP: Duration = Duration::from_secs(60);
 const STORE_PAUSE: Duration = Duration::from_secs(5);
 const HOUR_MILLIS: i64 = 3600 * 1000;
-
-/// Stored encrypted.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct WebhookTarget {
-    pub url: String,
-    pub signing_key: String,
-}
-
-pub(crate) fn associated_data(workspace: &str, name: &str) -> String {
-    format!("webhook {name} of {workspace}")
-}
 
 /// Delivers events to webhooks.
 pub(crate) struct Dispatcher {
@@ -156,10 +149,5 @@ impl Dispatcher {
 fn signature(signing_key: &str, body: &str) -> String {
     let key = hmac::Key::new(hmac::HMAC_SHA256, signing_key.as_bytes());
     let tag = hmac::sign(&key, body.as_bytes());
-    let digits: String = tag
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
-    format!("sha256={digits}")
+    format!("sha256={}", hex::encode(tag))
 }

@@ -215,23 +215,34 @@ fn with_keys(
         return Ok(None);
     }
     let old = fs::read_to_string(home.join("config.toml")).unwrap_or_default();
-    let is_replaced = |line: &&str| {
-        line.split_once('=')
-            .is_some_and(|(name, _)| keys.iter().any(|(key, _)| *key == name.trim()))
-    };
-    let mut text: String = keys
-        .iter()
-        .map(|(key, value)| format!("{key} = {}\n", toml::Value::from(*value)))
-        .collect();
-    text.extend(
-        old.trim_start_matches('\u{feff}')
-            .split_inclusive('\n')
-            .filter(|line| !is_replaced(line)),
-    );
+    let mut document: toml_edit::DocumentMut = old.parse().context("cannot read config.toml")?;
+    for (key, value) in keys {
+        document[key] = toml_edit::value(value);
+    }
+    let text = document.to_string();
     Config::parse(&text)
         .context("cannot edit config.toml; set the URLs there yourself, and leave the flags out")?;
     let mut file = tempfile::NamedTempFile::new_in(home)?;
     file.write_all(text.as_bytes())?;
     file.as_file().sync_all()?;
     Ok(Some(file))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn setting_a_key_keeps_comments_and_a_key_of_the_same_name_in_a_table() {
+        let home = tempfile::tempdir().unwrap();
+        let old = "\u{feff}# mine\nmax_attempts = 2\n\n[images]\nstore = 'localhost/store'\n";
+        fs::write(home.path().join("config.toml"), old).unwrap();
+
+        let keys = [("store", Some("postgres://db/runyard")), ("blobs", None)];
+        let new = with_keys(home.path(), keys).unwrap().unwrap();
+        assert_eq!(
+            fs::read_to_string(new.path()).unwrap(),
+            "# mine\nmax_attempts = 2\nstore = \"postgres://db/runyard\"\n\n[images]\nstore = 'localhost/store'\n"
+        );
+    }
 }

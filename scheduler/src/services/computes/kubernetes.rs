@@ -1,15 +1,12 @@
 //! What a Kubernetes compute must have, and what a job may ask of one.
 
+use runyard_kubernetes::Access;
 use runyard_planner::{ComputeName, Constraints, Pods, Policy, Request};
 use runyard_proto::*;
 use runyard_spec::{check, docker_args::is_within, kubernetes::share_of};
 
 use super::{Computes, millis, serverless::LOCAL_COMPUTE};
-use crate::{
-    config::providers::KUBERNETES,
-    error::Error,
-    providers::kubernetes::{self, access::Access},
-};
+use crate::{config::providers::KUBERNETES, error::Error, providers::kubernetes};
 
 fn failed_precondition(message: String, hint: impl AsRef<str>) -> Error {
     Error::failed_precondition(message).with_hint(hint.as_ref())
@@ -63,7 +60,9 @@ impl Computes {
                 hint,
             )
         };
-        settings.context = Access::of(&settings).fixed_context().map_err(unusable)?;
+        settings.context = Access::of(&settings)
+            .fixed_context()
+            .map_err(|error| unusable(error.into()))?;
         let old = self.compute_cache.get(name).and_then(|old| old.kubernetes);
         if old.is_some_and(|old| Access::of(&old) != Access::of(&settings))
             && !self.view(name).await?.nodes.is_empty()

@@ -170,6 +170,7 @@ impl Nodes {
                 .map(|host| host.to_string())
                 .unwrap_or_default(),
             gpu_states: view.gpus,
+            is_unready: view.is_unready,
             machine,
             usage,
         }

@@ -1,7 +1,5 @@
 //! What the scheduler keeps of Kubernetes clusters. `runyard_kubernetes` talks to them.
 
-pub(crate) mod access;
-
 use std::{
     collections::{HashMap, HashSet},
     sync::Mutex,
