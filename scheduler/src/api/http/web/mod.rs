@@ -28,8 +28,11 @@ use crate::{
     services::tokens::Tokens,
 };
 
-/// Each file's path below `page/`, and its content.
-const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/page.rs"));
+/// A debug build reads these from the checkout, so that an edit of the page compiles nothing.
+#[derive(rust_embed::Embed)]
+#[folder = "../web"]
+struct Files;
+
 const MAX_FORM_BYTES: usize = 16 << 10;
 
 /// Signs the web page in.
@@ -81,10 +84,11 @@ fn file(path: &str) -> Response {
         Some("html") => "text/html; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",
         Some("svg") => "image/svg+xml",
-        _ => "text/javascript; charset=utf-8",
+        Some("js") => "text/javascript; charset=utf-8",
+        _ => return StatusCode::NOT_FOUND.into_response(),
     };
-    match FILES.iter().find(|(name, _)| *name == path) {
-        Some((_, content)) => ([(header::CONTENT_TYPE, kind)], *content).into_response(),
+    match Files::get(path) {
+        Some(file) => ([(header::CONTENT_TYPE, kind)], file.data).into_response(),
         None => StatusCode::NOT_FOUND.into_response(),
     }
 }
