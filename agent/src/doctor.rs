@@ -4,7 +4,8 @@ use std::path::Path;
 
 use futures::TryFutureExt;
 use runyard_client::Connection;
-use runyard_proto::{GetTimeRequest, JoinToken, text, unix_millis};
+use runyard_proto::{GetTimeRequest, JoinToken, unix_millis};
+use runyard_text as text;
 
 use crate::{
     docker::{Docker, Unavailable},

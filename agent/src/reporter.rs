@@ -2,15 +2,16 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use runyard_client::OnProgress;
 use runyard_proto::{
     AttemptId, AttemptReport, Contact, MAX_REASON_CHARACTERS, Outcome, Phase, Progress, Standing,
-    lock, text,
 };
+use runyard_text as text;
 use tokio::sync::watch;
 
 pub(crate) type Reports = HashMap<AttemptId, AttemptReport>;
@@ -97,7 +98,7 @@ impl Reporter {
 
     /// Records progress that will not have to be repeated.
     pub fn note_headway(&self) {
-        let mut last = lock(&self.last_headway);
+        let mut last = self.last_headway.lock();
         if last.elapsed() >= PROGRESS_INTERVAL {
             *last = Instant::now();
             self.update(|report| {
@@ -141,7 +142,7 @@ impl Activity {
         let last_shown = self.last_shown.clone();
         let began = Instant::now();
         Arc::new(move |done_bytes, total_bytes| {
-            let mut last_shown = lock(&last_shown);
+            let mut last_shown = last_shown.lock();
             // A bar that has appeared should not stop short of its end.
             let is_last = done_bytes == total_bytes && began.elapsed() >= PROGRESS_INTERVAL;
             if last_shown.is_some_and(|at| is_last || at.elapsed() >= PROGRESS_INTERVAL) {
@@ -160,7 +161,7 @@ impl Activity {
 
 impl Drop for Activity {
     fn drop(&mut self) {
-        *lock(&self.last_shown) = None;
+        *self.last_shown.lock() = None;
         self.reporter.update(|report| report.progress = None);
     }
 }

@@ -1,15 +1,10 @@
 //! Notifications of changes in a folder. One inotify instance serves all attempts, since instances are scarce.
 
-use std::{
-    collections::HashMap,
-    path::Path,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask, Watches};
-use runyard_proto::lock;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 /// Covers an overflowed event queue and a file system that sends no events.
@@ -51,7 +46,7 @@ impl Watcher {
         };
         tokio::spawn(async move {
             while let Some(Ok(event)) = events.next().await {
-                let mut senders = lock(&senders);
+                let mut senders = senders.lock();
                 if event.mask.contains(EventMask::IGNORED) {
                     senders.remove(&event.wd);
                 } else if let Some(sender) = senders.get(&event.wd) {
@@ -64,7 +59,7 @@ impl Watcher {
 
     /// The watch ends when the folder is removed.
     pub fn watch(&self, folder: &Path) -> Changes {
-        let mut senders = lock(&self.senders);
+        let mut senders = self.senders.lock();
         let mask = WatchMask::MODIFY | WatchMask::MOVED_TO | WatchMask::CLOSE_WRITE;
         match self
             .watches

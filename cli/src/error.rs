@@ -3,8 +3,9 @@
 use std::{io, process::ExitCode};
 
 use console::style;
-use runyard_proto::{refusal, text};
+use runyard_proto::refusal;
 use runyard_spec::Diagnostic;
+use runyard_text as text;
 use tonic::{Code, Status};
 
 use crate::terminal;

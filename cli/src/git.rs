@@ -6,7 +6,7 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use runyard_proto::text;
+use runyard_text as text;
 
 /// The code's git properties, named as in Azure ML. Empty outside a repository, and without git.
 pub fn properties(code: &Path) -> BTreeMap<String, String> {

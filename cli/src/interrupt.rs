@@ -2,10 +2,10 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Mutex, OnceLock},
+    sync::OnceLock,
 };
 
-use runyard_proto::lock;
+use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::terminal;
@@ -30,7 +30,7 @@ pub fn exit_on_ctrl_c() -> std::io::Result<()> {
 
 /// From now on, Ctrl-C says how to return to this run.
 pub fn note_run(name: &str) {
-    let mut followed = lock(&FOLLOWED);
+    let mut followed = FOLLOWED.lock();
     if !followed.iter().any(|other| other == name) {
         followed.push(name.into());
     }
@@ -52,7 +52,7 @@ fn clean_up_and_report() {
         }
         terminal::say("The download is incomplete.");
     }
-    for name in lock(&FOLLOWED).iter() {
+    for name in FOLLOWED.lock().iter() {
         terminal::say(format!(
             "{name} goes on.\n  Return to it:  runyard job stream -n {name}\n  Cancel it:     runyard job cancel -n {name}"
         ));

@@ -7,9 +7,10 @@ use runyard_client::{Connection, Snapshot, upload_snapshot};
 use runyard_proto::{
     Asset, AssetKind, AssetRef, Content, ContentRole, CreateAssetRequest, CreateAssetResponse,
     GetAssetRequest, GetServerStatusRequest, JobPart, JobSpec, Run, SubmitRunRequest, asset,
-    content::Location, text,
+    content::Location,
 };
 use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths, Restriction};
+use runyard_text as text;
 
 use crate::{
     connect::Context,

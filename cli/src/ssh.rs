@@ -2,7 +2,8 @@
 
 use std::process::{Output, Stdio};
 
-use runyard_proto::{SshHost, text};
+use runyard_proto::SshHost;
+use runyard_text as text;
 use tokio::{io::AsyncWriteExt, process::Command};
 
 use crate::{

@@ -20,7 +20,7 @@ pub fn warn(message: impl Display) {
     say(format!(
         "{} {}",
         style("warning:").yellow().bold().for_stderr(),
-        runyard_proto::text::printable(&message.to_string())
+        runyard_text::printable(&message.to_string())
     ));
 }
 

@@ -2,14 +2,15 @@
 
 use std::{
     io,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use anyhow::{Context, ensure};
 use futures::{StreamExt, stream::FuturesUnordered};
 use http::Uri;
-use runyard_proto::{lock, text};
+use parking_lot::Mutex;
+use runyard_text as text;
 use rustls::{CertificateError, ClientConfig, pki_types::ServerName};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -78,7 +79,7 @@ impl Dialer {
 
     pub fn set_addresses(&self, addresses: &[String]) -> anyhow::Result<()> {
         ensure!(!addresses.is_empty(), "the scheduler has no address");
-        *lock(&self.addresses) = addresses
+        *self.addresses.lock() = addresses
             .iter()
             .map(|address| parse(address))
             .collect::<Result<_, _>>()?;
@@ -86,7 +87,7 @@ impl Dialer {
     }
 
     pub async fn connect(&self) -> io::Result<Box<dyn AsyncStream>> {
-        let addresses = lock(&self.addresses).clone();
+        let addresses = self.addresses.lock().clone();
         let address = if let [only] = &addresses[..] {
             only
         } else {

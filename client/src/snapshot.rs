@@ -11,7 +11,8 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use prost::Message;
-use runyard_proto::{ContentRole, File, Manifest, blob, text, tree};
+use runyard_proto::{ContentRole, File, Manifest, blob, tree};
+use runyard_text as text;
 use walkdir::WalkDir;
 
 use crate::{

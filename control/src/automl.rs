@@ -5,8 +5,9 @@
 //! node or survive.
 
 use runyard_proto::{
-    AutoMlJob, CommandJob, Content, DataInput, Input, Objective, Output, RunStatus, text,
+    AutoMlJob, CommandJob, Content, DataInput, Input, Objective, Output, RunStatus,
 };
+use runyard_text as text;
 
 use crate::{Child, Decision, ParentState, after, next_trials, ranked, signed_score};
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{PipelineJob, RunStatus, text};
+use runyard_proto::{PipelineJob, RunStatus};
+use runyard_text as text;
 
 use crate::{Decision, ParentState};
 

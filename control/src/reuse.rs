@@ -7,8 +7,9 @@ use std::{collections::BTreeMap, mem::take};
 
 use prost::Message;
 use runyard_proto::{
-    CommandJob, ComputeSpec, DataInput, Input, JobSpec, Output, RunType, Setting, blob, text,
+    CommandJob, ComputeSpec, DataInput, Input, JobSpec, Output, RunType, Setting, blob,
 };
+use runyard_text as text;
 use serde::{Deserialize, Serialize};
 
 /// What lies outside a job and can change its result, by what a person would call it, each with a

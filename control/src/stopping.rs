@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{EarlyTermination, Objective, RunStatus, early_termination::Policy, text};
+use runyard_proto::{EarlyTermination, Objective, RunStatus, early_termination::Policy};
+use runyard_text as text;
 
 use crate::{Child, signed_score};
 

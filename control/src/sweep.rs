@@ -1,6 +1,7 @@
 //! Sweeps.
 
-use runyard_proto::{Objective, RunStatus, SweepJob, text};
+use runyard_proto::{Objective, RunStatus, SweepJob};
+use runyard_text as text;
 
 use crate::{Child, Decision, ParentState, after, next_trials, ranked, sampling, stopping};
 

@@ -1,6 +1,6 @@
 //! Why a call did not go through.
 
-use runyard_proto::text;
+use runyard_text as text;
 
 /// Parts of the messages of refusals that may pass. An API server that has just started refuses
 /// what its roles allow.

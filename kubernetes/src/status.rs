@@ -2,7 +2,8 @@
 
 use k8s_openapi::api::core::v1::{ContainerStatus, PodCondition};
 use runyard_planner::{PendingCause, PendingReason, PodEvent};
-use runyard_proto::{Outcome, OutcomeKind, text};
+use runyard_proto::{Outcome, OutcomeKind};
+use runyard_text as text;
 
 use crate::{Pod, manifest::JOB_CONTAINER};
 

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use runyard_proto::{
-    KeyValue, MAX_KEY_BYTES, MAX_VALUE_BYTES, MetricPoint, MetricRecord, record::Record, text,
+    KeyValue, MAX_KEY_BYTES, MAX_VALUE_BYTES, MetricPoint, MetricRecord, record::Record,
     unix_millis,
 };
+use runyard_text as text;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Arguments, Error};

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{MetricPoint, MetricRecord, blob, text, unix_millis};
+use runyard_proto::{MetricPoint, MetricRecord, blob, unix_millis};
+use runyard_text as text;
 use serde::Serialize;
 use serde_json::{Value, json};
 

@@ -5,7 +5,8 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
-use runyard_proto::{refusal, text};
+use runyard_proto::refusal;
+use runyard_text as text;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 

@@ -1,8 +1,10 @@
 //! The files and folders that specifications refer to.
 
+use runyard_text as text;
+
 use crate::{
     Asset, ComponentSpec, Content, Deployment, EnvironmentSpec, External, Instance, JobEnvironment,
-    JobPart, JobSpec, asset, content::Location, deployment, text,
+    JobPart, JobSpec, asset, content::Location, deployment,
 };
 
 /// What a specification uses a file or folder for, which decides what is left out of it.

@@ -11,7 +11,6 @@ mod layout;
 pub mod pod;
 mod recipe;
 pub mod refusal;
-pub mod text;
 pub mod tree;
 
 #[allow(clippy::large_enum_variant)]
@@ -66,13 +65,6 @@ pub const MAX_REASON_CHARACTERS: usize = 4000;
 /// The limits for the name of a metric, parameter or tag, and for a value. MLflow's own limits are 250 and 8000.
 pub const MAX_KEY_BYTES: usize = 1000;
 pub const MAX_VALUE_BYTES: usize = 64 << 10;
-
-/// No holder of these locks leaves the data half changed, so a panic elsewhere need not spread.
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// The time as the API gives it.
 pub fn unix_millis() -> i64 {

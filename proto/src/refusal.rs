@@ -1,8 +1,7 @@
 //! A gRPC error that also says what to do about it.
 
+use runyard_text as text;
 use tonic::{Code, Status, metadata::MetadataValue};
-
-use crate::text;
 
 const HINT_KEY: &str = "runyard-hint-bin";
 

@@ -54,8 +54,8 @@ fn escaped_byte(character: char) -> Option<u8> {
 
 /// For a message: a byte that is not UTF-8 shows as U+FFFD.
 pub fn shown(path: &str) -> String {
-    let readable = crate::text::printable(&local_path(path).to_string_lossy());
-    crate::text::shorten(&readable, 200).into()
+    let readable = runyard_text::printable(&local_path(path).to_string_lossy());
+    runyard_text::shorten(&readable, 200).into()
 }
 
 /// Whether a link at `path` stays in its tree, wherever the other links there lead.

@@ -1,14 +1,10 @@
 //! A resource, such as memory, that callers share, with a limit in total and a limit per caller.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use axum::body::{Body, Bytes, HttpBody};
 use http_body_util::BodyExt;
-use runyard_proto::lock;
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 /// How long a caller may stall while it sends a request or reads a response.
@@ -66,7 +62,7 @@ impl Permit {
         if more == 0 {
             return true;
         }
-        let mut taken = lock(&self.budget.taken);
+        let mut taken = self.budget.taken.lock();
         let own = taken.by_caller.get(&self.caller).copied().unwrap_or(0);
         if taken.total + more > self.budget.total || own + more > self.budget.per_caller {
             return false;
@@ -143,7 +139,7 @@ impl Drop for Permit {
         if self.amount == 0 {
             return;
         }
-        let mut taken = lock(&self.budget.taken);
+        let mut taken = self.budget.taken.lock();
         taken.total -= self.amount;
         let left = taken.by_caller.remove(&self.caller).unwrap_or(0) - self.amount;
         if left > 0 {

@@ -2,13 +2,13 @@
 
 use std::{
     io,
-    sync::Mutex,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use runyard_planner::Refusal;
-use runyard_proto::{lock, text};
 use runyard_store::{StoreError, disk_reserve::NoRoom};
+use runyard_text as text;
 use tokio::task::JoinError;
 
 /// Messages quote what the caller sent, and are stored as the reasons of runs.
@@ -213,7 +213,8 @@ Refusal::NodeReleased(_) => (ErrorKind::NotFound, String::new()),
 
 /// The latest storage failure, if it is recent. It may explain why a run's results are stuck.
 pub(crate) fn recent_failure() -> Option<String> {
-    lock(&LAST_FAILURE)
+    LAST_FAILURE
+        .lock()
         .clone()
         .filter(|(at, _)| at.elapsed() < RECENT)
         .map(|(_, message)| message)
@@ -267,7 +268,7 @@ pub(crate) fn report(failure: impl Into<anyhow::Error>) -> Error {
     let failure = failure.into();
     tracing::error!(error = format!("{failure:#}"), "storage failed");
     let error = storage_failure(&failure);
-    *lock(&LAST_FAILURE) = Some((Instant::now(), error.message.clone()));
+    *LAST_FAILURE.lock() = Some((Instant::now(), error.message.clone()));
     error
 }
 

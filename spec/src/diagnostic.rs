@@ -2,7 +2,7 @@
 
 use std::{fmt, path::PathBuf, sync::Arc};
 
-use runyard_proto::text;
+use runyard_text as text;
 
 pub(crate) type Result<T> = std::result::Result<T, Diagnostic>;
 

@@ -1,6 +1,7 @@
 //! The part of `docker run`'s flags that a job can use. Any other flag could undo the job's limits or its logging.
 
-use runyard_proto::{Device, DockerOptions, Mount, Ulimit, blob, text};
+use runyard_proto::{Device, DockerOptions, Mount, Ulimit, blob};
+use runyard_text as text;
 
 const SUPPORTED: &str = "-v, --ipc, --ulimit, --device, --cap-add and --shm-size";
 /// Where a container has Runyard's own files.

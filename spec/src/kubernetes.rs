@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{Capacity, InstanceType, JobResources, KubernetesSpec, text};
+use runyard_proto::{Capacity, InstanceType, JobResources, KubernetesSpec};
+use runyard_text as text;
 
 use crate::{check, diagnostic::suggest};
 

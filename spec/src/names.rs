@@ -8,7 +8,7 @@ fn require(is_valid: bool, name: &str, what: &str, rule: &str) -> Result<(), Str
     } else {
         Err(format!(
             "`{}` cannot be {what}: use {rule}",
-            runyard_proto::text::shorten(name, 80)
+            runyard_text::shorten(name, 80)
         ))
     }
 }

@@ -2,7 +2,8 @@
 
 use std::convert::Infallible;
 
-use runyard_proto::{AssetRef, blob, text};
+use runyard_proto::{AssetRef, blob};
+use runyard_text as text;
 
 use crate::{names, template::replace_expressions};
 

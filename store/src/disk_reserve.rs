@@ -4,10 +4,9 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    sync::Mutex,
 };
 
-use runyard_proto::lock;
+use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
 const MAX_RESERVE_BYTES: u64 = 32 << 20;
@@ -68,7 +67,7 @@ impl DiskReserve {
         if self.size == 0 {
             return true;
         }
-        let mut is_held = lock(&self.is_held);
+        let mut is_held = self.is_held.lock();
         let path = self.home.join("reserve");
         let free = free_bytes(&self.home);
         if *is_held && free < self.size / 4 {

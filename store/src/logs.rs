@@ -1,14 +1,12 @@
 //! Logs: immutable stored segments, and after them a tail in memory, from which followers are
 //! served at once.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use runyard_planner::RunId;
-use runyard_proto::{AppendLogResponse, LogStream, blob::CHUNK_BYTES, lock};
+use runyard_proto::{AppendLogResponse, LogStream, blob::CHUNK_BYTES};
 
 use crate::{
     LogKey, Result, Segment, SegmentData, Store, StoreError, blobs::Blobs, notify::KeyedNotify,
@@ -60,7 +58,8 @@ impl Logs {
                     stored: self.store.log_length(key).await?,
                     pending: Vec::new(),
                 };
-                lock(&self.open)
+                self.open
+                    .lock()
                     .entry(key)
                     .or_insert(Arc::new(tail.into()))
                     .clone()
@@ -120,7 +119,8 @@ impl Logs {
             rank: 0,
             stream: LogStream::Unspecified,
         };
-        lock(&self.open)
+        self.open
+            .lock()
             .range(first(run)..first(RunId(run.0 + 1)))
             .map(|(key, _)| *key)
             .collect()
@@ -130,18 +130,18 @@ impl Logs {
     pub async fn close(&self, key: LogKey) -> Result<()> {
         if let Some(tail) = self.tail(key) {
             self.flush(key, &mut *tail.lock().await).await?;
-            lock(&self.open).remove(&key);
+            self.open.lock().remove(&key);
         }
         Ok(())
     }
 
     /// Drops the in-memory logs of a deleted run.
     pub fn discard(&self, run: RunId) {
-        lock(&self.open).retain(|key, _| key.run != run);
+        self.open.lock().retain(|key, _| key.run != run);
     }
 
     pub async fn close_all(&self) -> Result<()> {
-        let keys: Vec<_> = lock(&self.open).keys().copied().collect();
+        let keys: Vec<_> = self.open.lock().keys().copied().collect();
         for key in keys {
             self.close(key).await?;
         }
@@ -224,6 +224,6 @@ impl Logs {
     }
 
     fn tail(&self, key: LogKey) -> Option<Arc<tokio::sync::Mutex<Tail>>> {
-        lock(&self.open).get(&key).cloned()
+        self.open.lock().get(&key).cloned()
     }
 }

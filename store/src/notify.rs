@@ -1,12 +1,8 @@
 //! Waking whoever waits on a key. A wake-up carries no data: the waiter reads the state again.
 
-use std::{
-    collections::HashMap,
-    hash::Hash,
-    sync::{Arc, Mutex},
-};
+use std::{collections::HashMap, hash::Hash, sync::Arc};
 
-use runyard_proto::lock;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub struct KeyedNotify<K>(Arc<Mutex<HashMap<K, watch::Sender<()>>>>);
@@ -26,7 +22,7 @@ impl<K> Default for KeyedNotify<K> {
 
 impl<K: Eq + Hash + Clone> KeyedNotify<K> {
     pub fn subscribe(&self, key: K) -> Subscription<K> {
-        let receiver = lock(&self.0).entry(key.clone()).or_default().subscribe();
+        let receiver = self.0.lock().entry(key.clone()).or_default().subscribe();
         Subscription {
             key,
             receiver,
@@ -35,7 +31,7 @@ impl<K: Eq + Hash + Clone> KeyedNotify<K> {
     }
 
     pub fn wake(&self, key: &K) {
-        if let Some(sender) = lock(&self.0).get(key) {
+        if let Some(sender) = self.0.lock().get(key) {
             sender.send_replace(());
         }
     }
@@ -50,7 +46,7 @@ impl<K: Eq + Hash> Subscription<K> {
 
 impl<K: Eq + Hash> Drop for Subscription<K> {
     fn drop(&mut self) {
-        let mut senders = lock(&self.notify.0);
+        let mut senders = self.notify.0.lock();
         // The receiver is given up under the lock, so that the last subscriber sees that it is the last.
         self.receiver = watch::channel(()).1;
         if senders

@@ -127,7 +127,8 @@ fn a_home_moves_to_postgres_and_s3_under_a_running_job_and_comes_back_through_a_
     );
     assert_contains(home.refused("job list", 1), &["runyard server migrate"]);
     assert_eq!(home.json(&migrate)["runs"], 2);
-    assert!(home.read("home/config.toml").ends_with(&config));
+    let edited = home.read("home/config.toml");
+    assert_contains(edited, &config.lines().collect::<Vec<_>>());
     assert!(!home.path("home/runyard.db").exists());
     assert_contains(home.refused(&migrate, 1), &["already"]);
 

@@ -4,9 +4,9 @@ use regex::Regex;
 use runyard_proto::{
     Outcome,
     OutcomeKind::{self, PlatformFailure, Stopped, Succeeded, UserFailure},
-    text,
 };
 use runyard_shim_protocol::protocol::{Exit, SHIM_FAILED};
+use runyard_text as text;
 
 use crate::runtime::Ending;
 

@@ -7,7 +7,8 @@ use std::{
 
 use anyhow::Context;
 use prost::Message;
-use runyard_proto::{Contact, Framework, Layout, text};
+use runyard_proto::{Contact, Framework, Layout};
+use runyard_text as text;
 
 use super::Attempt;
 use crate::{

@@ -7,8 +7,9 @@ use std::{
 };
 
 use futures::future::join_all;
-use runyard_proto::{GpuUsage, MetricPoint, MetricRecord, record::Record, text, unix_millis};
+use runyard_proto::{GpuUsage, MetricPoint, MetricRecord, record::Record, unix_millis};
 use runyard_shim_protocol::usage::Usage;
+use runyard_text as text;
 
 use super::Attempt;
 use crate::{machine, runtime::Sandbox};

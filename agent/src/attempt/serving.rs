@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeMap, fs, net::UdpSocket, path::Path};
 
-use runyard_proto::{Command, INSTANCE_TOKEN, SERVICE_KEY, text::shell_word};
+use runyard_proto::{Command, INSTANCE_TOKEN, SERVICE_KEY};
 use runyard_shim_protocol::protocol::{Launch, SHELL_FOLDER};
+use runyard_text::shell_word;
 
 use super::Attempt;
 use crate::{

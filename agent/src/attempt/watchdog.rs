@@ -5,8 +5,9 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use runyard_proto::{Assignment, Standing, WithheldGpu, text};
+use runyard_proto::{Assignment, Standing, WithheldGpu};
 use runyard_shim_protocol::protocol::SERVING_FILE;
+use runyard_text as text;
 use walkdir::WalkDir;
 
 use super::Attempt;
@@ -131,7 +132,7 @@ impl Attempt {
                 None => return Ok(()),
                 Some((uuid, why)) if why.is_broken || began.elapsed() > FOREIGN_PROCESS_TIMEOUT => {
                     // From now on the process counts as foreign.
-                    runyard_proto::lock(&self.node.assigned_gpus).retain(|own| *own != uuid);
+                    self.node.assigned_gpus.lock().retain(|own| *own != uuid);
                     anyhow::bail!("its GPU {uuid} {}", why.reason)
                 }
                 Some(_) => tokio::time::sleep(POLL_INTERVAL).await,

@@ -9,7 +9,7 @@ use std::{
 };
 
 use runyard_client::IncomingBlob;
-use runyard_proto::text;
+use runyard_text as text;
 use tokio::sync::Notify;
 use walkdir::WalkDir;
 

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use runyard_proto::{Assignment, AttemptId, lock};
+use runyard_proto::{Assignment, AttemptId};
 use tokio::{sync::watch, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -49,7 +49,7 @@ impl Supervisor {
     }
 
     pub fn reconcile(&mut self, assignments: Vec<Assignment>) {
-        *lock(&self.node.assigned_gpus) = assignments
+        *self.node.assigned_gpus.lock() = assignments
             .iter()
             .flat_map(|assignment| assignment.gpu_uuids.clone())
             .collect();

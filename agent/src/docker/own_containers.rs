@@ -1,8 +1,8 @@
 //! Containers that the agent runs for itself, and not for an attempt.
 
-use std::{collections::BTreeSet, sync::Mutex};
+use std::collections::BTreeSet;
 
-use runyard_proto::lock;
+use parking_lot::Mutex;
 
 /// The names that are in use, which the sweep for stray containers must spare.
 #[derive(Default)]
@@ -16,11 +16,11 @@ pub(crate) struct OwnName<'a> {
 
 impl OwnContainers {
     pub fn names(&self) -> BTreeSet<String> {
-        lock(&self.0).clone()
+        self.0.lock().clone()
     }
 
     pub fn register(&self, name: String) -> OwnName<'_> {
-        lock(&self.0).insert(name.clone());
+        self.0.lock().insert(name.clone());
         OwnName {
             containers: self,
             name,
@@ -36,6 +36,6 @@ impl OwnName<'_> {
 
 impl Drop for OwnName<'_> {
     fn drop(&mut self) {
-        lock(&self.containers.0).remove(&self.name);
+        self.containers.0.lock().remove(&self.name);
     }
 }

@@ -126,7 +126,7 @@ impl DockerfileBuilder<'_> {
         match built {
             Err(Failure::User(answer) | Failure::DiskFull(answer)) => {
                 let answer = as_written(&answer);
-                let quoted = runyard_proto::text::shorten(&answer, 600);
+                let quoted = runyard_text::shorten(&answer, 600);
                 let mut diagnosis = Diagnosis::of_build(self.folder);
                 diagnosis.is_disk_full |= says_disk_is_full(&quoted);
                 self.log.write_line(format!("error: {answer}"));

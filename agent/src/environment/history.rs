@@ -77,7 +77,7 @@ fn changes(earlier: &str, recipe: &[String]) -> Option<Vec<String>> {
 fn shown(recipe: &[String]) -> Vec<String> {
     recipe
         .iter()
-        .map(|line| runyard_proto::text::without_secrets(line))
+        .map(|line| runyard_text::without_secrets(line))
         .collect()
 }
 

@@ -3,7 +3,8 @@
 use std::{fs, io, path::Path};
 
 use prost::Message;
-use runyard_proto::{CondaSpec, Packages, text};
+use runyard_proto::{CondaSpec, Packages};
+use runyard_text as text;
 
 use crate::{cache::Cache, files};
 

@@ -5,7 +5,8 @@
 
 use std::{collections::BTreeMap, convert::Infallible, io, net::Ipv4Addr, time::Duration};
 
-use runyard_proto::{blob, text::shell_word};
+use runyard_proto::blob;
+use runyard_text::shell_word;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpListener,

@@ -5,8 +5,9 @@
 
 use std::{fs, path::Path, sync::Arc};
 
-use runyard_proto::{blob, text::shell_word};
+use runyard_proto::blob;
 use runyard_shim_protocol::{firewall::Firewall, protocol::BEHIND_FIREWALL};
+use runyard_text::shell_word;
 
 use super::{
     DockerfileBuilder,

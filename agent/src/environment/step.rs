@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use runyard_proto::{Work, text};
+use runyard_proto::Work;
 use runyard_shim_protocol::protocol::Launch;
+use runyard_text as text;
 
 use super::{CA_MOUNT, CONDA_MOUNT, mounted_prefix};
 use crate::{

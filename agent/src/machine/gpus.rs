@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
@@ -12,7 +12,9 @@ use nvml_wrapper::{
     enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor},
     error::NvmlError,
 };
-use runyard_proto::{Gpu, GpuUsage, WithheldGpu, lock, text};
+use parking_lot::Mutex;
+use runyard_proto::{Gpu, GpuUsage, WithheldGpu};
+use runyard_text as text;
 
 /// A GPU that takes longer to answer gets no new run.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -121,7 +123,7 @@ impl Gpus {
 
     /// As last read, so that nothing waits for the driver.
     pub fn last_usage(&self, uuid: &str) -> Option<GpuUsage> {
-        lock(&self.queues.get(uuid)?.usage).clone()
+        self.queues.get(uuid)?.usage.lock().clone()
     }
 
     pub async fn usage(&self, uuid: &str) -> Option<GpuUsage> {
@@ -131,7 +133,7 @@ impl Gpus {
             .await
             .ok()
             .flatten();
-        lock(&queue.usage).clone_from(&usage);
+        queue.usage.lock().clone_from(&usage);
         usage
     }
 
@@ -167,10 +169,10 @@ impl CallQueue {
         let answer = async {
             let lock_guard = self.call_lock.clone().lock_owned().await;
             let queue = self.clone();
-            *lock(&queue.asked_at) = Some(Instant::now());
+            *queue.asked_at.lock() = Some(Instant::now());
             let call = move || {
                 let answer = call(&nvml, &queue.uuid);
-                *lock(&queue.asked_at) = None;
+                *queue.asked_at.lock() = None;
                 drop(lock_guard);
                 answer
             };
@@ -181,7 +183,9 @@ impl CallQueue {
     }
 
     fn silence(&self) -> Duration {
-        lock(&self.asked_at).map_or(Duration::ZERO, |at| at.elapsed())
+        self.asked_at
+            .lock()
+            .map_or(Duration::ZERO, |at| at.elapsed())
     }
 }
 

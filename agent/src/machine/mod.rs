@@ -6,16 +6,12 @@ pub(crate) mod host_network;
 pub(crate) mod mounts;
 pub(crate) mod network;
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::Path,
-    sync::{Arc, Mutex},
-};
+use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 
 use anyhow::Context;
 use futures::future::join_all;
-use runyard_proto::{Capacity, Machine, MachineUsage, WithheldGpu, blob, lock};
+use parking_lot::Mutex;
+use runyard_proto::{Capacity, Machine, MachineUsage, WithheldGpu, blob};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use self::gpus::Gpus;
@@ -113,7 +109,7 @@ impl Monitor {
 
     /// CPU use is the mean since the last call.
     pub fn usage(&self, folder: &Path) -> MachineUsage {
-        let mut system = lock(&self.system);
+        let mut system = self.system.lock();
         system.refresh_specifics(what_to_refresh());
         MachineUsage {
             cpus: f64::from(system.global_cpu_usage()) / 100.0 * self.host_cpus,

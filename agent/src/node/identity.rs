@@ -4,13 +4,13 @@ use std::{
     fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::Mutex,
     time::Duration,
 };
 
 use anyhow::{Context, bail};
+use parking_lot::Mutex;
 use runyard_client::{Connection, Target};
-use runyard_proto::{AGENT_LOCK_FILE, AttemptId, JoinToken, lock};
+use runyard_proto::{AGENT_LOCK_FILE, AttemptId, JoinToken};
 use rustix::fs::FlockOperation;
 use serde::{Deserialize, Serialize};
 
@@ -115,14 +115,14 @@ impl Identity {
         let stored = Stored {
             token: self.token.to_text(),
             runtime: self.runtime.clone(),
-            addresses: lock(&self.learned).clone(),
+            addresses: self.learned.lock().clone(),
         };
         files::write_durably(&self.path, &serde_json::to_vec(&stored)?, 0o600)
             .with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     pub fn addresses(&self) -> Vec<String> {
-        [&self.token.addresses[..], &lock(&self.learned)].concat()
+        [&self.token.addresses[..], &self.learned.lock()].concat()
     }
 
     /// Stores the addresses that the scheduler has named. Returns whether they have changed.
@@ -135,7 +135,7 @@ impl Identity {
                 && !self.token.addresses.contains(address)
                 && Target::check_address(address).is_ok()
         });
-        let is_new = std::mem::replace(&mut *lock(&self.learned), addresses.clone()) != addresses;
+        let is_new = std::mem::replace(&mut *self.learned.lock(), addresses.clone()) != addresses;
         if is_new && let Err(error) = self.save() {
             tracing::warn!(
                 error = format!("{error:#}"),

@@ -4,16 +4,13 @@ pub(crate) mod identity;
 mod readiness;
 pub(crate) mod tunnels;
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, Mutex},
-};
+use std::{path::PathBuf, sync::Arc};
 
+use parking_lot::Mutex;
 use runyard_client::Connection;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::readiness::Condition;
 use self::{identity::Identity, tunnels::Tunnels};
 use crate::{
     cache::Cache,
@@ -22,6 +19,8 @@ use crate::{
     runtime::Runtimes,
     watcher::Watcher,
 };
+
+pub(crate) use self::readiness::Condition;
 
 pub(crate) struct Node {
     pub identity: Identity,

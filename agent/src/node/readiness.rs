@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{WithheldGpu, lock, text};
+use runyard_proto::WithheldGpu;
+use runyard_text as text;
 
 use super::Node;
 use crate::{docker_last_seen, machine};
@@ -72,7 +73,7 @@ impl Node {
 
     async fn withheld_gpus(&self) -> BTreeMap<String, WithheldGpu> {
         // From inside a container, the agent cannot tell who owns a process. Any on a run's GPU counts as that run's.
-        let mut assigned = lock(&self.assigned_gpus).clone();
+        let mut assigned = self.assigned_gpus.lock().clone();
         let uuids = self
             .machine
             .gpus
@@ -81,7 +82,7 @@ impl Node {
             .map(|gpu| gpu.uuid.clone())
             .collect();
         let mut withheld = self.machine.gpu_troubles(uuids).await;
-        assigned.extend(lock(&self.assigned_gpus).iter().cloned());
+        assigned.extend(self.assigned_gpus.lock().iter().cloned());
         withheld.retain(|uuid, why| why.is_broken || !assigned.contains(uuid));
         withheld
     }

@@ -6,19 +6,18 @@ use std::{
     io,
     net::Ipv4Addr,
     os::fd::AsRawFd,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
 use futures::StreamExt;
+use parking_lot::Mutex;
 use prost::Message;
 use runyard_client::{
     Backoff, Connection,
     tunnel::{self, AsyncStream},
 };
-use runyard_proto::{
-    Activity, AttemptId, TunnelFrame, TunnelOpening, lock, tunnel_opening::Target,
-};
+use runyard_proto::{Activity, AttemptId, TunnelFrame, TunnelOpening, tunnel_opening::Target};
 use runyard_shim_protocol::protocol::DOOR_SOCKET;
 use rustix::fs::{FileType, Mode, OFlags};
 use tokio::{
@@ -66,14 +65,14 @@ impl Tunnels {
 
     pub fn register(&self, target: TunnelTarget) -> TunnelRegistration<'_> {
         let id = target.folder.id;
-        lock(&self.targets).insert(id, target.into());
+        self.targets.lock().insert(id, target.into());
         TunnelRegistration { tunnels: self, id }
     }
 }
 
 impl Drop for TunnelRegistration<'_> {
     fn drop(&mut self) {
-        lock(&self.tunnels.targets).remove(&self.id);
+        self.tunnels.targets.lock().remove(&self.id);
     }
 }
 
@@ -142,7 +141,7 @@ async fn offer(node: &Arc<Node>, connection: &Connection) -> Result<(), Status> 
 async fn connect(node: &Node, opening: TunnelOpening) -> io::Result<Box<dyn AsyncStream>> {
     let target = opening
         .attempt
-        .and_then(|id| lock(&node.tunnels.targets).get(&id).cloned());
+        .and_then(|id| node.tunnels.targets.lock().get(&id).cloned());
     let target = target.ok_or_else(|| io::Error::other("its command is not running"))?;
     let port = match opening.target {
         Some(Target::Shell(_)) => return Ok(Box::new(target.connect_through_shim(0).await?)),

@@ -55,7 +55,7 @@ impl Bucket {
             return Ok(None);
         }
         let unusable = |error: anyhow::Error| {
-            let why = runyard_proto::text::without_secrets(&error.to_string());
+            let why = runyard_text::without_secrets(&error.to_string());
             explain(Refused(why).into(), "use", port)
         };
         Self::open(url, port).map(Some).map_err(unusable)

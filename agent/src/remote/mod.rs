@@ -2,11 +2,13 @@
 
 mod bucket;
 
-use runyard_proto::{Port, text};
+use runyard_proto::Port;
+use runyard_text as text;
 use url::Url;
 
-pub(crate) use self::bucket::{Bucket, PermanentError, TREE_FILE};
 use crate::failure::Failure;
+
+pub(crate) use self::bucket::{Bucket, PermanentError, TREE_FILE};
 
 pub(crate) fn url_of(port: &Port) -> Result<Url, Failure> {
     runyard_client::tls::install_provider();

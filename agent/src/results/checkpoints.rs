@@ -10,8 +10,9 @@ use std::{
 };
 
 use runyard_client::Connection;
-use runyard_proto::{File, Manifest, Work, blob, text, tree::local_path};
+use runyard_proto::{File, Manifest, Work, blob, tree::local_path};
 use runyard_shim_protocol::protocol::{OpenFile, OpenFiles};
+use runyard_text as text;
 
 use super::{
     Closings, Spool,

@@ -7,12 +7,11 @@ use std::{
     collections::HashMap,
     convert::Infallible,
     path::{Path, PathBuf},
-    sync::Mutex,
     time::{Duration, SystemTime},
 };
 
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
-use runyard_proto::lock;
+use parking_lot::Mutex;
 use walkdir::WalkDir;
 
 const READ_INTERVAL: Duration = Duration::from_millis(50);
@@ -54,7 +53,7 @@ impl Closings {
         for folder in folders {
             watch.add(&folder);
         }
-        *lock(&self.0) = Some(watch);
+        *self.0.lock() = Some(watch);
     }
 
     pub(super) async fn keep_reading(&self) -> Infallible {
@@ -65,13 +64,13 @@ impl Closings {
     }
 
     pub(super) fn catch_up(&self) {
-        if let Some(watch) = &mut *lock(&self.0) {
+        if let Some(watch) = &mut *self.0.lock() {
             watch.read();
         }
     }
 
     pub(super) fn of(&self, file: &Path) -> Closing {
-        let watch = lock(&self.0);
+        let watch = self.0.lock();
         match file
             .ancestors()
             .find_map(|path| watch.as_ref()?.last.get(path))

@@ -3,11 +3,13 @@
 use std::{
     fs,
     io::{self, Read, Seek},
-    sync::{Arc, MutexGuard},
+    sync::Arc,
     time::Duration,
 };
 
-use runyard_proto::{File, FileRecord, blob, lock, record::Record, text};
+use parking_lot::MutexGuard;
+use runyard_proto::{File, FileRecord, blob, record::Record};
+use runyard_text as text;
 use rustix::fs::{AtFlags, CWD};
 use tempfile::TempPath;
 use tokio_util::sync::CancellationToken;
@@ -66,7 +68,7 @@ impl Collector {
 
     /// `None` if it is too late: a pass that began while the command ran must not put an older copy after the final one.
     pub fn begin_pass(&self) -> Option<MutexGuard<'_, bool>> {
-        let mut is_collected = lock(&self.spool.is_collected);
+        let mut is_collected = self.spool.is_collected.lock();
         if *is_collected && !self.is_final {
             return None;
         }

@@ -13,13 +13,14 @@ use std::{
         fs::{PermissionsExt, symlink},
     },
     path::{Component, Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
+use parking_lot::Mutex;
 use prost::Message;
 use runyard_client::{BlobSource, Connection, upload_blobs};
-use runyard_proto::{File, Manifest, SaveHomeRequest, blob, lock};
+use runyard_proto::{File, Manifest, SaveHomeRequest, blob};
 use tempfile::TempPath;
 use walkdir::WalkDir;
 
@@ -136,7 +137,7 @@ impl<'a> Home<'a> {
             files::remove_tree(&by_hash)?;
             Ok(saved)
         });
-        *lock(&self.saved) = Saved {
+        *self.saved.lock() = Saved {
             manifest: saved.clone(),
             ..unpacked.await?
         };
@@ -181,7 +182,7 @@ impl<'a> Home<'a> {
 
     async fn save(&self, is_final: bool) -> anyhow::Result<()> {
         let collector = Collector::new(self.folder, self.spool, self.reporter, is_final)?;
-        let before = lock(&self.saved).clone();
+        let before = self.saved.lock().clone();
         let last_hash = before.manifest.clone();
         let _activity = is_final.then(|| self.reporter.activity("saving its home folder").shown());
         let listing = files::blocking(move || list(&collector, &before, is_final)).await?;
@@ -212,7 +213,7 @@ impl<'a> Home<'a> {
             retry_forever(|| async { connection.agents().save_home(request.clone()).await })
                 .await?;
         }
-        *lock(&self.saved) = Saved {
+        *self.saved.lock() = Saved {
             index: listing.index,
             known: listing.known,
             manifest: hash,

@@ -2,7 +2,8 @@
 
 use std::{fs, io, path::PathBuf, sync::Arc};
 
-use runyard_proto::{Outcome, OutcomeKind, Port, Work, record::Record, text, tree::local_path};
+use runyard_proto::{Outcome, OutcomeKind, Port, Work, record::Record, tree::local_path};
+use runyard_text as text;
 
 use super::{
     Closings, Publisher, Spool, Unstored,

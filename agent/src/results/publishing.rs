@@ -6,8 +6,9 @@ use std::{path::Path, time::Duration};
 use runyard_client::Connection;
 use runyard_proto::{
     ClaimPlaceRequest, ClaimPlaceResponse, File, GetPublicationRequest, Port, Publication, Work,
-    record::Record, text,
+    record::Record,
 };
+use runyard_text as text;
 
 use super::{
     Spool,

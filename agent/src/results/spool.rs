@@ -7,14 +7,12 @@ use std::{
     io,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    sync::{
-        Mutex, MutexGuard,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::atomic::{AtomicBool, Ordering},
 };
 
+use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
-use runyard_proto::{KeyValue, MetricPoint, Record, lock, record};
+use runyard_proto::{KeyValue, MetricPoint, Record, record};
 use tempfile::{NamedTempFile, TempPath};
 use tokio::sync::watch;
 
@@ -249,7 +247,7 @@ impl Spool {
     }
 
     pub(super) fn summary(&self) -> MutexGuard<'_, Summary> {
-        lock(&self.summary)
+        self.summary.lock()
     }
 
     pub fn logged(&self) -> u64 {
@@ -265,7 +263,7 @@ impl Spool {
     }
 
     pub(super) fn keep_staged(&self, hash: &str, content: TempPath) -> io::Result<()> {
-        let mut needed = lock(&self.needed);
+        let mut needed = self.needed.lock();
         // Renaming one link of a file onto another leaves both, so the drop of `content` must still remove it.
         fs::rename(&content, self.staged(hash))?;
         *needed.entry(hash.into()).or_default() += 1;
@@ -274,7 +272,7 @@ impl Spool {
 
     /// Call this for a record that has been shipped. If no other record needs its file, `dispose` gets the file.
     pub(super) fn release_staged(&self, hash: &str, dispose: impl FnOnce(PathBuf)) {
-        let mut needed = lock(&self.needed);
+        let mut needed = self.needed.lock();
         match needed.remove(hash) {
             Some(count @ 2..) => {
                 needed.insert(hash.into(), count - 1);

@@ -9,7 +9,7 @@ use std::{
     io::{self, Write},
     os::{fd::AsRawFd, unix::fs::FileExt},
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -23,12 +23,14 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
 use runyard_mlflow::{Arguments, Batch, Error, NAME_TAG, Route, experiment_id};
 use runyard_proto::{
-    File, FileRecord, LogStream, MAX_MESSAGE_BYTES, MlflowCall, MlflowReply, Work, blob, lock,
-    record::Record, text, unix_millis,
+    File, FileRecord, LogStream, MAX_MESSAGE_BYTES, MlflowCall, MlflowReply, Work, blob,
+    record::Record, unix_millis,
 };
 use runyard_shim_protocol::protocol::TRACKING_SOCKET;
+use runyard_text as text;
 use serde_json::{Value, json};
 use tempfile::TempPath;
 use tokio::net::UnixListener;
@@ -175,11 +177,11 @@ impl Tracking {
                 self.has_linked.store(true, Relaxed)
             }
             "runs/search" | "runs/create" | "logged-models/search" => {
-                lock(&self.asked).forget_lookups()
+                self.asked.lock().forget_lookups()
             }
             "experiments/get" | "experiments/get-by-name" if reply.status == 200 => {
                 let answer: Value = serde_json::from_slice(&reply.json).unwrap_or_default();
-                lock(&self.asked).note_lookup(&answer["experiment"]);
+                self.asked.lock().note_lookup(&answer["experiment"]);
             }
             _ => {}
         }
@@ -203,7 +205,7 @@ impl Tracking {
                 runyard_mlflow::run_data(&summary.latest_metrics, &summary.parameters, &tags);
             json!({"run": {"info": info, "data": data, "inputs": {}}})
         });
-        if let Some(id) = lock(&self.asked).for_check() {
+        if let Some(id) = self.asked.lock().for_check() {
             answer["run"]["info"]["experiment_id"] = id;
         }
         answer
@@ -310,7 +312,7 @@ impl Tracking {
     }
 
     fn note_start(&self) -> io::Result<()> {
-        let Some(other) = lock(&self.asked).note_start() else {
+        let Some(other) = self.asked.lock().note_start() else {
             return Ok(());
         };
         let own = &self.work.experiment_name;

@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use runyard_proto::{WORKDIR_OUTPUT, text};
+use runyard_proto::WORKDIR_OUTPUT;
+use runyard_text as text;
 use walkdir::DirEntry;
 
 use super::{

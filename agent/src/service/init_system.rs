@@ -9,7 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use runyard_proto::{blob, text::shell_word};
+use runyard_proto::blob;
+use runyard_text::shell_word;
 
 use super::{LOG, START};
 use crate::daemon::joining;

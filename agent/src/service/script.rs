@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use runyard_proto::text::shell_word;
+use runyard_text::shell_word;
 
 use super::PROGRAM;
 use crate::{daemon::Options, node::identity::IDENTITY_FILE};

@@ -13,7 +13,8 @@ use runyard_agent::{
     doctor::{self, Finding, Verdict},
     service::{self, InitSystem},
 };
-use runyard_proto::{JoinToken, text};
+use runyard_proto::JoinToken;
+use runyard_text as text;
 use tokio_util::sync::CancellationToken;
 
 use super::{DONE, Exit, daemon};

@@ -7,9 +7,10 @@ use console::style;
 use runyard_proto::{
     ComputeSpec, Datastore, DatastoreType, Deployment, Endpoint, FileType, FollowRunRequest,
     GetDatastoreRequest, PutDatastoreRequest, PutWorkspaceRequest, Run, RunStatus,
-    SubmitRunRequest, text,
+    SubmitRunRequest,
 };
 use runyard_spec::{Definition, Document};
+use runyard_text as text;
 use serde_json::Value;
 use tonic::Code;
 

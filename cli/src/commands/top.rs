@@ -9,9 +9,10 @@ use std::{
 use clap::Args;
 use console::{Term, style};
 use runyard_proto::{
-    ComputeOverview, GetOverviewRequest, GpuState, Node, Overview, QueuedRun, UserShare, text,
+    ComputeOverview, GetOverviewRequest, GpuState, Node, Overview, QueuedRun, UserShare,
 };
 use runyard_spec::view::summary;
+use runyard_text as text;
 use serde_json::{Value, json};
 
 use super::{DONE, Exit};

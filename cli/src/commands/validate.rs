@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use runyard_proto::text;
 use runyard_spec::{Diagnostic, Draft, Kind, Paths};
+use runyard_text as text;
 use serde_json::json;
 
 use super::{DONE, Exit};

@@ -8,7 +8,8 @@ use std::{
 };
 
 use console::{Color, style};
-use runyard_proto::{LogPosition, LogStream, Progress, Run, RunStatus, text};
+use runyard_proto::{LogPosition, LogStream, Progress, Run, RunStatus};
+use runyard_text as text;
 
 use super::{lines::Lines, start_of};
 use crate::{

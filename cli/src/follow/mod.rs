@@ -5,16 +5,16 @@ mod lines;
 
 use std::{process::ExitCode, time::Duration};
 
-use runyard_proto::{
-    FollowRunRequest, LogPosition, Run, RunStatus, refusal, run_event::Event, text,
-};
+use runyard_proto::{FollowRunRequest, LogPosition, Run, RunStatus, refusal, run_event::Event};
+use runyard_text as text;
 use tonic::Status;
 
-pub use self::display::{Display, LogTarget};
 use crate::{
     connect::{Context, configured_server},
     interrupt,
 };
+
+pub use self::display::{Display, LogTarget};
 
 const AWAY_NOTICE: &str =
     "The scheduler is away. The run goes on, and so will this, from the same byte.";

@@ -1,6 +1,7 @@
 //! A parent's children: a leaderboard of trials, or a list of steps.
 
-use runyard_proto::{BoardRow, Run, RunStatus, text};
+use runyard_proto::{BoardRow, Run, RunStatus};
+use runyard_text as text;
 use serde_json::{Value, json};
 
 use super::json::optional;

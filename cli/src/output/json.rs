@@ -2,6 +2,7 @@
 
 use runyard_proto::*;
 use runyard_spec::view::{cpus, summary};
+use runyard_text as text;
 use serde_json::{Map, Value, json};
 
 pub fn time(unix_millis: i64) -> Value {

@@ -13,7 +13,7 @@ pub mod table;
 use std::io::{self, IsTerminal, Write};
 
 use clap::{Args, ValueEnum};
-use runyard_proto::text;
+use runyard_text as text;
 use serde_json::Value;
 
 #[derive(Args)]

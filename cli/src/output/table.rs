@@ -1,7 +1,7 @@
 //! The same JSON, laid out for a person.
 
 use comfy_table::{Attribute, Cell, Color, ContentArrangement, Table, presets};
-use runyard_proto::text;
+use runyard_text as text;
 use serde_json::{Value, json};
 
 const MAX_CELL_LENGTH: usize = 2000;

@@ -96,10 +96,7 @@ impl Search {
             order: Vec::new(),
         };
         let invalid = |text: &str, why| {
-            Error::invalid(format!(
-                "{why}, in {:?}",
-                runyard_proto::text::shorten(text, 300)
-            ))
+            Error::invalid(format!("{why}, in {:?}", runyard_text::shorten(text, 300)))
         };
         search
             .read_filter(Cursor(filter))

@@ -1,6 +1,7 @@
 //! Why a run is as it is. Reasons are worked out when read, so that keeping them true costs nothing.
 
-use runyard_proto::{Explanation, NodeVerdict, Phase, Priority, RunStatus, text};
+use runyard_proto::{Explanation, NodeVerdict, Phase, Priority, RunStatus};
+use runyard_text as text;
 
 use crate::{
     Attempt, Interruption, NodeState, Planner, Rank, Request, Run, RunKind, Stop, Timestamp,

@@ -1,6 +1,7 @@
 //! What keeps a waiting run off each node, and what would change that.
 
-use runyard_proto::{NodeVerdict, text};
+use runyard_proto::NodeVerdict;
+use runyard_text as text;
 
 use crate::{
     Capacity, Node, NodeName, NodeState, Planner, Run, Timestamp,

@@ -1,6 +1,7 @@
 //! Computes, nodes and queues, as people are shown them.
 
-use runyard_proto::{self as proto, text};
+use runyard_proto as proto;
+use runyard_text as text;
 
 use crate::{
     Attempt, Compute, ComputeName, GpuId, Node, NodeName, NodeState, Planner, Run, RunName,

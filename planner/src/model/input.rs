@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{
-    Contact, Outcome, Phase, RunStatus, Standing, WithheldGpu,
-    text::{bytes, counted},
-};
+use runyard_proto::{Contact, Outcome, Phase, RunStatus, Standing, WithheldGpu};
+use runyard_text::{bytes, counted};
 
 use crate::{
     ChildOf, ComputeName, Constraints, ContentKey, EnvironmentKey, GpuId, Machine, NodeName,

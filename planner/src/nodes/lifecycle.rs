@@ -1,6 +1,7 @@
 //! A node's life, from its creation until the provider confirms that it is gone.
 
-use runyard_proto::{WithheldGpu, text};
+use runyard_proto::WithheldGpu;
+use runyard_text as text;
 
 use crate::{
     Capacity, ComputeName, Effect, LostNode, Machine, Node, NodeName, NodeState, Planner,

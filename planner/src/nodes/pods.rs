@@ -4,7 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use runyard_proto::{Outcome, OutcomeKind, RunStatus, text};
+use runyard_proto::{Outcome, OutcomeKind, RunStatus};
+use runyard_text as text;
 use serde::{Deserialize, Serialize};
 
 use crate::{

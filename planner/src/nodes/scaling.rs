@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::text;
+use runyard_text as text;
 
 use crate::{
     ComputeName, NodeName, NodeState, Planner, Run, RunId, Timestamp, UserName,

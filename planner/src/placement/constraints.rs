@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use runyard_proto::text;
+use runyard_text as text;
 use serde::{Deserialize, Serialize};
 
 use crate::{Capacity, ContentKey, NodeName, Planner, Request, Run, model::node::NodeEntry};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::text;
+use runyard_text as text;
 use serde::{Deserialize, Serialize};
 
 use crate::GpuId;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{WithheldGpu, text};
+use runyard_proto::WithheldGpu;
+use runyard_text as text;
 use serde::{Deserialize, Serialize};
 
 use crate::{

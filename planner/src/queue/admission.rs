@@ -1,6 +1,7 @@
 //! Refusing a run that could never start.
 
-use runyard_proto::{RunStatus, text};
+use runyard_proto::RunStatus;
+use runyard_text as text;
 
 use crate::{
     Capacity, ComputeName, Constraints, End, NodeName, Planner, Refusal, Request,

@@ -6,7 +6,7 @@ use std::{
     ops::{Add, Sub},
 };
 
-use runyard_proto::text;
+use runyard_text as text;
 use serde::{Deserialize, Serialize};
 
 use crate::{

@@ -1,6 +1,7 @@
 //! Runs that make other runs. Controllers choose the children. Here it is made sure that none outlives its parent.
 
-use runyard_proto::{RunStatus, text};
+use runyard_proto::RunStatus;
+use runyard_text as text;
 
 use crate::{ChildOf, End, Planner, Refusal, Run, RunId, Stop, Timestamp};
 

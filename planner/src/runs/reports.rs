@@ -1,6 +1,7 @@
 //! What agents say of the ranks that they hold, and what follows when they say nothing.
 
-use runyard_proto::{Outcome, OutcomeKind, Phase, Standing, text};
+use runyard_proto::{Outcome, OutcomeKind, Phase, Standing};
+use runyard_text as text;
 
 use crate::{
     Attempt, Interruption, NodeName, Planner, Rank, Report, Run, RunId, Stop, Timestamp,

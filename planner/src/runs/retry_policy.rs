@@ -1,6 +1,7 @@
 //! What the end of an attempt's ranks means for its run.
 
-use runyard_proto::{Outcome, OutcomeKind, RunStatus, text};
+use runyard_proto::{Outcome, OutcomeKind, RunStatus};
+use runyard_text as text;
 
 use crate::{
     Attempt, End, FailureKind, Interruption, Planner, Run, RunId, RunKind, Stop, Timestamp,

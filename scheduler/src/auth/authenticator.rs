@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -10,9 +10,11 @@ use axum::{
     body::{Body, Bytes},
     http::HeaderMap,
 };
+use parking_lot::Mutex;
 use runyard_planner::NodeName;
-use runyard_proto::{MAX_MESSAGE_BYTES, lock, text};
+use runyard_proto::MAX_MESSAGE_BYTES;
 use runyard_store::Store;
+use runyard_text as text;
 
 use super::{
     Caller, TOKEN_HINT, hash_token, presented,
@@ -77,7 +79,7 @@ impl Authenticator {
 
     async fn look_up(&self, hash: String) -> Result<Caller, Error> {
         let (node, removals) = {
-            let nodes = lock(&self.nodes);
+            let nodes = self.nodes.lock();
             (nodes.by_hash.get(&hash).cloned(), nodes.removals)
         };
         if let Some(node) = node {
@@ -104,7 +106,7 @@ impl Authenticator {
                 .ok_or_else(invalid);
         };
 
-        let mut nodes = lock(&self.nodes);
+        let mut nodes = self.nodes.lock();
         if let Caller::Node(node) = &caller
             && nodes.removals == removals
         {
@@ -122,7 +124,7 @@ impl Authenticator {
     }
 
     pub fn forget_node(&self, node: &NodeName) {
-        let mut nodes = lock(&self.nodes);
+        let mut nodes = self.nodes.lock();
         nodes.by_hash.retain(|_, name| name != node);
         nodes.removals += 1;
     }
@@ -147,10 +149,10 @@ impl Authenticator {
     }
 
     pub fn note_activity(&self) {
-        *lock(&self.last_call) = Instant::now();
+        *self.last_call.lock() = Instant::now();
     }
 
     pub fn quiet_for(&self) -> Duration {
-        lock(&self.last_call).elapsed()
+        self.last_call.lock().elapsed()
     }
 }

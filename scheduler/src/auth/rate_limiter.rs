@@ -2,11 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::Mutex,
     time::{Duration, Instant},
 };
 
-use runyard_proto::lock;
+use parking_lot::Mutex;
 
 use crate::error::Error;
 
@@ -26,7 +25,7 @@ impl RateLimiter {
 
     pub fn count_call(&self, user: &str) -> Result<(), Error> {
         let limit = self.limit;
-        let mut rates = lock(&self.rates);
+        let mut rates = self.rates.lock();
         let (since, calls) = rates.entry(user.into()).or_insert((Instant::now(), 0));
         if since.elapsed() >= Duration::from_secs(1) {
             *since = Instant::now();

@@ -2,11 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::Mutex,
     time::{Duration, Instant},
 };
 
-use runyard_proto::lock;
+use parking_lot::Mutex;
 use runyard_store::new_secret;
 
 use super::{
@@ -37,7 +36,7 @@ impl Ticket {
 
 impl Tickets {
     pub fn issue(&self, token: &str) -> Result<String, Error> {
-        let mut unused = lock(&self.0);
+        let mut unused = self.0.lock();
         let token_hash = hash_token(token);
         unused.retain(|_, ticket| ticket.is_fresh());
         let of_token = unused
@@ -70,7 +69,8 @@ impl Tickets {
 
     /// Uses up the ticket, and returns the hash of the token that asked for it.
     pub fn take(&self, ticket: &str) -> Option<String> {
-        lock(&self.0)
+        self.0
+            .lock()
             .remove(&hash_token(ticket))
             .filter(Ticket::is_fresh)
             .map(|ticket| ticket.token_hash)

@@ -1,10 +1,11 @@
 //! What is known of the agents but never stored: sessions, desired sets, usage, and what attempts
 //! are doing.
 
-use std::{collections::HashMap, sync::Mutex};
+use std::collections::HashMap;
 
+use parking_lot::Mutex;
 use runyard_planner::{NodeName, RunId, SessionId};
-use runyard_proto::{Assignment, AttemptId, AttemptReport, Machine, MachineUsage, lock, pod};
+use runyard_proto::{Assignment, AttemptId, AttemptReport, Machine, MachineUsage, pod};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -34,7 +35,8 @@ pub(crate) struct Session {
 
 impl AgentRegistry {
     pub fn set_desired(&self, node: NodeName, assignments: Vec<Assignment>) {
-        lock(&self.nodes)
+        self.nodes
+            .lock()
             .entry(node)
             .or_default()
             .desired
@@ -46,7 +48,7 @@ impl AgentRegistry {
     }
 
     pub fn remove(&self, node: &NodeName) {
-        if let Some(entry) = lock(&self.nodes).remove(node)
+        if let Some(entry) = self.nodes.lock().remove(node)
             && let Some((_, evicted)) = entry.session
         {
             evicted.cancel();
@@ -62,7 +64,8 @@ impl AgentRegistry {
                 .as_ref()
                 .is_some_and(|(_, evicted)| !evicted.is_cancelled())
         };
-        lock(&self.nodes)
+        self.nodes
+            .lock()
             .get(node)
             .filter(is_live)
             .is_some_and(|entry| entry.process != process)
@@ -76,7 +79,7 @@ impl AgentRegistry {
         process: u64,
         machine: Machine,
     ) -> Option<Session> {
-        let mut nodes = lock(&self.nodes);
+        let mut nodes = self.nodes.lock();
         let entry = nodes.get_mut(node)?;
         if let Some((current, _)) = &entry.session
             && current.0 >= id.0
@@ -98,7 +101,7 @@ impl AgentRegistry {
 
     /// The fence: only the node that holds an attempt may write its results.
     pub fn holds(&self, node: &NodeName, id: AttemptId) -> bool {
-        let nodes = lock(&self.nodes);
+        let nodes = self.nodes.lock();
         nodes.get(node).is_some_and(|entry| {
             entry
                 .desired
@@ -109,7 +112,7 @@ impl AgentRegistry {
     }
 
     pub fn has_work(&self, node: &NodeName) -> bool {
-        lock(&self.nodes).get(node).is_some_and(|entry| {
+        self.nodes.lock().get(node).is_some_and(|entry| {
             entry
                 .desired
                 .borrow()
@@ -119,7 +122,7 @@ impl AgentRegistry {
     }
 
     pub fn runs_on(&self, node: &NodeName) -> Vec<u64> {
-        let nodes = lock(&self.nodes);
+        let nodes = self.nodes.lock();
         let Some(entry) = nodes.get(node) else {
             return Vec::new();
         };
@@ -132,7 +135,7 @@ impl AgentRegistry {
     }
 
     pub fn has_several_machines(&self) -> bool {
-        let nodes = lock(&self.nodes);
+        let nodes = self.nodes.lock();
         // A pod takes no image from another node.
         let mut ids = nodes
             .values()
@@ -143,23 +146,24 @@ impl AgentRegistry {
     }
 
     pub fn set_usage(&self, node: &NodeName, usage: Option<MachineUsage>) {
-        if let Some(entry) = lock(&self.nodes).get_mut(node) {
+        if let Some(entry) = self.nodes.lock().get_mut(node) {
             entry.usage = usage;
         }
     }
 
     pub fn set_release_error(&self, node: &NodeName, error: String) {
-        if let Some(entry) = lock(&self.nodes).get_mut(node) {
+        if let Some(entry) = self.nodes.lock().get_mut(node) {
             entry.release_error = Some(error);
         }
     }
 
     pub fn release_error(&self, node: &NodeName) -> Option<String> {
-        lock(&self.nodes).get(node)?.release_error.clone()
+        self.nodes.lock().get(node)?.release_error.clone()
     }
 
     pub fn describe(&self, node: &NodeName) -> (Option<Machine>, Option<MachineUsage>) {
-        lock(&self.nodes)
+        self.nodes
+            .lock()
             .get(node)
             .map(|entry| (entry.machine.clone(), entry.usage.clone()))
             .unwrap_or_default()
@@ -168,12 +172,12 @@ impl AgentRegistry {
     /// Returns whether the activity that users see has changed.
     pub fn set_activity(&self, run: RunId, report: Option<AttemptReport>) -> bool {
         match report.filter(|report| report.progress.is_some()) {
-            Some(report) => lock(&self.activities).insert(run, report.clone()) != Some(report),
-            None => lock(&self.activities).remove(&run).is_some(),
+            Some(report) => self.activities.lock().insert(run, report.clone()) != Some(report),
+            None => self.activities.lock().remove(&run).is_some(),
         }
     }
 
     pub fn activity(&self, run: RunId) -> Option<AttemptReport> {
-        lock(&self.activities).get(&run).cloned()
+        self.activities.lock().get(&run).cloned()
     }
 }

@@ -3,12 +3,13 @@
 
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
+use parking_lot::Mutex;
 use runyard_control::batches::LeaseTable;
 use runyard_planner::{Run, RunId};
-use runyard_proto::{Board, lock};
+use runyard_proto::Board;
 use tokio::sync::Notify;
 
 #[derive(Default)]
@@ -37,12 +38,12 @@ pub(crate) struct LeaseState {
 
 impl ParentRegistry {
     pub fn of(&self, parent: RunId) -> Option<Arc<ParentHandle>> {
-        lock(&self.by_parent).get(&parent).cloned()
+        self.by_parent.lock().get(&parent).cloned()
     }
 
     fn note_change(&self, parent: RunId, run: RunId) {
         if let Some(handle) = self.of(parent) {
-            lock(&handle.changed).insert(run);
+            handle.changed.lock().insert(run);
             handle.wake.notify_one();
         }
     }
@@ -54,11 +55,11 @@ impl ParentRegistry {
     }
 
     pub fn board(&self, parent: RunId) -> Option<Board> {
-        lock(&self.of(parent)?.board).clone()
+        self.of(parent)?.board.lock().clone()
     }
 
     pub fn summary(&self, parent: RunId) -> Option<String> {
-        Some(lock(&self.of(parent)?.board).as_ref()?.summary.clone())
+        Some(self.of(parent)?.board.lock().as_ref()?.summary.clone())
     }
 
     /// Called for each run that is live when a term begins, and each that a commit has changed. A
@@ -66,8 +67,8 @@ impl ParentRegistry {
     pub fn track(&self, run: &Run) -> Option<Arc<ParentHandle>> {
         if let Some(of) = &run.child_of {
             match run.end {
-                None => lock(&self.parents).insert(run.id, of.parent),
-                Some(_) => lock(&self.parents).remove(&run.id),
+                None => self.parents.lock().insert(run.id, of.parent),
+                Some(_) => self.parents.lock().remove(&run.id),
             };
             self.note_change(of.parent, run.id);
         }
@@ -75,11 +76,11 @@ impl ParentRegistry {
             return None;
         }
         if run.end.is_some() {
-            lock(&self.by_parent).remove(&run.id);
+            self.by_parent.lock().remove(&run.id);
             return None;
         }
 
-        let added = match lock(&self.by_parent).entry(run.id) {
+        let added = match self.by_parent.lock().entry(run.id) {
             Entry::Vacant(entry) => Some(entry.insert(Arc::default()).clone()),
             Entry::Occupied(_) => None,
         };
@@ -88,6 +89,6 @@ impl ParentRegistry {
     }
 
     pub fn parent_of(&self, child: RunId) -> Option<RunId> {
-        lock(&self.parents).get(&child).copied()
+        self.parents.lock().get(&child).copied()
     }
 }

@@ -169,7 +169,7 @@ impl Default for Config {
 fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let bytes = match toml::Value::deserialize(deserializer)? {
         toml::Value::Integer(bytes) => u64::try_from(bytes).ok(),
-        other => other.as_str().and_then(runyard_proto::text::parse_bytes),
+        other => other.as_str().and_then(runyard_text::parse_bytes),
     };
     bytes
         .filter(|bytes| *bytes > 0)
@@ -226,7 +226,7 @@ fn describe_parse_error(text: &str, error: &toml::de::Error) -> anyhow::Error {
     }
     anyhow::anyhow!(
         "line {line}: {}",
-        runyard_proto::text::without_secrets(error.message())
+        runyard_text::without_secrets(error.message())
     )
 }
 

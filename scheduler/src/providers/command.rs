@@ -8,14 +8,16 @@ use std::{
     num::NonZeroU32,
     path::Path,
     process::Stdio,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, bail, ensure};
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use runyard_planner::NodeName;
-use runyard_proto::{JoinToken, lock, text};
+use runyard_proto::JoinToken;
+use runyard_text as text;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{process::Command, sync::Semaphore};
 
@@ -244,12 +246,12 @@ impl Provider for CommandProvider {
             &[&token.to_text(), &token.secret],
         )
         .await?;
-        lock(&self.made).insert(node, Instant::now());
+        self.made.lock().insert(node, Instant::now());
         Ok(())
     }
 
     async fn delete(&self, node: &NodeName) -> anyhow::Result<()> {
-        lock(&self.made).remove(node);
+        self.made.lock().remove(node);
         self.run(
             &self.settings.delete,
             &[("RUNYARD_NODE", node.to_string())],
@@ -301,7 +303,7 @@ impl Inventory for CommandProvider {
     }
 
     fn overdue(&self) -> Vec<NodeName> {
-        let made = lock(&self.made);
+        let made = self.made.lock();
         made.iter()
             .filter(|(_, at)| at.elapsed() > self.list_interval())
             .map(|(node, _)| node.clone())

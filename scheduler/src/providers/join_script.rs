@@ -1,6 +1,7 @@
 //! The script with which a machine becomes a node.
 
-use runyard_proto::{JoinToken, text::shell_word};
+use runyard_proto::JoinToken;
+use runyard_text::shell_word;
 
 use crate::installation::Installation;
 

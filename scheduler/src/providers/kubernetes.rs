@@ -1,10 +1,8 @@
 //! What the scheduler keeps of Kubernetes clusters. `runyard_kubernetes` talks to them.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Mutex,
-};
+use std::collections::{HashMap, HashSet};
 
+use parking_lot::Mutex;
 use runyard_kubernetes::{Access, Clients, Manifest, Pod};
 use runyard_planner::NodeName;
 use runyard_proto::{Command, ComputeSpec, InstanceType, JobResources, KubernetesSpec, blob};

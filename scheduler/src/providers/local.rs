@@ -11,14 +11,15 @@ use std::{
     os::fd::OwnedFd,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, ensure};
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use runyard_planner::NodeName;
-use runyard_proto::{AGENT_LOCK_FILE, JoinToken, lock};
+use runyard_proto::{AGENT_LOCK_FILE, JoinToken};
 use rustix::process::{Flock, FlockType, PidfdFlags, Signal};
 use tokio::{io::unix::AsyncFd, process::Command, sync::mpsc, task::JoinHandle};
 use tokio_util::sync::CancellationToken;
@@ -130,11 +131,11 @@ impl LocalProvider {
         let stop = self.shutdown.child_token();
         let launcher = self.launcher.clone();
         let task = tokio::spawn(launcher.keep_running(node.clone(), token, stop.clone()));
-        lock(&self.supervisors).insert(node.clone(), (stop, task));
+        self.supervisors.lock().insert(node.clone(), (stop, task));
     }
 
     async fn stop_supervising(&self, node: &NodeName) {
-        let supervisor = lock(&self.supervisors).remove(node);
+        let supervisor = self.supervisors.lock().remove(node);
         if let Some((stop, task)) = supervisor {
             stop.cancel();
             let _ = task.await;

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use runyard_proto::{AuditEntry, ListAuditRequest, ListAuditResponse, text};
+use runyard_proto::{AuditEntry, ListAuditRequest, ListAuditResponse};
 use runyard_store::Store;
+use runyard_text as text;
 
 use crate::{
     auth::users::Principal,

@@ -14,6 +14,7 @@ use runyard_store::{
     blobs::{Access, Blobs, READS_AT_ONCE, Staged},
     disk_reserve::{DiskReserve, has_room_to_spare},
 };
+use runyard_text as text;
 use rustix::fs::{Advice, fadvise};
 use tokio::{runtime::Handle, sync::mpsc};
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use runyard_proto::*;
 use runyard_spec::{check, uri};
 use runyard_store::{ExistingFiles, Store, encryption::Keyring};
+use runyard_text as text;
 
 use crate::{
     auth::users::Principal,

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use runyard_proto::{Role, lock, text};
+use runyard_proto::Role;
 use runyard_store::Store;
+use runyard_text as text;
 
 use super::{
     endpoints::{Endpoints, keys::EndpointKeys},
@@ -52,7 +53,7 @@ impl Departures {
     /// roles, so it can be repeated.
     pub async fn reconcile(&self) -> Result<Vec<String>, Error> {
         let mut notes = Vec::new();
-        let instances: Vec<_> = lock(&self.instances.all).values().cloned().collect();
+        let instances: Vec<_> = self.instances.all.lock().values().cloned().collect();
         for handle in instances {
             let record = handle.now();
             let name = record.name();
@@ -71,7 +72,7 @@ impl Departures {
             }
         }
 
-        let endpoints: Vec<_> = lock(&self.endpoints.all).values().cloned().collect();
+        let endpoints: Vec<_> = self.endpoints.all.lock().values().cloned().collect();
         for handle in endpoints {
             let endpoint = &handle.now().endpoint;
             let workspace = &handle.workspace;

@@ -9,6 +9,7 @@ use runyard_spec::{
     uri::{self, Uri},
 };
 use runyard_store::{DeploymentRecord, MlflowEntity, Store};
+use runyard_text as text;
 use serde_json::Value;
 
 use super::{

@@ -6,6 +6,7 @@ use runyard_control::batches::{Finished, Holder, LeaseTable, Tally};
 use runyard_planner::RunId;
 use runyard_proto::{job_spec::Type, *};
 use runyard_store::{AttemptMetadata, Store, StoredRun};
+use runyard_text as text;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -11,6 +11,7 @@ use std::{
 use futures::{Stream, StreamExt, stream::BoxStream};
 use runyard_planner::{GpuId, Input, NodeName, Report, RunId, SessionId};
 use runyard_proto::{agent_message::Message, *};
+use runyard_text as text;
 use tokio::sync::oneshot;
 
 use crate::{

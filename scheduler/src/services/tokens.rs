@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use runyard_proto::*;
 use runyard_store::{Store, new_secret};
+use runyard_text as text;
 
 use crate::{
     auth::{

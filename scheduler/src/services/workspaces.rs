@@ -5,6 +5,7 @@ use std::sync::Arc;
 use runyard_proto::*;
 use runyard_spec::{names, uri};
 use runyard_store::{DEFAULT_WORKSPACE, Store, blobs::Blobs};
+use runyard_text as text;
 
 use crate::{
     auth::users::{Principal, Users},

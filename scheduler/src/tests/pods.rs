@@ -1,6 +1,6 @@
 //! The pod controller.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::collections::BTreeMap;
 
 use axum::{
     Json, Router,
@@ -8,7 +8,8 @@ use axum::{
     http::StatusCode,
     routing::get,
 };
-use runyard_proto::{KubernetesSpec, RunStatus, lock};
+use parking_lot::Mutex;
+use runyard_proto::{KubernetesSpec, RunStatus};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
@@ -47,7 +48,7 @@ fn pod_or_not_found(pod: Option<Value>) -> Response {
 }
 
 async fn create_pod(State(server): State<SharedServer>, Json(pod): Json<Value>) -> Response {
-    let mut server = lock(&server);
+    let mut server = server.lock();
     server.creations += 1;
     let name = pod["metadata"]["name"].as_str().unwrap();
     if let Some(why) = server.refusal {
@@ -59,14 +60,14 @@ async fn create_pod(State(server): State<SharedServer>, Json(pod): Json<Value>) 
 }
 
 async fn get_pod(State(server): State<SharedServer>, UrlPath(name): UrlPath<String>) -> Response {
-    pod_or_not_found(lock(&server).pods.get(&name).cloned())
+    pod_or_not_found(server.lock().pods.get(&name).cloned())
 }
 
 async fn delete_pod(
     State(server): State<SharedServer>,
     UrlPath(name): UrlPath<String>,
 ) -> Response {
-    pod_or_not_found(lock(&server).pods.remove(&name))
+    pod_or_not_found(server.lock().pods.remove(&name))
 }
 
 /// The watch that follows a listing never reports anything.
@@ -77,7 +78,7 @@ async fn list_pods(
     if query.contains_key("watch") {
         return std::future::pending().await;
     }
-    let pods: Vec<_> = lock(&server).pods.values().cloned().collect();
+    let pods: Vec<_> = server.lock().pods.values().cloned().collect();
     Json(json!({"metadata": {"resourceVersion": "1"}, "items": pods}))
 }
 
@@ -176,7 +177,7 @@ impl Cluster {
     }
 
     fn pods(&self) -> Vec<Value> {
-        lock(&self.server).pods.values().cloned().collect()
+        self.server.lock().pods.values().cloned().collect()
     }
 }
 
@@ -185,7 +186,7 @@ async fn a_pod_is_created_once_and_deleted_once_however_often_that_is_asked() {
     let cluster = Cluster::new().await;
     cluster.create().await;
     cluster.create().await;
-    assert_eq!(lock(&cluster.server).creations, 1);
+    assert_eq!(cluster.server.lock().creations, 1);
     let pod = &cluster.pods()[0];
     assert_eq!(
         pod["metadata"]["annotations"]["runyard/node"],
@@ -201,7 +202,7 @@ async fn a_pod_is_created_once_and_deleted_once_however_often_that_is_asked() {
 #[tokio::test]
 async fn a_full_quota_holds_the_run_with_its_reason_until_there_is_room() {
     let cluster = Cluster::new().await;
-    lock(&cluster.server).refusal = Some("exceeded quota: gpus");
+    cluster.server.lock().refusal = Some("exceeded quota: gpus");
 
     let make_room_once_held = async {
         let run = cluster.run;
@@ -222,7 +223,7 @@ async fn a_full_quota_holds_the_run_with_its_reason_until_there_is_room() {
         assert!(remedies[0].starts_with("With less in `resources`"));
         assert!(cluster.pods().is_empty());
 
-        lock(&cluster.server).refusal = None;
+        cluster.server.lock().refusal = None;
         cluster.fixture.core.clusters.pod_has_gone.notify_waiters();
     };
     tokio::join!(cluster.create(), make_room_once_held);
@@ -232,7 +233,7 @@ async fn a_full_quota_holds_the_run_with_its_reason_until_there_is_room() {
 #[tokio::test]
 async fn a_refused_pod_fails_its_run() {
     let cluster = Cluster::new().await;
-    lock(&cluster.server).refusal = Some("maximum cpu usage per Pod is 1");
+    cluster.server.lock().refusal = Some("maximum cpu usage per Pod is 1");
     cluster.create().await;
 
     let end = wait_for("the run to end", async || {
@@ -244,7 +245,7 @@ async fn a_refused_pod_fails_its_run() {
         end.reason,
         "Kubernetes refuses its pod: maximum cpu usage per Pod is 1."
     );
-    assert_eq!(lock(&cluster.server).creations, 1);
+    assert_eq!(cluster.server.lock().creations, 1);
 }
 
 #[tokio::test]
@@ -256,7 +257,7 @@ async fn the_watch_deletes_a_pod_that_is_no_node_unless_it_has_another_owner() {
         let mut pod = own.clone();
         pod["metadata"]["name"] = name.into();
         pod["metadata"]["labels"]["runyard/owner"] = owner.clone();
-        lock(&cluster.server).pods.insert(name.into(), pod);
+        cluster.server.lock().pods.insert(name.into(), pod);
     };
     // Pods are listed by name, so the stray pod is the last to be judged.
     add_copy("foreign", &"another".into());
@@ -264,7 +265,7 @@ async fn the_watch_deletes_a_pod_that_is_no_node_unless_it_has_another_owner() {
 
     cluster.controller.clone().start();
     wait_for("the stray pod to go", async || {
-        (!lock(&cluster.server).pods.contains_key("stray")).then_some(())
+        (!cluster.server.lock().pods.contains_key("stray")).then_some(())
     })
     .await;
     assert_eq!(cluster.pods().len(), 2);

@@ -7,7 +7,10 @@ use serde_json::Value;
 use tokio::{net::TcpListener, sync::oneshot};
 
 use super::*;
-use crate::controllers::webhooks::{Dispatcher, WebhookTarget, associated_data};
+use crate::{
+    controllers::webhooks::Dispatcher,
+    services::webhooks::{WebhookTarget, associated_data},
+};
 
 const JOB: &str = "command: 'true'\nenvironment: host\ncompute: pool";
 const SIGNING_KEY: &str = "the test's key";

@@ -1,6 +1,7 @@
 //! Checks on Kubernetes computes.
 
-use runyard_proto::{KubernetesSpec, Volume, pod, text};
+use runyard_proto::{KubernetesSpec, Volume, pod};
+use runyard_text as text;
 
 use super::{Checked, MIN_MEMORY};
 use crate::{

@@ -1,6 +1,7 @@
 //! The listeners that an agent starts for a job's `services`.
 
-use runyard_proto::{CommandJob, Listener, Service, ServiceType, text::shell_word};
+use runyard_proto::{CommandJob, Listener, Service, ServiceType};
+use runyard_text::shell_word;
 
 pub(super) fn listeners(job: &CommandJob) -> Vec<Listener> {
     job.services

@@ -6,10 +6,12 @@ mod shell;
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{Command, CommandJob, DataType, Piece, Port, Template, input, piece, text};
+use runyard_proto::{Command, CommandJob, DataType, Piece, Port, Template, input, piece};
+use runyard_text as text;
+
+use self::expression::{Part, Value};
 
 pub(crate) use self::expression::declared_names;
-use self::expression::{Part, Value};
 
 /// Linux takes no argument or variable above 128 KiB.
 const MAX_TEXT_BYTES: usize = 120 << 10;

@@ -1,6 +1,7 @@
 //! Telling a registered asset, a URI and a local path apart.
 
-use runyard_proto::{AssetRef, text};
+use runyard_proto::AssetRef;
+use runyard_text as text;
 
 use super::Context;
 use crate::{diagnostic::Result, names, uri, yaml::Node};

@@ -154,7 +154,7 @@ pub(crate) fn read_keep_workdir(node: &Node) -> Result<Option<u64>> {
     if let Ok(is_kept) = node.boolean() {
         return Ok((!is_kept).then_some(0));
     }
-    let bytes = runyard_proto::text::parse_bytes(node.text()?);
+    let bytes = runyard_text::parse_bytes(node.text()?);
     bytes
         .map(Some)
         .ok_or_else(|| node.mismatch("a size such as `50GB`, or `false`"))

@@ -125,8 +125,8 @@ fn read_cpus(node: &Node) -> Result<f64> {
 }
 
 fn read_bytes(node: &Node, min: u64) -> Result<u64> {
-    let expected = || format!("a size of at least {}", runyard_proto::text::bytes(min));
-    let bytes = runyard_proto::text::parse_bytes(node.text()?).filter(|bytes| *bytes >= min);
+    let expected = || format!("a size of at least {}", runyard_text::bytes(min));
+    let bytes = runyard_text::parse_bytes(node.text()?).filter(|bytes| *bytes >= min);
     bytes.ok_or_else(|| {
         node.mismatch(&expected())
             .with_hint("give a unit, as in `512m`, `4Gi` or `4GB`")

@@ -1,7 +1,8 @@
 //! Mistakes that Azure's loader lets through, and that would run with another value than their author meant.
 //! These are the slips in inputs, outputs and expressions. `grammar::slips` finds those in keys.
 
-use runyard_proto::{CommandJob, text};
+use runyard_proto::CommandJob;
+use runyard_text as text;
 
 use crate::{
     command,

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use runyard_proto::{self as proto, AssetRef, text};
+use runyard_proto::{self as proto, AssetRef};
+use runyard_text as text;
 use serde::Serialize;
 
 use super::shared::{

@@ -203,7 +203,7 @@ impl Node {
         let found = match &self.value {
             _ if self.is_null() => "nothing".into(),
             Value::Scalar(scalar) => {
-                format!("`{}`", runyard_proto::text::shorten(&scalar.text, 60))
+                format!("`{}`", runyard_text::shorten(&scalar.text, 60))
             }
             Value::List(_) => "a list".into(),
             Value::Mapping(_) => "`key: value` pairs".into(),

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use runyard_proto::text;
+use runyard_text as text;
 
 use crate::diagnostic::{Result, Source, Span};
 

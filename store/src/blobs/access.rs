@@ -3,12 +3,10 @@
 //! An upload is granted to its uploader, and to a workspace once the uploader names it there. To
 //! everyone else the blob does not exist, so a hash gives nothing and tells nothing.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Mutex,
-};
+use std::collections::{HashMap, HashSet};
 
-use runyard_proto::{lock, unix_millis};
+use parking_lot::Mutex;
+use runyard_proto::unix_millis;
 
 use super::Blobs;
 use crate::Result;
@@ -45,7 +43,7 @@ pub(super) struct GrantedFolders(Mutex<HashMap<(String, String), i64>>);
 impl Blobs {
     /// Must be called whenever grants are removed before they expire.
     pub fn forget_granted_folders(&self) {
-        lock(&self.granted_folders.0).clear();
+        self.granted_folders.0.lock().clear();
     }
 
     pub async fn readable(&self, access: &Access, hashes: &[String]) -> Result<HashSet<String>> {
@@ -77,7 +75,7 @@ impl Blobs {
     ) -> Result<Vec<String>> {
         let (unreadable, until) = self.grant_until(access, grantee, hashes).await?;
         if unreadable.is_empty() {
-            let mut known = lock(&self.granted_folders.0);
+            let mut known = self.granted_folders.0.lock();
             if known.len() >= MAX_KNOWN_FOLDERS {
                 known.clear();
             }
@@ -88,7 +86,10 @@ impl Blobs {
 
     /// Answers from memory alone, so a folder may be granted even if this returns false.
     pub fn is_folder_granted(&self, grantee: &str, manifest: &str) -> bool {
-        let until = lock(&self.granted_folders.0)
+        let until = self
+            .granted_folders
+            .0
+            .lock()
             .get(&(grantee.into(), manifest.into()))
             .copied();
         until.is_some_and(|until| until >= self.renewal_horizon())

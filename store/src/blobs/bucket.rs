@@ -10,7 +10,10 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use object_store::{
     ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart,
     aws::{AmazonS3Builder, AmazonS3ConfigKey},
@@ -18,7 +21,7 @@ use object_store::{
     gcp::GoogleCloudStorageBuilder,
     path::Path as Key,
 };
-use runyard_proto::text;
+use runyard_text as text;
 use tokio::io::AsyncReadExt;
 use url::Url;
 

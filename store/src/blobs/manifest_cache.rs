@@ -1,9 +1,9 @@
 //! Large manifests whose files are all known to be stored, so that using one again looks none of
 //! them up.
 
-use std::{collections::HashMap, sync::Mutex};
+use std::collections::HashMap;
 
-use runyard_proto::lock;
+use parking_lot::Mutex;
 
 use crate::ManifestUsers;
 
@@ -14,12 +14,12 @@ pub(super) struct ManifestCache(Mutex<HashMap<String, i64>>);
 impl ManifestCache {
     /// The caller has found the manifest and its files, and still pins them.
     pub fn add(&self, hash: &str) {
-        lock(&self.0).entry(hash.into()).or_default();
+        self.0.lock().entry(hash.into()).or_default();
     }
 
     /// Keeps the manifest until `until`, if it is cached. Returns whether it is.
     pub fn promise(&self, hash: &str, until: i64) -> bool {
-        let mut manifests = lock(&self.0);
+        let mut manifests = self.0.lock();
         let Some(promised) = manifests.get_mut(hash) else {
             return false;
         };
@@ -30,7 +30,7 @@ impl ManifestCache {
     /// Before a collection: adds the promised manifests to `spared`, and forgets those that are
     /// neither promised nor spared.
     pub fn reconcile(&self, spared: &mut ManifestUsers, now: i64) {
-        let mut manifests = lock(&self.0);
+        let mut manifests = self.0.lock();
         manifests.retain(|hash, promised| *promised > now || spared.contains_key(hash));
         for hash in manifests.keys() {
             // Under the name of no workspace, so that it keeps no grant.
@@ -41,6 +41,6 @@ impl ManifestCache {
     }
 
     pub fn forget_all(&self) {
-        lock(&self.0).clear();
+        self.0.lock().clear();
     }
 }

@@ -17,14 +17,18 @@ use std::{
     io,
     ops::Range,
     path::Path,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use prost::Message;
-use runyard_proto::{Manifest, blob, lock, unix_millis};
+use runyard_proto::{Manifest, blob, unix_millis};
+
+use self::{access::GrantedFolders, manifest_cache::ManifestCache, pins::Pins};
+use crate::{IndexedBlob, Result, Store, error::Context};
 
 pub use self::{
     access::Access,
@@ -32,8 +36,6 @@ pub use self::{
     collect::GcMode,
     pins::Pin,
 };
-use self::{access::GrantedFolders, manifest_cache::ManifestCache, pins::Pins};
-use crate::{IndexedBlob, Result, Store, error::Context};
 
 /// Room for the most files that a folder may have.
 const MAX_MANIFEST_BYTES: u64 = 256 << 20;
@@ -86,7 +88,7 @@ impl Blobs {
             .collect();
         self.backend.keep(staged).await?;
         for row in &rows {
-            lock(&self.vanished).remove(&row.hash);
+            self.vanished.lock().remove(&row.hash);
         }
         self.store.index_blobs(rows, Some(grantee)).await
     }
@@ -104,7 +106,7 @@ impl Blobs {
         {
             return Err(error.into());
         }
-        lock(&self.vanished).remove(&hash);
+        self.vanished.lock().remove(&hash);
         self.store
             .index_blobs(vec![self.new_entry(&hash, size)], grantee)
             .await?;
@@ -147,7 +149,7 @@ impl Blobs {
             if let Some(missing) = hashes().find(|hash| !found.contains_key(*hash)) {
                 return Ok(Err(missing.clone()));
             }
-            let vanished = lock(&self.vanished);
+            let vanished = self.vanished.lock();
             if manifest.files.len() >= blob::MANY_FILES
                 && !hashes().any(|hash| vanished.contains(hash))
             {
@@ -194,7 +196,7 @@ impl Blobs {
         if !renewed.is_empty() {
             self.store.index_blobs(renewed, None).await?;
         }
-        hashes.retain(|hash| !found.contains_key(hash) || lock(&self.vanished).contains(hash));
+        hashes.retain(|hash| !found.contains_key(hash) || self.vanished.lock().contains(hash));
         Ok(hashes)
     }
 
@@ -220,12 +222,12 @@ impl Blobs {
             hash,
             "a stored blob is damaged or gone; the next upload of its content will mend it"
         );
-        lock(&self.vanished).insert(hash.into());
+        self.vanished.lock().insert(hash.into());
         self.manifest_cache.forget_all();
     }
 
     pub fn is_distrusted(&self, hash: &str) -> bool {
-        lock(&self.vanished).contains(hash)
+        self.vanished.lock().contains(hash)
     }
 
     async fn verify(&self, blob: IndexedBlob) -> io::Result<()> {

@@ -3,10 +3,11 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
-use runyard_proto::{blob, lock};
+use parking_lot::Mutex;
+use runyard_proto::blob;
 use tokio::sync::Notify;
 
 #[derive(Default)]
@@ -49,7 +50,7 @@ impl Pins {
     }
 
     fn try_pin(&self, keys: &[u64]) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if keys.iter().any(|key| state.being_deleted.contains(key)) {
             return false;
         }
@@ -63,7 +64,7 @@ impl Pins {
     }
 
     pub fn begin_sweep(&self) -> Sweep<'_> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.spared = Some(state.counts.keys().copied().collect());
         Sweep(self)
     }
@@ -72,7 +73,7 @@ impl Pins {
 impl Sweep<'_> {
     /// Returns the hashes that may be deleted. They cannot be pinned until the next call.
     pub fn mark_for_deletion(&self, mut hashes: Vec<String>) -> Vec<String> {
-        let mut state = lock(&self.0.state);
+        let mut state = self.0.state.lock();
         hashes.retain(|hash| {
             state
                 .spared
@@ -88,13 +89,13 @@ impl Sweep<'_> {
 impl Drop for Sweep<'_> {
     fn drop(&mut self) {
         self.mark_for_deletion(Vec::new());
-        lock(&self.0.state).spared = None;
+        self.0.state.lock().spared = None;
     }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let mut state = lock(&self.pins.state);
+        let mut state = self.pins.state.lock();
         for key in &self.keys {
             if let Some(count) = state.counts.remove(key)
                 && count > 1

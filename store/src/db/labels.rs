@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use prost::Message;
-use runyard_proto::{AttemptId, Board, text::some_of, tree};
+use runyard_proto::{AttemptId, Board, tree};
+use runyard_text::some_of;
 use sqlx::{AnyConnection, FromRow};
 
 use super::{

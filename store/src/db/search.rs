@@ -3,7 +3,8 @@
 use std::cmp::Ordering;
 
 use runyard_planner::{Run, RunId};
-use runyard_proto::{JobSpec, RunField, RunType, SearchRunsRequest, text, unix_millis};
+use runyard_proto::{JobSpec, RunField, RunType, SearchRunsRequest, unix_millis};
+use runyard_text as text;
 use sqlx::{Row, any::AnyRow};
 
 use super::{

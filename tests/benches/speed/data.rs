@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use runyard_proto::text;
+use runyard_text as text;
 
 use crate::{
     scaled,

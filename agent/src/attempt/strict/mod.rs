@@ -8,7 +8,7 @@ mod syntax;
 
 use std::{fs, io::Read, path::Path};
 
-use runyard_proto::text;
+use runyard_text as text;
 
 use crate::{attempt_folder::Folder, files};
 

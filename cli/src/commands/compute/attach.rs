@@ -7,8 +7,9 @@ use std::{
 
 use clap::Args;
 use runyard_client::Connection;
-use runyard_proto::{text::shell_word, *};
-
+use runyard_proto::*;
+use runyard_text as text;
+use runyard_text::shell_word;
 use serde::Deserialize;
 use tonic::Code;
 

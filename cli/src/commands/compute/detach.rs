@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use clap::Args;
 use runyard_client::Connection;
-use runyard_proto::{text::shell_word, *};
+use runyard_proto::*;
+use runyard_text as text;
+use runyard_text::shell_word;
 
 use crate::{
     commands::{

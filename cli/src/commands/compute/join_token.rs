@@ -3,7 +3,8 @@
 use std::io::{IsTerminal, Write};
 
 use clap::Args;
-use runyard_proto::{CreateJoinTokenRequest, JoinToken, RevokeJoinTokensRequest, text};
+use runyard_proto::{CreateJoinTokenRequest, JoinToken, RevokeJoinTokensRequest};
+use runyard_text as text;
 
 use crate::{
     commands::{DONE, Exit},

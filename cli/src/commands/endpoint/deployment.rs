@@ -3,16 +3,15 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use runyard_proto::{
-    Deployment, DeploymentName, Endpoint, ProvisioningState, deployment::Kind, text,
-};
+use runyard_proto::{Deployment, DeploymentName, Endpoint, ProvisioningState, deployment::Kind};
 use runyard_spec::Definition;
+use runyard_text as text;
 use serde_json::Value;
 
 use crate::{
     commands::{
-        DONE, Exit, endpoint,
-        endpoint::{batch_invoke, rollout},
+        DONE, Exit,
+        endpoint::{self, batch_invoke, rollout},
         job::results,
     },
     connect::Context,

@@ -8,8 +8,9 @@ use std::{
 
 use clap::{Args, Subcommand};
 use runyard_proto::{
-    Credentials, EndpointName, MAX_MESSAGE_BYTES, RegenerateKeyRequest, ScoreRequest, text,
+    Credentials, EndpointName, MAX_MESSAGE_BYTES, RegenerateKeyRequest, ScoreRequest,
 };
+use runyard_text as text;
 use serde_json::{Value, json};
 
 use crate::{

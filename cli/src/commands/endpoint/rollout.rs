@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use runyard_proto::{Deployment, Endpoint, ProvisioningState, PutDeploymentRequest, text};
+use runyard_proto::{Deployment, Endpoint, ProvisioningState, PutDeploymentRequest};
+use runyard_text as text;
 
 use crate::{
-    commands::{endpoint, endpoint::deployment},
+    commands::endpoint::{self, deployment},
     connect::{Context, server_url},
     error::refused,
     load,

@@ -16,9 +16,9 @@ use runyard_client::{BlobSink, download_blobs, hash_file, tree as disk};
 use runyard_proto::{
     File, LogPosition, Manifest, RunFile, blob,
     run_file::Source,
-    text,
     tree::{self, Links, local_path},
 };
+use runyard_text as text;
 use walkdir::WalkDir;
 
 use crate::{

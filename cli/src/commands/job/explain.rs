@@ -1,6 +1,7 @@
 //! `runyard job explain`.
 
-use runyard_proto::{GetRunRequest, NodeVerdict, text};
+use runyard_proto::{GetRunRequest, NodeVerdict};
+use runyard_text as text;
 use serde_json::{Value, json};
 
 use crate::{

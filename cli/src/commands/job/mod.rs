@@ -332,7 +332,7 @@ fn time_spent(run: &Run) -> Option<String> {
         Some(format!(
             "{} {}",
             json::stage_name(stage),
-            runyard_proto::text::seconds(seconds)
+            runyard_text::seconds(seconds)
         ))
     });
     let text = stages.collect::<Vec<_>>().join(", ");

@@ -10,8 +10,9 @@ use futures::TryStreamExt;
 use runyard_client::Connection;
 use runyard_proto::{
     FollowRunRequest, GetRunRequest, ListRunFilesRequest, LogPosition, LogStream, ReadLogRequest,
-    ReadMetricsRequest, RunFile, text,
+    ReadMetricsRequest, RunFile,
 };
+use runyard_text as text;
 use serde_json::{Map, Value};
 
 use crate::{

@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 use clap::{Args, Subcommand};
 use runyard_proto::{
     CollectGarbageRequest, GetServerStatusRequest, ResumeServerRequest, ServerStatus,
-    StopServerRequest, text,
+    StopServerRequest,
 };
+use runyard_text as text;
 use serde_json::json;
 
 use super::{DONE, Exit};

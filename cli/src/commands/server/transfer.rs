@@ -3,8 +3,8 @@
 use std::path::{PathBuf, absolute};
 
 use clap::Subcommand;
-use runyard_proto::text;
 use runyard_scheduler::backup;
+use runyard_text as text;
 use serde_json::json;
 
 use crate::{

@@ -4,13 +4,14 @@ pub(crate) mod http;
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use runyard_client::tunnel::{self, AsyncStream};
 use runyard_planner::{NodeName, Planner, Run, RunId};
-use runyard_proto::{AttemptId, Phase, TunnelFrame, TunnelOpening, lock, tunnel_opening::Target};
+use runyard_proto::{AttemptId, Phase, TunnelFrame, TunnelOpening, tunnel_opening::Target};
 use tokio::{
     sync::{Notify, mpsc, watch},
     task::JoinHandle,
@@ -50,7 +51,7 @@ impl NodeTunnels {
     async fn take_offer(&self) -> Offer {
         loop {
             let offered = self.offered.notified();
-            let offer = lock(&self.offers).pop_back();
+            let offer = self.offers.lock().pop_back();
             match offer {
                 Some(offer) if offer.outgoing.is_closed() => {}
                 Some(offer) => return offer,
@@ -95,7 +96,7 @@ impl RankAddress {
 
 impl TunnelPool {
     fn of(&self, node: &NodeName) -> Arc<NodeTunnels> {
-        lock(&self.0).entry(node.clone()).or_default().clone()
+        self.0.lock().entry(node.clone()).or_default().clone()
     }
 
     /// Whether the node should offer tunnels. Most nodes never need to.
@@ -110,7 +111,7 @@ impl TunnelPool {
     ) -> ReceiverStream<TunnelFrame> {
         let (outgoing, answer) = tunnel::frames();
         let tunnels = self.of(node);
-        let mut offers = lock(&tunnels.offers);
+        let mut offers = tunnels.offers.lock();
         offers.truncate(MAX_OFFERS - 1);
         offers.push_front(Offer { incoming, outgoing });
         tunnels.offered.notify_waiters();
@@ -119,13 +120,13 @@ impl TunnelPool {
 
     /// Drops the node's offers, which may lead nowhere once its agent has gone silent.
     pub fn clear(&self, node: &NodeName) {
-        if let Some(tunnels) = lock(&self.0).get(node) {
-            lock(&tunnels.offers).clear();
+        if let Some(tunnels) = self.0.lock().get(node) {
+            tunnels.offers.lock().clear();
         }
     }
 
     pub fn remove(&self, node: &NodeName) {
-        lock(&self.0).remove(node);
+        self.0.lock().remove(node);
     }
 
     /// Fails with NOT_FOUND.

@@ -13,8 +13,9 @@ use runyard_control::{
     probes::Ending,
     rollout::{self, Change, Exit, Load, Rollout},
 };
-use runyard_proto::{lock, text, unix_millis};
+use runyard_proto::unix_millis;
 use runyard_store::{DeploymentRecord, EndpointRecord, Store};
+use runyard_text as text;
 use tokio::sync::mpsc;
 
 use self::supervisor::ReplicaSupervisor;
@@ -86,7 +87,7 @@ async fn control(deps: Arc<DeploymentDeps>, deployment: OnlineDeployment) {
     };
     while controller.is_registered() {
         if let Err(error) = controller.reconcile().await {
-            *lock(&controller.replica_set.last_error) = error.message().into();
+            *controller.replica_set.last_error.lock() = error.message().into();
         }
         let _ = tokio::time::timeout(TICK, controller.replica_set.wake_controller.notified()).await;
     }
@@ -130,7 +131,7 @@ impl DeploymentController {
             all[index].retire();
         }
         if decision.clears_error {
-            lock(&self.replica_set.last_error).clear();
+            self.replica_set.last_error.lock().clear();
         }
         match decision.change {
             Some(change) => {
@@ -187,7 +188,7 @@ impl DeploymentController {
                 job.as_ref(),
                 self.inherited.contains(name),
             ));
-            lock(&self.replica_set.replicas).push(replica.clone());
+            self.replica_set.replicas.lock().push(replica.clone());
 
             let handle = self.handle.clone();
             let name = self.name.clone();
@@ -233,11 +234,14 @@ impl DeploymentController {
             }
         })
         .await?;
-        lock(&self.replica_set.replicas).retain(|other| !Arc::ptr_eq(other, replica));
+        self.replica_set
+            .replicas
+            .lock()
+            .retain(|other| !Arc::ptr_eq(other, replica));
 
         if ending.is_failure {
             self.rollout.record_crash(Instant::now(), replica.revision);
-            *lock(&self.replica_set.last_error) = format!(
+            *self.replica_set.last_error.lock() = format!(
                 "{} has failed. {}",
                 replica.name,
                 text::shorten(&ending.reason, 2000)

@@ -9,8 +9,9 @@ use std::{
 
 use runyard_control::instance::{self, Failure, IdleLimit, MAX_PAUSE, Runs, Sampler, Step, Switch};
 use runyard_planner::{Input, Planner, RunId};
-use runyard_proto::{RunStatus, text, unix_millis};
+use runyard_proto::{RunStatus, unix_millis};
 use runyard_store::{InstanceRecord, Store, StoredRun};
+use runyard_text as text;
 use tokio::sync::mpsc;
 
 use crate::{

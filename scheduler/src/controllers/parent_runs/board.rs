@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use runyard_control::{Child, automl, parallel, ranked, sampling, sweep};
 use runyard_proto::{job_spec::Type, *};
 use runyard_store::Tree;
+use runyard_text as text;
 
 use super::controller::{ChildRun, Controller};
 use crate::{error::Error, services::runs::properties::REUSE};

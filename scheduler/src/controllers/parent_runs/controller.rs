@@ -9,7 +9,7 @@ use std::{
 use prost::Message;
 use runyard_control::{Child, ParentState, Verdict, batches::Tally};
 use runyard_planner::{Input, RunId, RunKind};
-use runyard_proto::{Board, File, RunStatus, RunType, lock, unix_millis};
+use runyard_proto::{Board, File, RunStatus, RunType, unix_millis};
 use runyard_store::{AttemptMetadata, StoredRun};
 
 use super::{ParentDeps, checks::Checks, parent_log::ParentLog};
@@ -86,7 +86,7 @@ async fn run(deps: &Arc<ParentDeps>, id: RunId, handle: &Arc<ParentHandle>) -> R
                 .collect::<Vec<_>>()
         })
         .await?;
-    lock(&handle.changed).extend(known.into_iter().chain(live));
+    handle.changed.lock().extend(known.into_iter().chain(live));
     let mut controller = Controller {
         log: ParentLog::open(&deps.logs, id).await?,
         deps: deps.clone(),
@@ -208,7 +208,7 @@ impl Controller {
     }
 
     async fn catch_up(&mut self) -> Result<(), Error> {
-        let changed = std::mem::take(&mut *lock(&self.handle.changed));
+        let changed = std::mem::take(&mut *self.handle.changed.lock());
         for id in changed {
             if id != self.parent.state.id {
                 self.read_child(id).await?;
@@ -358,7 +358,7 @@ impl Controller {
         self.log
             .record(&self.deps.logs, &self.children, &board)
             .await?;
-        *lock(&self.handle.board) = Some(board.clone());
+        *self.handle.board.lock() = Some(board.clone());
 
         // The reason of a parent, and of its own parents, may be a child's.
         let mut run = Some(self.parent.state.id);

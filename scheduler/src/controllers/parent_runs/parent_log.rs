@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use runyard_control::Child;
 use runyard_planner::RunId;
-use runyard_proto::{Board, LogStream, RunStatus, text};
+use runyard_proto::{Board, LogStream, RunStatus};
 use runyard_store::{LogKey, logs::Logs};
+use runyard_text as text;
 
 use crate::error::Error;
 

@@ -11,7 +11,7 @@ use runyard_kubernetes::{Access, ErrorKind, Manifest, NewPod};
 use runyard_planner::{
     Node, NodeName, NodeState, PendingCause, PendingReason, PodBinding, PodEvent, Timestamp,
 };
-use runyard_proto::{AttemptId, ComputeSpec, JoinToken, Outcome, OutcomeKind, lock};
+use runyard_proto::{AttemptId, ComputeSpec, JoinToken, Outcome, OutcomeKind};
 use runyard_store::Store;
 use tokio::time::{Instant, sleep};
 
@@ -151,7 +151,7 @@ impl Provider for PodController {
         if let Some((namespace, name)) = self.pod_nodes.locate(node).await?
             && let Some(pod) = namespace.get_metadata(&name).await?
         {
-            if !has_own_label(&self.installation, &pod) && !lock(&clusters.own).contains(node) {
+            if !has_own_label(&self.installation, &pod) && !clusters.own.lock().contains(node) {
                 tracing::warn!(
                     pod = name,
                     "leaving a pod that the original of this restored installation may be using"
@@ -172,7 +172,7 @@ impl Provider for PodController {
                 let _ = tokio::time::timeout(RETRY_INTERVAL, pod_has_gone).await;
             }
         }
-        lock(&clusters.own).remove(node);
+        clusters.own.lock().remove(node);
         Ok(())
     }
 

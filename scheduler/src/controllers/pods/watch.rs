@@ -5,7 +5,7 @@ use std::{collections::HashSet, convert::Infallible, sync::Arc};
 use runyard_client::Backoff;
 use runyard_kubernetes::{Access, Pod, WatchEvent, pod_name};
 use runyard_planner::{Input, Node, NodeName, NodeState, PodEvent};
-use runyard_proto::{Outcome, OutcomeKind, lock};
+use runyard_proto::{Outcome, OutcomeKind};
 
 use super::PodController;
 use crate::{config::providers::KUBERNETES, providers::kubernetes::has_own_label};
@@ -23,7 +23,7 @@ impl PodController {
             .flat_map(|compute| &compute.kubernetes)
             .map(Access::of)
             .collect();
-        let mut watches = lock(&self.clusters.watches);
+        let mut watches = self.clusters.watches.lock();
         watches.retain(|access, _| wanted.contains(access));
         for access in wanted {
             watches.entry(access.clone()).or_insert_with(|| {
@@ -98,7 +98,7 @@ impl PodController {
 
     /// The namespace's nodes whose pods are known to have been created.
     async fn nodes_with_pods(&self, access: &Access) -> anyhow::Result<HashSet<NodeName>> {
-        let own = lock(&self.clusters.own).clone();
+        let own = self.clusters.own.lock().clone();
         let nodes = self
             .planner
             .read(|planner| planner.nodes_from(KUBERNETES).cloned().collect::<Vec<_>>())

@@ -5,6 +5,7 @@ pub(crate) mod registry;
 use runyard_proto::*;
 use runyard_spec::{Diagnostic, Document, check};
 use runyard_store::Store;
+use runyard_text as text;
 use tokio::task::spawn_blocking;
 
 use crate::{

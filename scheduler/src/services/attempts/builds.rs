@@ -1,12 +1,9 @@
 //! One build of a workspace's environment for all machines. The first to ask builds it. The others
 //! get its image, or at least the versions that it installed.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use runyard_planner::{NodeName, RunId};
 use runyard_proto::*;
 use runyard_store::{
@@ -88,7 +85,7 @@ impl Builds {
         }
 
         let (node, builder) = {
-            let mut builders = lock(&self.builders);
+            let mut builders = self.builders.lock();
             builders.retain(|_, (node, id)| self.agents.holds(node, *id));
             builders.entry(key).or_insert(claimant.clone()).clone()
         };

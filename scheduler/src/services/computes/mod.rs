@@ -7,9 +7,10 @@ pub(crate) mod serverless;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use runyard_planner::{self as planner, ComputeName, ComputeView, Policy, Refusal, UserName};
-use runyard_proto::{text, *};
+use runyard_proto::*;
 use runyard_spec::{check, sizes};
 use runyard_store::encryption::Keyring;
+use runyard_text as text;
 use tokio::time::Instant;
 
 use crate::{

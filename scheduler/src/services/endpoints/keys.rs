@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use axum::http::HeaderMap;
-use runyard_proto::{AuditEntry, Credentials, Token, lock, text, unix_millis};
+use runyard_proto::{AuditEntry, Credentials, Token, unix_millis};
 use runyard_store::{EndpointRecord, KeyHolder, Store, encryption::Keyring, new_secret};
+use runyard_text as text;
 
 use super::{EndpointHandle, Endpoints};
 use crate::{
@@ -269,7 +270,7 @@ impl EndpointKeys {
     }
 
     pub async fn end_keys_read_with(&self, revoked: &[Token]) -> Result<Vec<String>, Error> {
-        let endpoints: Vec<_> = lock(&self.endpoints.all).values().cloned().collect();
+        let endpoints: Vec<_> = self.endpoints.all.lock().values().cloned().collect();
         let mut notes = Vec::new();
         for handle in endpoints {
             let was_read_with_revoked = |holder: &KeyHolder| {

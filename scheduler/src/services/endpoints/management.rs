@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use runyard_proto::*;
 use runyard_spec::check;
 use runyard_store::{EndpointRecord, Store, new_secret};
+use runyard_text as text;
 
 use super::{
     EndpointHandle, Endpoints,
@@ -97,7 +98,10 @@ impl EndpointManagement {
         request: ListEndpointsRequest,
     ) -> Result<ListEndpointsResponse, Error> {
         let workspace = self.workspaces.resolve(&request.workspace).await?;
-        let all: Vec<_> = lock(&self.endpoints.all)
+        let all: Vec<_> = self
+            .endpoints
+            .all
+            .lock()
             .values()
             .filter(|handle| handle.workspace == workspace)
             .cloned()
@@ -144,7 +148,10 @@ impl EndpointManagement {
             );
         }
         self.store.delete_endpoint(&handle.workspace, &name).await?;
-        lock(&self.endpoints.all).remove(&(handle.workspace.clone(), name));
+        self.endpoints
+            .all
+            .lock()
+            .remove(&(handle.workspace.clone(), name));
         Ok(DeleteEndpointResponse {})
     }
 

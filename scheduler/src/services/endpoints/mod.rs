@@ -12,10 +12,10 @@ pub(crate) mod view;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
-use runyard_proto::lock;
+use parking_lot::Mutex;
 use runyard_store::{EndpointRecord, Store};
 use tokio::sync::{mpsc, watch};
 
@@ -47,13 +47,15 @@ pub(crate) struct Endpoints {
 
 impl Endpoints {
     pub fn any_is_online(&self) -> bool {
-        lock(&self.all)
+        self.all
+            .lock()
             .values()
             .any(|handle| !handle.now().endpoint.is_batch)
     }
 
     pub fn find(&self, workspace: &str, name: &str) -> Option<Arc<EndpointHandle>> {
-        lock(&self.all)
+        self.all
+            .lock()
             .get(&(workspace.into(), name.into()))
             .cloned()
     }
@@ -65,7 +67,7 @@ impl Endpoints {
             record: watch::Sender::new(record.into()),
             replica_sets: Mutex::default(),
         };
-        lock(&self.all).entry(key).or_insert(handle.into()).clone()
+        self.all.lock().entry(key).or_insert(handle.into()).clone()
     }
 
     /// Reads the stored endpoints, when a term begins.
@@ -104,7 +106,7 @@ impl Endpoints {
     }
 
     fn sync_replica_sets(&self, handle: &Arc<EndpointHandle>, record: &EndpointRecord) {
-        let mut replica_sets = lock(&handle.replica_sets);
+        let mut replica_sets = handle.replica_sets.lock();
         replica_sets.retain(|name, _| record.deployments.contains_key(name));
         if record.endpoint.is_batch {
             return;
@@ -131,7 +133,7 @@ impl EndpointHandle {
     }
 
     pub fn replica_set(&self, deployment: &str) -> Option<Arc<ReplicaSet>> {
-        lock(&self.replica_sets).get(deployment).cloned()
+        self.replica_sets.lock().get(deployment).cloned()
     }
 }
 
@@ -154,7 +156,7 @@ pub(crate) fn unknown_deployment(record: &EndpointRecord, name: &str) -> Error {
     } else {
         format!(
             "it has {}",
-            runyard_proto::text::some_of(record.deployments.keys())
+            runyard_text::some_of(record.deployments.keys())
         )
     };
     Error::not_found(format!(

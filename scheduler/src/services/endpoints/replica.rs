@@ -1,13 +1,11 @@
 //! One replica: its state, and sending it a request.
 
-use std::{
-    sync::{Mutex, MutexGuard},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use axum::{body::Body, http::Request};
+use parking_lot::{Mutex, MutexGuard};
 use runyard_control::probes::ReplicaState;
-use runyard_proto::{InferenceConfig, JobSpec, Probe, Route, lock, tunnel_opening::Target};
+use runyard_proto::{InferenceConfig, JobSpec, Probe, Route, tunnel_opening::Target};
 use tokio::{sync::Notify, time::timeout};
 
 use super::revision::SERVER;
@@ -58,7 +56,7 @@ impl Replica {
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+        self.state.lock()
     }
 
     pub fn retire(&self) {

@@ -1,11 +1,12 @@
 //! One deployment's replicas, as requests see them: who is free, and who waits.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use runyard_proto::{OnlineSettings, lock};
+use parking_lot::Mutex;
+use runyard_proto::OnlineSettings;
 use tokio::{sync::Notify, time::timeout};
 
 use super::{counts::Counts, replica::Replica};
@@ -67,28 +68,29 @@ impl Load {
 
 impl ReplicaSet {
     pub fn all(&self) -> Vec<Arc<Replica>> {
-        lock(&self.replicas).clone()
+        self.replicas.lock().clone()
     }
 
     pub fn ready_count(&self) -> usize {
-        lock(&self.replicas)
+        self.replicas
+            .lock()
             .iter()
             .filter(|replica| replica.state().takes_requests())
             .count()
     }
 
     pub fn has_requests(&self) -> bool {
-        lock(&self.load).requests > 0
+        self.load.lock().requests > 0
     }
 
     /// The request-seconds since the last call.
     pub fn take_request_seconds(&self) -> f64 {
-        std::mem::take(&mut lock(&self.load).catch_up().request_seconds)
+        std::mem::take(&mut self.load.lock().catch_up().request_seconds)
     }
 
     pub fn admit(self: &Arc<Self>, settings: &OnlineSettings) -> Result<Ticket, Rejection> {
         let room = self.ready_count() * settings.max_concurrent_requests as usize + MAX_QUEUE;
-        let mut load = lock(&self.load);
+        let mut load = self.load.lock();
         if load.requests >= room {
             return Err(Rejection::Busy);
         }
@@ -97,7 +99,7 @@ impl ReplicaSet {
     }
 
     fn try_take(self: &Arc<Self>, max_in_flight: u32) -> Option<Slot> {
-        let mut replicas = lock(&self.replicas);
+        let mut replicas = self.replicas.lock();
         let (index, _) = replicas
             .iter()
             .enumerate()
@@ -166,7 +168,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        lock(&self.0.load).catch_up().requests -= 1;
+        self.0.load.lock().catch_up().requests -= 1;
     }
 }
 

@@ -53,7 +53,7 @@ impl EndpointHandle {
         } else {
             record.failure.clone()
         };
-        let requests = Some(lock(&replica_set.counts).shown(unix_millis()));
+        let requests = Some(replica_set.counts.lock().shown(unix_millis()));
         Deployment {
             state: state.into(),
             reason,
@@ -143,7 +143,7 @@ fn reason(replica_set: &ReplicaSet, replicas: &[Replica], may_scale_to_zero: boo
         parts.push("The last old replica stays until a new one is ready, so the compute needs room for both.".into());
         parts.push("Raise its `max_instances`, or cancel the old replica's run and go without one meanwhile.".into());
     }
-    let last_error = lock(&replica_set.last_error).clone();
+    let last_error = replica_set.last_error.lock().clone();
     if !last_error.is_empty() {
         parts.push(last_error);
     }

@@ -6,6 +6,7 @@ use runyard_planner::Input;
 use runyard_proto::*;
 use runyard_spec::{check, sizes};
 use runyard_store::{InstanceRecord, Store, encryption::Keyring};
+use runyard_text as text;
 
 use super::{InstanceHandle, Instances, Switches, jobs_on, own_run::InstanceRuns};
 use crate::{
@@ -192,7 +193,7 @@ impl InstanceManagement {
 
         let _guard = self.instances.lock.lock().await;
         self.store.delete_instance(&name).await?;
-        lock(&self.instances.all).remove(&name);
+        self.instances.all.lock().remove(&name);
         handle.wake.notify_one();
         Ok(DeleteInstanceResponse {})
     }
@@ -262,7 +263,10 @@ impl InstanceManagement {
                     .with_hint("choose another name"),
             );
         }
-        let owned = lock(&self.instances.all)
+        let owned = self
+            .instances
+            .all
+            .lock()
             .values()
             .filter(|handle| handle.now().user() == principal.name)
             .count();

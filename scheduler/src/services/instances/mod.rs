@@ -3,12 +3,9 @@
 pub(crate) mod management;
 pub(crate) mod own_run;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard},
-    time::Instant,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use runyard_planner::{Planner, Request, RunId, RunKind};
 use runyard_proto::*;
 use runyard_store::{InstanceRecord, Store, StoredRun};
@@ -48,7 +45,7 @@ impl InstanceHandle {
     }
 
     pub fn observed(&self) -> MutexGuard<'_, ObservedState> {
-        lock(&self.observed)
+        self.observed.lock()
     }
 
     pub fn view(&self) -> Instance {
@@ -126,7 +123,7 @@ pub(crate) struct Instances {
 
 impl Instances {
     fn find(&self, name: &str) -> Option<Arc<InstanceHandle>> {
-        lock(&self.all).get(name).cloned()
+        self.all.lock().get(name).cloned()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -134,7 +131,7 @@ impl Instances {
     }
 
     pub fn any_is_scheduled(&self) -> bool {
-        lock(&self.all).values().any(|handle| {
+        self.all.lock().values().any(|handle| {
             handle
                 .now()
                 .instance
@@ -166,7 +163,7 @@ impl Instances {
     }
 
     pub fn names(&self) -> Vec<String> {
-        lock(&self.all).keys().cloned().collect()
+        self.all.lock().keys().cloned().collect()
     }
 
     pub fn add(&self, record: InstanceRecord) -> Arc<InstanceHandle> {
@@ -176,7 +173,7 @@ impl Instances {
             observed: Mutex::default(),
             wake: Notify::new(),
         });
-        lock(&self.all).insert(name, handle.clone());
+        self.all.lock().insert(name, handle.clone());
         // An inert scheduler has no controller to hear of it.
         let _ = self.added.send(handle.clone());
         handle

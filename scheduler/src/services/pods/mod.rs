@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use runyard_kubernetes::{Access, Namespace, Pod, pod_name};
 use runyard_planner::{Input, Node, NodeName, PodEvent};
-use runyard_proto::{Image, Outcome, lock};
+use runyard_proto::{Image, Outcome};
 use tokio::time::sleep;
 
 use crate::{
@@ -34,7 +34,7 @@ pub(crate) struct PodNodes {
 impl PodNodes {
     /// A pod whose agent has connected to this scheduler is this scheduler's, whoever created it.
     pub fn adopt(&self, node: &NodeName) {
-        lock(&self.clusters.own).insert(node.clone());
+        self.clusters.own.lock().insert(node.clone());
     }
 
     pub async fn send(&self, node: &NodeName, event: PodEvent) {

@@ -7,6 +7,7 @@ use runyard_spec::uri::{self, Uri};
 use runyard_store::{
     MlflowEntity, Store, StoredRun, Tree, encryption::Keyring, locations::as_container_url,
 };
+use runyard_text as text;
 
 use super::manifests::{Located, Manifests, require_type};
 use crate::{

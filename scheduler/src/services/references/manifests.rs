@@ -6,6 +6,7 @@
 use prost::Message;
 use runyard_proto::*;
 use runyard_store::blobs::{Blobs, Pin};
+use runyard_text as text;
 
 use crate::error::Error;
 

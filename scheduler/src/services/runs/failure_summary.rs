@@ -1,7 +1,8 @@
 //! Why a service has ended, for someone who has not been following its log.
 
-use runyard_proto::{LogStream, RunStatus, text};
+use runyard_proto::{LogStream, RunStatus};
 use runyard_store::{LogKey, StoredRun};
+use runyard_text as text;
 
 use super::view::RunViews;
 

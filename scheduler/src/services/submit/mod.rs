@@ -12,6 +12,7 @@ use runyard_planner::{ChildOf, Input, Planner, RunId};
 use runyard_proto::{job_spec::Type, *};
 use runyard_spec::{check, macros};
 use runyard_store::{NewRun, Store, disk_reserve::DiskReserve, encryption::Keyring};
+use runyard_text as text;
 
 use self::{demand::Demand, permissions::Permissions};
 use crate::{

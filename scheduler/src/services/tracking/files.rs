@@ -9,11 +9,12 @@ use std::{
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use runyard_mlflow::Error;
-use runyard_proto::{File, blob, text};
+use runyard_proto::{File, blob};
 use runyard_store::{
     blobs::{Blobs, Staged},
     disk_reserve::DiskReserve,
 };
+use runyard_text as text;
 
 use super::{Result, Stored};
 

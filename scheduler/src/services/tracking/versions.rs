@@ -5,11 +5,10 @@ use runyard_mlflow::{
     Error, labels_json,
     search::{Attributes, Search},
 };
-use runyard_proto::{
-    Asset, AssetKind, AssetRef, DataSpec, DataType, asset, blob, text, unix_millis,
-};
+use runyard_proto::{Asset, AssetKind, AssetRef, DataSpec, DataType, asset, blob, unix_millis};
 use runyard_spec::uri;
 use runyard_store::{AssetCreation, OnRepeat};
+use runyard_text as text;
 use serde_json::{Value, json};
 
 use super::{Call, Result, artifacts::REGISTRY, done, registry::Registered, search_reply};

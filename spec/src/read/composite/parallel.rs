@@ -1,6 +1,7 @@
 //! Parallel steps.
 
-use runyard_proto::{CommandJob, ParallelJob, text};
+use runyard_proto::{CommandJob, ParallelJob};
+use runyard_text as text;
 
 use super::count;
 use crate::{

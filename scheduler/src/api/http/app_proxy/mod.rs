@@ -5,17 +5,14 @@
 
 mod proxy;
 
-use std::{
-    collections::HashMap,
-    net::SocketAddr,
-    sync::{Arc, Mutex},
-};
+use std::{collections::HashMap, net::SocketAddr, sync::Arc};
 
 use futures::StreamExt;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use runyard_planner::RunId;
-use runyard_proto::{OpenPageResponse, lock};
+use runyard_proto::OpenPageResponse;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -75,14 +72,14 @@ impl AppProxies {
     }
 
     pub fn close(&self, page: &ServedPage) {
-        if let Some((_, closing)) = lock(&self.open).remove(page) {
+        if let Some((_, closing)) = self.open.lock().remove(page) {
             closing.cancel();
         }
     }
 
     /// Starts the page's proxy unless it is running, and returns its port.
     async fn serve_page(self: &Arc<Self>, page: ServedPage) -> Result<u16, Error> {
-        if let Some((port, _)) = lock(&self.open).get(&page) {
+        if let Some((port, _)) = self.open.lock().get(&page) {
             return Ok(*port);
         }
 
@@ -95,7 +92,9 @@ impl AppProxies {
         let bound_port = socket.local_addr()?.port();
         let closing = self.term.shutdown.child_token();
 
-        let port = lock(&self.open)
+        let port = self
+            .open
+            .lock()
             .entry(page.clone())
             .or_insert((bound_port, closing.clone()))
             .0;

@@ -18,7 +18,8 @@ use axum::{
     routing::any,
 };
 use http_body_util::BodyExt;
-use runyard_proto::{OnlineSettings, lock, text, unix_millis};
+use runyard_proto::{OnlineSettings, unix_millis};
+use runyard_text as text;
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -168,7 +169,10 @@ impl Gateway {
                 .unwrap_or_else(reject),
             None => reject(Rejection::NoneIsReady),
         };
-        lock(&replica_set.counts).add(unix_millis(), response.status().as_u16(), began.elapsed());
+        replica_set
+            .counts
+            .lock()
+            .add(unix_millis(), response.status().as_u16(), began.elapsed());
         if let Ok(name) = name.parse() {
             response.headers_mut().insert(DEPLOYMENT_HEADER, name);
         }

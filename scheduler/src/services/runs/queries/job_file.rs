@@ -2,6 +2,7 @@
 
 use runyard_proto::*;
 use runyard_spec::{Definition, Diagnostic, Document, Draft, Kind, Paths};
+use runyard_text as text;
 use tokio::task::spawn_blocking;
 
 use super::RunQueries;

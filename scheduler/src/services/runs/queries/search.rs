@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use runyard_proto::*;
 use runyard_store::{Condition, Labels, MlflowEntity, StoredRun};
+use runyard_text as text;
 
 use super::RunQueries;
 use crate::error::Error;

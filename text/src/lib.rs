@@ -111,7 +111,7 @@ pub fn conda_package(url: &str) -> String {
 }
 
 /// Hides what may be a secret in each URL: a user and password, a conda token, and the query. It is only for messages,
-/// so unlike [`crate::credentials::in_urls`] it can err on the side of hiding.
+/// so unlike the protocol's `credentials::in_urls` it can err on the side of hiding.
 pub fn without_secrets(text: &str) -> String {
     let mut shown = String::new();
     let mut rest = text;
