@@ -8,16 +8,15 @@ use std::{
 
 use runyard_control::schedule::{due, time_to_sleep};
 use runyard_planner::RunId;
-use runyard_proto::{Schedule, SubmitRunRequest, blob, unix_millis};
+use runyard_proto::{Schedule, blob, unix_millis};
 use runyard_store::Store;
 
 use crate::{
     cluster::planner_handle::PlannerHandle,
     error::Error,
     services::{
-        runs::properties::UNRESOLVED_PROPERTY,
         schedules::{Schedules, firing, times},
-        submit::{controlled, new_run},
+        submit::{controlled, new_run, request::RunRequest},
     },
 };
 
@@ -97,21 +96,19 @@ impl ScheduleController {
     ) -> Result<RunId, Error> {
         let name_hash = blob::hash(schedule.name.as_bytes());
         let key = format!("schedule {} {}", &name_hash[..32], time);
-        let request = SubmitRunRequest {
+        let request = RunRequest {
             warnings: warning.into_iter().collect(),
             ..firing(workspace, schedule, time, key)
         };
-        match self.schedules.fire(schedule, request.clone()).await {
+        match self.schedules.fire(request.clone()).await {
             Err(error) if !error.is_transient() => {
-                let mut job = request.job.unwrap_or_default();
-                job.properties
-                    .insert(UNRESOLVED_PROPERTY.into(), "true".into());
-                let run = new_run(
-                    workspace.into(),
-                    schedule.owner.clone(),
-                    job,
+                let mut run = new_run(
+                    request.workspace,
+                    request.owner,
+                    request.job.into_spec(),
                     request.idempotency_key,
                 );
+                run.notes.is_unresolved = true;
                 let input = controlled(&run, None, None, Some(&error));
                 self.planner.submit(run, Some(input)).await
             }

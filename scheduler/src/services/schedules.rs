@@ -11,12 +11,12 @@ use runyard_proto::*;
 use runyard_store::Store;
 use tokio::sync::{Mutex, Notify};
 
+use super::submit::request::{Job, RunRequest};
 use crate::{
     auth::users::Principal,
     error::Error,
     services::{
         assets::require_same_workspace,
-        references::Origin,
         runs::{properties::SCHEDULED_FOR_PROPERTY, view::RunViews},
         submit::Submissions,
         workspaces::Workspaces,
@@ -82,9 +82,7 @@ impl Schedules {
         }
 
         let trial = firing(&workspace, &schedule, now, String::new());
-        self.submissions
-            .validate(schedule.owner.clone(), trial, origin_of(&schedule))
-            .await?;
+        self.submissions.validate(trial).await?;
 
         let _guard = self.lock.lock().await;
         let mut existing = self
@@ -169,7 +167,7 @@ impl Schedules {
         } = request;
         let (workspace, schedule) = self.own_schedule(principal, &workspace, &name).await?;
         let submission = firing(&workspace, &schedule, unix_millis(), idempotency_key);
-        let id = self.fire(&schedule, submission).await?;
+        let id = self.fire(submission).await?;
         self.run_views.view_by_id(id).await
     }
 
@@ -186,15 +184,8 @@ impl Schedules {
         Ok(DeleteScheduleResponse {})
     }
 
-    pub async fn fire(
-        &self,
-        schedule: &Schedule,
-        request: SubmitRunRequest,
-    ) -> Result<RunId, Error> {
-        let submitted = self
-            .submissions
-            .submit(schedule.owner.clone(), request, origin_of(schedule), None)
-            .await?;
+    pub async fn fire(&self, request: RunRequest) -> Result<RunId, Error> {
+        let submitted = self.submissions.submit(request, None).await?;
         Ok(submitted.id)
     }
 
@@ -252,40 +243,36 @@ pub(crate) fn times(schedule: &Schedule) -> Result<Times, Error> {
     .map_err(|(_, why)| Error::invalid(why))
 }
 
-fn origin_of(schedule: &Schedule) -> Origin {
-    if schedule.job_of_run.is_empty() {
-        Origin::Client
-    } else {
-        Origin::Scheduler
-    }
-}
-
+/// What the schedule submits for `time`.
 pub(crate) fn firing(
     workspace: &str,
     schedule: &Schedule,
     time: i64,
     idempotency_key: String,
-) -> SubmitRunRequest {
-    let mut job = JobSpec {
-        name: String::new(),
-        ..schedule.job.clone().unwrap_or_default()
+) -> RunRequest {
+    let stored = schedule.job.clone().unwrap_or_default();
+    let mut job = if schedule.job_of_run.is_empty() {
+        Job::requested(stored)
+    } else {
+        Job::resolved(stored)
     };
+
     let time = jiff::Timestamp::from_millisecond(time).unwrap_or_default();
-    if job.display_name.is_empty() {
-        job.display_name = format!("{} {time:.0}", schedule.name);
+    let spec = job.spec_mut();
+    spec.name.clear();
+    if spec.display_name.is_empty() {
+        spec.display_name = format!("{} {time:.0}", schedule.name);
     }
-    job.properties.extend([
+    spec.properties.extend([
         (
             runyard_store::SCHEDULE_PROPERTY.into(),
             schedule.name.clone(),
         ),
         (SCHEDULED_FOR_PROPERTY.into(), format!("{time:.0}")),
     ]);
-    SubmitRunRequest {
-        workspace: workspace.into(),
-        job: Some(job),
+    RunRequest {
         idempotency_key,
-        ..SubmitRunRequest::default()
+        ..RunRequest::new(workspace, &schedule.owner, job)
     }
 }
 

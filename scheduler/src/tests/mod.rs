@@ -15,9 +15,7 @@ mod webhooks;
 use std::{path::Path, sync::Arc, time::Duration};
 
 use runyard_planner::{Effect, Input, Machine, NodeName, Planner, Report, Run, RunId, SessionId};
-use runyard_proto::{
-    Capacity, ComputeSpec, ComputeType, JobSpec, Outcome, OutcomeKind, Phase, SubmitRunRequest,
-};
+use runyard_proto::{Capacity, ComputeSpec, ComputeType, JobSpec, Outcome, OutcomeKind, Phase};
 use runyard_spec::{Definition, Draft, Kind, Paths};
 use runyard_store::{DEFAULT_WORKSPACE, Store, StoredRun, new_secret};
 use tempfile::TempDir;
@@ -31,7 +29,7 @@ use crate::{
         process::ProcessState,
         wiring::{Added, Core, Services},
     },
-    services::references::Origin,
+    services::submit::request::{Job, RunRequest},
 };
 
 /// The server's admin.
@@ -121,14 +119,8 @@ impl Fixture {
 
     /// Submits a job file's text, as [`USER`].
     async fn submit(&self, file: &str) -> Result<RunId, Error> {
-        let request = SubmitRunRequest {
-            job: Some(job(file)),
-            ..SubmitRunRequest::default()
-        };
-        let submissions = &self.services.submissions;
-        let submitted = submissions
-            .submit(USER.into(), request, Origin::Client, None)
-            .await?;
+        let request = RunRequest::new("", USER, Job::requested(job(file)));
+        let submitted = self.services.submissions.submit(request, None).await?;
         Ok(submitted.id)
     }
 

@@ -1,16 +1,17 @@
-use runyard_proto::{Keeper, RunStatus};
+use runyard_proto::{Keeper, RunStatus, SubmitRunRequest};
 
 use super::*;
 use crate::error::ErrorKind;
 
 const JOB: &str = "name: train\ncommand: 'true'\nenvironment: host\ncompute: pool";
 
-fn request(file: &str, idempotency_key: &str) -> SubmitRunRequest {
-    SubmitRunRequest {
-        job: Some(job(file)),
+fn request(owner: &str, job: JobSpec, idempotency_key: &str) -> RunRequest {
+    let request = SubmitRunRequest {
+        job: Some(job),
         idempotency_key: idempotency_key.into(),
         ..SubmitRunRequest::default()
-    }
+    };
+    RunRequest::from_client(owner, request).unwrap()
 }
 
 #[tokio::test]
@@ -32,7 +33,7 @@ async fn a_job_is_stored_before_the_answer_and_runs_once_there_is_a_node() {
 async fn a_repeated_request_gets_the_first_run_and_another_with_its_name_is_refused() {
     let (fixture, _) = Fixture::new().await;
     let submissions = &fixture.services.submissions;
-    let submit = |key| submissions.submit(USER.into(), request(JOB, key), Origin::Client, None);
+    let submit = |key| submissions.submit(request(USER, job(JOB), key), None);
 
     let first = submit("key").await.unwrap();
     let repeated = submit("key").await.unwrap();
@@ -65,7 +66,7 @@ async fn a_refused_job_says_what_was_meant_and_leaves_nothing() {
 async fn only_a_member_may_submit() {
     let (fixture, _) = Fixture::new().await;
     let submissions = &fixture.services.submissions;
-    let submitted = submissions.submit("stranger".into(), request(JOB, ""), Origin::Client, None);
+    let submitted = submissions.submit(request("stranger", job(JOB), ""), None);
     assert_eq!(
         submitted.await.err().unwrap().kind(),
         ErrorKind::PermissionDenied
@@ -75,8 +76,10 @@ async fn only_a_member_may_submit() {
 #[tokio::test]
 async fn a_client_cannot_set_what_only_the_scheduler_may() {
     let (fixture, _) = Fixture::new().await;
-    let mut request = request(JOB, "");
-    let command = request.job.as_mut().unwrap().command_mut().unwrap();
+    let mut job = job(JOB);
+    job.properties
+        .insert("runyard.schedule".into(), "nightly".into());
+    let command = job.command_mut().unwrap();
     command.keeper = Some(Keeper {
         endpoint: "theirs".into(),
         ..Keeper::default()
@@ -85,13 +88,14 @@ async fn a_client_cannot_set_what_only_the_scheduler_may() {
 
     let submissions = &fixture.services.submissions;
     submissions
-        .submit(USER.into(), request, Origin::Client, None)
+        .submit(request(USER, job, ""), None)
         .await
         .unwrap();
     let stored = fixture.find_run("train").await.unwrap();
     let command = stored.job.command().unwrap();
     assert_eq!(command.keeper, None);
     assert!(!command.only_observes);
+    assert!(stored.job.properties.is_empty());
 }
 
 #[tokio::test]

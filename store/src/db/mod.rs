@@ -42,6 +42,7 @@ mod results;
 mod resume;
 mod rewriting;
 mod rows;
+mod run_notes;
 mod runs;
 mod schedules;
 mod schema;
@@ -78,6 +79,7 @@ pub use self::{
     references::ManifestUsers,
     results::merge_ranks,
     rewriting::{Records, StoredRecord},
+    run_notes::RunNotes,
     runs::{RunFilter, StoredRun},
     schedules::SCHEDULE_PROPERTY,
     search::{Condition, ExperimentCounts},

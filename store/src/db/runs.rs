@@ -6,7 +6,7 @@ use runyard_planner::{Run, RunId};
 use runyard_proto::{AttemptId, JobSpec, Layout, MAX_MESSAGE_BYTES, RunType};
 use sqlx::{Row, any::AnyRow, query};
 
-use super::{Store, rows};
+use super::{RunNotes, Store, rows};
 use crate::{Result, StoreError};
 
 const ROOM_FOR_REASONS: usize = 16 << 10;
@@ -16,6 +16,7 @@ pub struct StoredRun {
     pub workspace: String,
     pub owner: String,
     pub job: JobSpec,
+    pub notes: RunNotes,
     pub warnings: Vec<String>,
     pub created_at: i64,
     pub state: Run,
@@ -45,10 +46,13 @@ fn decode(row: AnyRow) -> Result<StoredRun> {
 }
 
 fn decode_with(row: &AnyRow, state: Run) -> Result<StoredRun> {
+    let mut job = JobSpec::decode(row.try_get::<&[u8], _>("spec")?)?;
+    let notes = RunNotes::take_from(&mut job);
     Ok(StoredRun {
         workspace: row.try_get("workspace")?,
         owner: row.try_get("owner")?,
-        job: JobSpec::decode(row.try_get::<&[u8], _>("spec")?)?,
+        job,
+        notes,
         warnings: serde_json::from_str(row.try_get("warnings")?)?,
         created_at: row.try_get("created_at")?,
         parent: row.try_get("parent")?,

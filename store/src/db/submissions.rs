@@ -10,7 +10,7 @@ use serde_json::to_string as json;
 use sqlx::{AnyConnection, FromRow, query};
 
 use super::{
-    StoredRun, mlflow_entities,
+    RunNotes, StoredRun, mlflow_entities,
     rows::{self, SqlValue},
     search,
 };
@@ -28,6 +28,7 @@ pub struct NewRun {
     pub name: String,
     /// Without its name.
     pub job: JobSpec,
+    pub notes: RunNotes,
     pub idempotency_key: Option<String>,
     pub warnings: Vec<String>,
     pub parent: String,
@@ -40,6 +41,7 @@ impl NewRun {
             workspace,
             owner,
             job,
+            notes,
             warnings,
             parent,
             created_at,
@@ -49,6 +51,7 @@ impl NewRun {
             workspace,
             owner,
             job,
+            notes,
             warnings,
             created_at,
             state,
@@ -223,7 +226,9 @@ impl Submissions {
                     unknown.insert(id)
                 }
             };
-            let spec = run.job.encode_to_vec();
+            let mut job = run.job.clone();
+            run.notes.put_into(&mut job);
+            let spec = job.encode_to_vec();
             let hash = blob::hash(&spec);
             runs.push(run.row(state, run_type, &hash, experiment)?);
             let job = vec![hash.as_str().into(), SqlValue::Bytes(Some(spec))];

@@ -7,7 +7,7 @@ use std::{
 
 use runyard_control::probes::{Drain, Ending, LiveRun, Probes};
 use runyard_planner::{Input, Planner, RunId};
-use runyard_proto::{JobSpec, OnlineSettings, RunStatus, SubmitRunRequest};
+use runyard_proto::{JobSpec, OnlineSettings, RunStatus};
 use runyard_store::Revision;
 
 use super::DeploymentDeps;
@@ -17,7 +17,7 @@ use crate::{
     error::Error,
     services::{
         endpoints::{replica::Replica, replica_set::ReplicaSet},
-        references::Origin,
+        submit::request::{Job, RunRequest},
     },
 };
 
@@ -73,16 +73,9 @@ impl<S: Fn() -> OnlineSettings> ReplicaSupervisor<S> {
             .revision
             .clone()
             .ok_or_else(|| Error::invalid("it is outdated"))?;
-        let request = SubmitRunRequest {
-            workspace: self.workspace.clone(),
-            job: Some(JobSpec { name, ..job }),
-            ..SubmitRunRequest::default()
-        };
-        let submitted = self
-            .deps
-            .submissions
-            .submit(deployment.owner, request, Origin::Scheduler, None)
-            .await?;
+        let job = Job::resolved(JobSpec { name, ..job });
+        let request = RunRequest::new(&self.workspace, deployment.owner, job);
+        let submitted = self.deps.submissions.submit(request, None).await?;
         Ok(submitted.id)
     }
 

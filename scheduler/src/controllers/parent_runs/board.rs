@@ -8,7 +8,7 @@ use runyard_store::Tree;
 use runyard_text as text;
 
 use super::controller::{ChildRun, Controller};
-use crate::{error::Error, services::runs::properties::REUSE};
+use crate::error::Error;
 
 /// A script that logs only other metrics for this long may still log the primary one at its end,
 /// but that is worth a warning.
@@ -278,7 +278,7 @@ fn row(child: &Child, child_run: &ChildRun) -> BoardRow {
         .filter(|(name, _)| !name.contains('.'))
         .map(|(name, value)| describe_parameter(name, value))
         .collect();
-    if let Some(reuse_reason) = job.properties.get(REUSE) {
+    if let Some(reuse_reason) = &child_run.run.notes.reuse_reason {
         detail.push(reuse_reason.clone());
     }
     detail.push(child_run.title.clone());

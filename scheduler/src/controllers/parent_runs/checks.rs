@@ -16,7 +16,7 @@ use runyard_store::StoredRun;
 use super::controller::Controller;
 use crate::{
     error::Error,
-    services::{references::Origin, runs::properties::OBSERVES, submit::new_run},
+    services::{references::Origin, submit::new_run},
 };
 
 /// The observations, or why they cannot be had.
@@ -111,7 +111,7 @@ impl Controller {
         let parent = &self.parent;
         job.name = format!("{:.200}_{key}", parent.state.name.as_str());
         job.experiment_name.clone_from(&parent.job.experiment_name);
-        job.properties.insert(OBSERVES.into(), String::new());
+
         let idempotency_key = format!("{}\t\t{key}", parent.state.id.0);
         let mut run = new_run(
             parent.workspace.clone(),
@@ -119,6 +119,7 @@ impl Controller {
             job,
             idempotency_key,
         );
+        run.notes.is_observed = true;
 
         let Some(command) = run.job.command_mut() else {
             return Err(Error::internal("a check is a command"));

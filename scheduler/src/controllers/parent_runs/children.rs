@@ -19,13 +19,19 @@ use crate::{
     providers::kubernetes,
     services::{
         references::{Origin, resolve::Resolved},
-        runs::properties::{OBSERVES, OWN_PREFIX, POINT},
+        runs::properties::OWN_PREFIX,
         submit::{controlled, new_run},
     },
 };
 
 /// Leaves room for a suffix within a run's 255.
 const MAX_NAME_LENGTH: usize = 240;
+
+struct ChildJob {
+    job: JobSpec,
+    /// Where a trial lies in the search space, as JSON.
+    point: Option<String>,
+}
 
 impl Controller {
     /// A child that is refused is stored as a failed run, which says why. Returns false if the
@@ -43,8 +49,9 @@ impl Controller {
         });
 
         let submit = async {
-            let job = self.job_of(key, &mut pins).await?;
+            let ChildJob { job, point } = self.job_of(key, &mut pins).await?;
             run = self.new_child(key, &name, job);
+            run.notes.point = point;
             let Some((input, _resolved)) = self.plan(key, &mut run, child_of.clone()).await? else {
                 return Ok(None);
             };
@@ -94,7 +101,7 @@ impl Controller {
             .submissions
             .plan(run, &mut resolved, child_of.clone())
             .await?;
-        Ok(match self.consider_reuse(key, &mut run.job).await? {
+        Ok(match self.consider_reuse(key, run).await? {
             None => None,
             Some(Reuse::No) => Some((input, resolved)),
             Some(Reuse::Of(original)) => {
@@ -130,7 +137,7 @@ impl Controller {
         let own_properties = std::mem::take(&mut job.properties);
         job.properties.insert(ROOT_TAG.into(), parent_name.clone());
         for (key, value) in &parent.job.properties {
-            if key == OBSERVES || !key.starts_with(OWN_PREFIX) {
+            if !key.starts_with(OWN_PREFIX) {
                 job.properties.insert(key.clone(), value.clone());
             }
         }
@@ -140,24 +147,22 @@ impl Controller {
 
         // No client's key can hold a tab.
         let key = format!("{}\t{key}", parent.state.id.0);
-        NewRun {
-            parent: parent_name,
-            ..new_run(parent.workspace.clone(), parent.owner.clone(), job, key)
-        }
+        let mut run = new_run(parent.workspace.clone(), parent.owner.clone(), job, key);
+        run.parent = parent_name;
+        run.notes.is_observed = parent.notes.is_observed;
+        run
     }
 
-    async fn job_of(&mut self, key: &str, pins: &mut Vec<Pin>) -> Result<JobSpec, Error> {
-        let mut job = JobSpec {
-            compute: self.parent.job.compute.clone(),
-            ..JobSpec::default()
-        };
-
+    async fn job_of(&mut self, key: &str, pins: &mut Vec<Pin>) -> Result<ChildJob, Error> {
+        let mut point = None;
         let mut command = match self.parent.job.r#type.clone() {
-            Some(Type::Pipeline(_)) => return self.step_job(key, pins).await,
+            Some(Type::Pipeline(_)) => {
+                let job = self.step_job(key, pins).await?;
+                return Ok(ChildJob { job, point });
+            }
             Some(Type::Sweep(sweep)) => {
-                let (point, command) = self.trial(sweep, key).await?;
-                job.properties
-                    .insert(POINT.into(), serde_json::to_string(&point)?);
+                let (sampled, command) = self.trial(sweep, key).await?;
+                point = Some(serde_json::to_string(&sampled)?);
                 command
             }
             Some(Type::Parallel(parallel)) => self.parallel_child(&parallel, key, pins).await?,
@@ -176,10 +181,12 @@ impl Controller {
                     runyard_spec::uri::with_run_name(&output.path, self.parent.state.name.as_str());
             }
         }
-        Ok(JobSpec {
+        let job = JobSpec {
+            compute: self.parent.job.compute.clone(),
             r#type: Some(Type::Command(command)),
-            ..job
-        })
+            ..JobSpec::default()
+        };
+        Ok(ChildJob { job, point })
     }
 
     async fn parallel_child(
@@ -243,7 +250,7 @@ impl Controller {
     /// Where each of a sweep's trials lies in the search space, and how it has done.
     fn trial_observations(&self) -> Vec<Observation> {
         let observe = |(child, child_run): (&Child, &ChildRun)| {
-            let point = serde_json::from_str(child_run.run.job.properties.get(POINT)?).ok()?;
+            let point = serde_json::from_str(child_run.run.notes.point.as_ref()?).ok()?;
             let result = match (child.status, child.score()) {
                 (RunStatus::Completed | RunStatus::Canceled, Some(score)) => Outcome::Score(score),
                 (status, _) if status.is_final() => Outcome::Failed,

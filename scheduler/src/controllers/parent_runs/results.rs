@@ -14,10 +14,7 @@ use runyard_store::{
 use super::controller::{ChildRun, Controller};
 use crate::{
     error::Error,
-    services::{
-        references::manifests::Manifests,
-        runs::{properties::REUSE, reader::RunReader},
-    },
+    services::{references::manifests::Manifests, runs::reader::RunReader},
 };
 
 /// As the name of a step's output, this stands for the step's artifacts.
@@ -175,7 +172,7 @@ impl ResultCopier {
         }
         Ok(Verdict {
             status: RunStatus::Completed,
-            reason: run.job.properties.get(REUSE).cloned().unwrap_or_default(),
+            reason: run.notes.reuse_reason.clone().unwrap_or_default(),
         })
     }
 

@@ -3,13 +3,10 @@
 use runyard_control::reuse::{Fingerprint, Observations, blind_spot, obstacle};
 use runyard_planner::{RunId, Stop};
 use runyard_proto::{job_spec::Type, *};
-use runyard_store::{AttemptMetadata, Labels, PastStep, StoredRun, blobs::Pin};
+use runyard_store::{AttemptMetadata, Labels, NewRun, PastStep, StoredRun, blobs::Pin};
 
 use super::controller::{ChildRun, Controller};
-use crate::{
-    error::Error,
-    services::runs::properties::{OBSERVES, REUSE},
-};
+use crate::error::Error;
 
 pub(super) enum Reuse {
     Of(RunId),
@@ -65,21 +62,22 @@ impl Controller {
         Ok(job)
     }
 
-    /// Notes in the step's job why it is or is not reused. `None` while a check is running on a
+    /// Notes in the step's run why it is or is not reused. `None` while a check is running on a
     /// node.
     pub(super) async fn consider_reuse(
         &mut self,
         key: &str,
-        job: &mut JobSpec,
+        run: &mut NewRun,
     ) -> Result<Option<Reuse>, Error> {
         let Some(step) = self.step(key) else {
             return Ok(Some(Reuse::No));
         };
+        let job = &run.job;
         let found = match self.reuse_blocker(step, job) {
             Some(why) => Err(why),
             None => {
                 let fingerprint = fingerprint(step, job);
-                job.properties.insert(OBSERVES.into(), String::new());
+                run.notes.is_observed = true;
                 let Some(found) = self.find_original(key, job, fingerprint).await? else {
                     return Ok(None);
                 };
@@ -97,7 +95,7 @@ impl Controller {
             ),
             Err(why) => (Reuse::No, format!("Not reused: {why}.")),
         };
-        job.properties.insert(REUSE.into(), reason);
+        run.notes.reuse_reason = Some(reason);
         Ok(Some(reuse))
     }
 
@@ -226,7 +224,7 @@ impl Controller {
     /// For a parent that is a step, records what its children have observed, and why its result may
     /// be incomplete.
     pub(super) async fn record_dependencies(&self) -> Result<(), Error> {
-        if !self.parent.job.properties.contains_key(OBSERVES) {
+        if !self.parent.notes.is_observed {
             return Ok(());
         }
         let mut flaw = runyard_control::shortfall(&self.parent.job, self.parent_state());

@@ -20,7 +20,7 @@ use crate::{
         computes::Computes,
         pods::PodNodes,
         references::manifests::Manifests,
-        runs::{properties::OBSERVES, provenance::Provenance, publications::Publications},
+        runs::{provenance::Provenance, publications::Publications},
     },
 };
 
@@ -215,7 +215,7 @@ impl AttemptRecords {
             && self.computes.is_kubernetes(&run.state.compute)
         {
             self.pod_nodes.identify(&rank.node, image).await;
-            if run.job.properties.contains_key(OBSERVES) {
+            if run.notes.is_observed {
                 let identity = [image.id.as_str(), &image.digest].concat();
                 self.provenance
                     .record_observations(id, [("its image".into(), identity)].into())

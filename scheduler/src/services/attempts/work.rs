@@ -17,7 +17,7 @@ use crate::{
         instances::own_run::InstanceRuns,
         pods::images::PodImages,
         references::{locate::Locator, manifests::Manifests},
-        runs::{properties::OBSERVES, provenance::Provenance},
+        runs::provenance::Provenance,
         secrets::Secrets,
         submit::permissions::Permissions,
         tracking::run_search::tags_of,
@@ -81,7 +81,7 @@ impl WorkOrders {
             Default::default()
         };
 
-        let observes = run.job.properties.contains_key(OBSERVES) && command.is_some();
+        let observes = run.notes.is_observed && command.is_some();
         if observes && let Some(setting) = &setting {
             let compute = self.computes.spec(run.state.compute.as_str()).await?;
             self.provenance

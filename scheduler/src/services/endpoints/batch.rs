@@ -10,7 +10,10 @@ use crate::{
     error::Error,
     services::{
         references::{Origin, resolve::Resolved},
-        submit::Submitted,
+        submit::{
+            Submitted,
+            request::{Job, RunRequest},
+        },
     },
 };
 
@@ -127,10 +130,10 @@ impl Revisions {
             .wanted;
 
         let mut resolved = Resolved::default();
-        let (mut job, origin) = match &revision.deployment.kind {
+        let mut job = match &revision.deployment.kind {
             Some(Kind::Pipeline(pipeline)) => {
                 let job = self.pipeline_job(&workspace, pipeline, &request).await?;
-                (job, Origin::Client)
+                Job::requested(job)
             }
             _ => {
                 self.resolver
@@ -142,29 +145,27 @@ impl Revisions {
                     )
                     .await?;
                 let job = with_data(revision.job.clone(), &request)?;
-                (job, Origin::Scheduler)
+                Job::resolved(job)
             }
         };
 
-        job.name = request.job_name;
-        job.display_name = format!("{}/{name}", endpoint.name);
-        job.experiment_name = if request.experiment_name.is_empty() {
+        let spec = job.spec_mut();
+        spec.name = request.job_name;
+        spec.display_name = format!("{}/{name}", endpoint.name);
+        spec.experiment_name = if request.experiment_name.is_empty() {
             endpoint.name.clone()
         } else {
             request.experiment_name
         };
-        job.properties.extend([
+        spec.properties.extend([
             (ENDPOINT_PROPERTY.into(), endpoint.name.clone()),
             (DEPLOYMENT_PROPERTY.into(), name),
         ]);
-        let idempotency_key = request.idempotency_key;
-        let request = SubmitRunRequest {
-            workspace,
-            job: Some(job),
-            idempotency_key,
-            ..SubmitRunRequest::default()
+        let request = RunRequest {
+            idempotency_key: request.idempotency_key,
+            ..RunRequest::new(workspace, owner, job)
         };
-        self.submissions.submit(owner, request, origin, None).await
+        self.submissions.submit(request, None).await
     }
 
     /// A pipeline's steps depend on its input values, so each request is read anew, as a job file

@@ -21,7 +21,10 @@ use crate::{
             resolve::{Resolved, Resolver},
         },
         secrets::Secrets,
-        submit::Submissions,
+        submit::{
+            Submissions,
+            request::{Job, RunRequest},
+        },
     },
 };
 
@@ -109,14 +112,8 @@ impl Revisions {
         };
         job.r#type = Some(job_type);
 
-        let request = SubmitRunRequest {
-            workspace: workspace.into(),
-            job: Some(job_to_validate),
-            ..SubmitRunRequest::default()
-        };
-        self.submissions
-            .validate(deployment.owner.clone(), request, Origin::Scheduler)
-            .await?;
+        let request = RunRequest::new(workspace, &deployment.owner, Job::resolved(job_to_validate));
+        self.submissions.validate(request).await?;
         let revision = Revision {
             number: 0,
             deployment,

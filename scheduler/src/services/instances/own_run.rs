@@ -23,7 +23,10 @@ use crate::{
             resolve::{Resolved, Resolver},
         },
         secrets::Secrets,
-        submit::Submissions,
+        submit::{
+            Submissions,
+            request::{Job, RunRequest},
+        },
         tokens::Tokens,
     },
 };
@@ -85,22 +88,13 @@ pub(crate) struct InstanceRuns {
 impl InstanceRuns {
     pub async fn validate_own_run(&self, record: &InstanceRecord) -> Result<(), Error> {
         let (request, _pins) = self.own_run_request(record).await?;
-        self.submissions
-            .validate(record.user().into(), request, Origin::Scheduler)
-            .await
+        self.submissions.validate(request).await
     }
 
     pub async fn submit_own_run(&self, record: &InstanceRecord) -> Result<RunId, Error> {
         let (mut request, _pins) = self.own_run_request(record).await?;
-        request
-            .job
-            .get_or_insert_default()
-            .name
-            .clone_from(&record.live_run);
-        let submitted = self
-            .submissions
-            .submit(record.user().into(), request, Origin::Scheduler, None)
-            .await?;
+        request.job.spec_mut().name.clone_from(&record.live_run);
+        let submitted = self.submissions.submit(request, None).await?;
         Ok(submitted.id)
     }
 
@@ -108,7 +102,7 @@ impl InstanceRuns {
     async fn own_run_request(
         &self,
         record: &InstanceRecord,
-    ) -> Result<(SubmitRunRequest, (Vec<Pin>, Resolved)), Error> {
+    ) -> Result<(RunRequest, (Vec<Pin>, Resolved)), Error> {
         let instance = &record.instance;
         let environment = match &instance.environment {
             Some(environment) => environment.clone(),
@@ -161,11 +155,7 @@ impl InstanceRuns {
             r#type: Some(job_spec::Type::Command(command)),
             ..JobSpec::default()
         };
-        let request = SubmitRunRequest {
-            workspace: instance.workspace.clone(),
-            job: Some(job),
-            ..SubmitRunRequest::default()
-        };
+        let request = RunRequest::new(&instance.workspace, record.user(), Job::resolved(job));
         Ok((request, (pins, resolved)))
     }
 

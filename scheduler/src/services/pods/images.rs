@@ -15,9 +15,11 @@ use crate::{
     error::Error,
     services::{
         computes::kubernetes::{build_compute, needs_docker},
-        references::Origin,
         runs::{naming::name_suffix, view::RunViews},
-        submit::Submissions,
+        submit::{
+            Submissions,
+            request::{Job, RunRequest},
+        },
     },
 };
 
@@ -139,17 +141,9 @@ impl PodImages {
             r#type: Some(job_spec::Type::Command(command)),
             ..JobSpec::default()
         };
-        let request = SubmitRunRequest {
-            workspace: run.workspace.clone(),
-            job: Some(job),
-            ..SubmitRunRequest::default()
-        };
+        let request = RunRequest::new(&run.workspace, &run.owner, Job::resolved(job));
 
-        let id = self
-            .submissions
-            .submit(run.owner.clone(), request, Origin::Scheduler, None)
-            .await?
-            .id;
+        let id = self.submissions.submit(request, None).await?.id;
         self.store
             .put_fact(EnvironmentRecord::Publisher, &key, &id.0)
             .await?;

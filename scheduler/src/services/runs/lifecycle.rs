@@ -6,7 +6,7 @@ use runyard_planner::{Input, RunKind};
 use runyard_proto::*;
 use runyard_store::{Store, StoredRun, disk_reserve::DiskReserve, logs::Logs};
 
-use super::{properties::OWN_PREFIX, reader::RunReader, view::RunViews};
+use super::{reader::RunReader, view::RunViews};
 use crate::{
     auth::users::Principal,
     cluster::{gc_trigger::GcTrigger, planner_handle::PlannerHandle},
@@ -14,8 +14,7 @@ use crate::{
     services::{
         attempts::builds::Builds,
         dependents::Dependents,
-        references::Origin,
-        submit::{Submissions, Submitted},
+        submit::{Submissions, Submitted, request::RunRequest},
         tracking::Tracking,
     },
 };
@@ -47,25 +46,16 @@ impl RunLifecycle {
     pub async fn submit(
         &self,
         principal: &Principal,
-        mut request: SubmitRunRequest,
+        request: SubmitRunRequest,
         audit_entry: Option<AuditEntry>,
     ) -> Result<SubmitOutcome, Error> {
-        let owner = principal.name.clone();
-        // What `job show` prints can be submitted, and must not pass for a schedule's run or a
-        // rerun.
-        if let Some(job) = &mut request.job {
-            job.properties.retain(|key, _| !key.starts_with(OWN_PREFIX));
-        }
-        if request.validate_only {
-            self.submissions
-                .validate(owner, request, Origin::Client)
-                .await?;
+        let validate_only = request.validate_only;
+        let request = RunRequest::from_client(&principal.name, request)?;
+        if validate_only {
+            self.submissions.validate(request).await?;
             return Ok(SubmitOutcome::Valid);
         }
-        let submitted = self
-            .submissions
-            .submit(owner, request, Origin::Client, audit_entry)
-            .await?;
+        let submitted = self.submissions.submit(request, audit_entry).await?;
         self.show_submitted(submitted).await
     }
 

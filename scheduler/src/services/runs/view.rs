@@ -9,10 +9,7 @@ use runyard_store::{
     AttemptMetadata, EnvironmentRecord, Store, StoredRun, disk_reserve::DiskReserve, logs::Logs,
 };
 
-use super::{
-    properties::{OBSERVES, POINT, REUSE},
-    reader::RunReader,
-};
+use super::reader::RunReader;
 use crate::{
     clock::now,
     cluster::{agents::AgentRegistry, parents::ParentRegistry, planner_handle::PlannerHandle},
@@ -182,9 +179,7 @@ impl RunViews {
             job.display_name = job.name.clone();
         }
         let reused = state.is_reused();
-        let reuse_reason = job.properties.remove(REUSE).unwrap_or_default();
-        job.properties.remove(POINT);
-        job.properties.remove(OBSERVES);
+        let reuse_reason = run.notes.reuse_reason.clone().unwrap_or_default();
 
         let ending = state.end.as_ref().map(|end| {
             if end.status == RunStatus::Completed && !reused {

@@ -3,6 +3,7 @@
 pub(crate) mod demand;
 pub(crate) mod isolation;
 pub(crate) mod permissions;
+pub(crate) mod request;
 pub(crate) mod rerun;
 pub(crate) mod spark;
 
@@ -11,10 +12,9 @@ use std::sync::Arc;
 use runyard_planner::{ChildOf, Input, Planner, RunId};
 use runyard_proto::{job_spec::Type, *};
 use runyard_spec::{check, macros};
-use runyard_store::{NewRun, Store, disk_reserve::DiskReserve, encryption::Keyring};
-use runyard_text as text;
+use runyard_store::{NewRun, RunNotes, Store, disk_reserve::DiskReserve, encryption::Keyring};
 
-use self::{demand::Demand, permissions::Permissions};
+use self::{demand::Demand, permissions::Permissions, request::RunRequest};
 use crate::{
     auth::users::Users,
     clock::now,
@@ -37,7 +37,7 @@ use crate::{
         runs::{
             naming::generate_name,
             places::{OutputPlaces, require_own_paths, require_separate_places},
-            properties::{MACROS_FILLED_PROPERTY, SCHEDULED_FOR_PROPERTY},
+            properties::SCHEDULED_FOR_PROPERTY,
             reader::RunReader,
             view::RunViews,
         },
@@ -45,9 +45,6 @@ use crate::{
         workspaces::Workspaces,
     },
 };
-
-const MAX_JOB_BYTES: usize = 1 << 20;
-const MAX_IDEMPOTENCY_KEY_BYTES: usize = 200;
 
 pub(crate) struct Submitted {
     pub id: RunId,
@@ -87,17 +84,12 @@ pub(crate) struct Submissions {
 
 impl Submissions {
     /// Makes every check of [`Self::submit`], and submits nothing.
-    pub async fn validate(
-        &self,
-        owner: String,
-        request: SubmitRunRequest,
-        origin: Origin,
-    ) -> Result<(), Error> {
-        let request = SubmitRunRequest {
+    pub async fn validate(&self, request: RunRequest) -> Result<(), Error> {
+        let request = RunRequest {
             rebuild: false,
             ..request
         };
-        let Prepared { run, input, .. } = self.prepare(owner, request, origin).await?;
+        let Prepared { run, input, .. } = self.prepare(request).await?;
         if let Input::Submit {
             compute,
             request,
@@ -122,23 +114,16 @@ impl Submissions {
         Ok(())
     }
 
-    async fn prepare(
-        &self,
-        owner: String,
-        request: SubmitRunRequest,
-        origin: Origin,
-    ) -> Result<Prepared, Error> {
-        check_request_limits(&request)?;
+    async fn prepare(&self, request: RunRequest) -> Result<Prepared, Error> {
+        request.check_limits()?;
         self.reserve.require_room()?;
         let workspace = self.workspaces.resolve(&request.workspace).await?;
 
-        let mut job = request
-            .job
-            .ok_or_else(|| Error::invalid("the request has no job"))?;
+        let owner = request.owner;
+        let origin = request.job.origin();
+        let has_filled_macros = request.job.has_filled_macros();
+        let mut job = request.job.into_spec();
         clear_output_locations(&mut job);
-        if origin == Origin::Client {
-            clear_internal_fields(&mut job);
-        }
         // A schedule's owner may have lost the role since.
         self.users
             .principal(&owner)
@@ -146,10 +131,9 @@ impl Submissions {
             .require(Role::Member, &workspace)?;
         check::job(&job).map_err(Error::invalid)?;
 
-        let mut run = NewRun {
-            warnings: request.warnings,
-            ..new_run(workspace, owner, job, request.idempotency_key)
-        };
+        let mut run = new_run(workspace, owner, job, request.idempotency_key);
+        run.warnings = request.warnings;
+        run.notes.has_filled_macros = has_filled_macros;
         fill_macros(&mut run);
         let (mut resolved, parts) = self.resolve_job(&mut run, origin).await?;
         self.check_credentials(&mut run, origin).await?;
@@ -170,13 +154,11 @@ impl Submissions {
 
     pub async fn submit(
         &self,
-        owner: String,
-        request: SubmitRunRequest,
-        origin: Origin,
+        request: RunRequest,
         audit_entry: Option<AuditEntry>,
     ) -> Result<Submitted, Error> {
         let rebuild = request.rebuild;
-        let Prepared { run, input, _pins } = self.prepare(owner, request, origin).await?;
+        let Prepared { run, input, _pins } = self.prepare(request).await?;
         let audit_entry = audit_entry.map(|entry| {
             let entry = AuditEntry {
                 target: run.name.clone(),
@@ -379,34 +361,6 @@ impl Submissions {
     }
 }
 
-fn check_request_limits(request: &SubmitRunRequest) -> Result<(), Error> {
-    if prost::Message::encoded_len(request) > MAX_JOB_BYTES {
-        let message = format!(
-            "the job is larger than {}",
-            text::bytes(MAX_JOB_BYTES as u64)
-        );
-        return Err(Error::invalid(message).with_hint("pass large values as data"));
-    }
-    let key = &request.idempotency_key;
-    if key.len() > MAX_IDEMPOTENCY_KEY_BYTES || key.contains(char::is_control) {
-        return Err(Error::invalid(format!(
-            "`idempotency_key` has at most {MAX_IDEMPOTENCY_KEY_BYTES} bytes, and no control characters"
-        )));
-    }
-    Ok(())
-}
-
-/// Clears the fields that only the scheduler may set.
-fn clear_internal_fields(job: &mut JobSpec) {
-    for part in job.parts_mut() {
-        if let JobPart::Command { command, .. } = part {
-            command.keeper = None;
-            command.publishes = false;
-            command.only_observes = false;
-        }
-    }
-}
-
 /// A job that no schedule has fired is triggered by its submission.
 fn fill_macros(run: &mut NewRun) {
     let scheduled_for = run
@@ -421,9 +375,7 @@ fn fill_macros(run: &mut NewRun) {
     };
     let has_macros = macros::fill(&mut run.job, &values);
     if has_macros {
-        run.job
-            .properties
-            .insert(MACROS_FILLED_PROPERTY.into(), "true".into());
+        run.notes.has_filled_macros = true;
     }
 }
 
@@ -443,6 +395,7 @@ pub(crate) fn new_run(workspace: String, owner: String, mut job: JobSpec, key: S
         owner,
         name,
         job,
+        notes: RunNotes::default(),
         idempotency_key,
         warnings: Vec::new(),
         parent: String::new(),

@@ -2,13 +2,13 @@
 
 use runyard_proto::{job_spec::Type, *};
 
-use super::{Submissions, Submitted};
+use super::{
+    Submissions, Submitted,
+    request::{Job, ResolvedJob, RunRequest},
+};
 use crate::{
     error::Error,
-    services::{
-        references::Origin,
-        runs::properties::{INHERITED, MACROS_FILLED_PROPERTY, OWN_PREFIX, UNRESOLVED_PROPERTY},
-    },
+    services::runs::properties::{INHERITED, OWN_PREFIX},
 };
 
 const RERUN_PROPERTY: &str = "runyard.rerun_of";
@@ -28,25 +28,20 @@ impl Submissions {
             rebuild,
             compute,
         } = request;
-        let mut job = JobSpec {
-            name: new_name,
-            ..self.job_to_repeat(&workspace, &name).await?
-        };
+        let mut job = self.job_to_repeat(&workspace, &name).await?;
+        job.spec.name = new_name;
         if !compute.is_empty() {
-            move_to(&mut job, &compute);
+            move_to(&mut job.spec, &compute);
         }
-        let request = SubmitRunRequest {
-            workspace,
-            job: Some(job),
+        let request = RunRequest {
             idempotency_key,
             rebuild,
-            ..SubmitRunRequest::default()
+            ..RunRequest::new(workspace, owner, Job::Resolved(job))
         };
-        self.submit(owner, request, Origin::Scheduler, audit_entry)
-            .await
+        self.submit(request, audit_entry).await
     }
 
-    pub async fn job_to_repeat(&self, workspace: &str, name: &str) -> Result<JobSpec, Error> {
+    async fn job_to_repeat(&self, workspace: &str, name: &str) -> Result<ResolvedJob, Error> {
         let mut stored = self.run_reader.find(workspace, name).await?;
         let original = self.run_views.view_run(&mut stored).await?;
         if matches!(
@@ -64,7 +59,7 @@ impl Submissions {
                 format!("{name} belongs to a deployment or an instance, which starts its own runs");
             return Err(Error::failed_precondition(message).with_hint("see `runyard job list`"));
         }
-        if stored.job.properties.contains_key(UNRESOLVED_PROPERTY) {
+        if stored.notes.is_unresolved {
             let message =
                 format!("{name} was refused when its schedule fired, so there is no run to repeat");
             return Err(
@@ -74,8 +69,7 @@ impl Submissions {
 
         let mut job = stored.job;
         let is_of_that_run = |key: &str| key.starts_with(OWN_PREFIX) || INHERITED.contains(&key);
-        job.properties
-            .retain(|key, _| !is_of_that_run(key) || key == MACROS_FILLED_PROPERTY);
+        job.properties.retain(|key, _| !is_of_that_run(key));
         job.properties.insert(RERUN_PROPERTY.into(), name.into());
 
         if let Some(used) = original.used
@@ -90,19 +84,22 @@ impl Submissions {
                 used.image
             };
         }
-        Ok(job)
+        Ok(ResolvedJob {
+            spec: job,
+            has_filled_macros: stored.notes.has_filled_macros,
+        })
     }
 
     pub async fn job_to_schedule(&self, workspace: &str, name: &str) -> Result<JobSpec, Error> {
         let job = self.job_to_repeat(workspace, name).await?;
-        if job.properties.contains_key(MACROS_FILLED_PROPERTY) {
+        if job.has_filled_macros {
             let message = format!(
                 "{name} has its own name or trigger time filled in, so every run would get those"
             );
             return Err(Error::failed_precondition(message)
                 .with_hint("name its job file under `create_job`"));
         }
-        Ok(job)
+        Ok(job.spec)
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use runyard_mlflow::{Batch, Error, NAME_TAG, PARENT_TAG, history_text, search};
 use runyard_planner::{End, RunKind, Timestamp};
 use runyard_proto::{JobSpec, MAX_VALUE_BYTES, Record, RunStatus, record, unix_millis};
-use runyard_store::{AttemptMetadata, Labels, NewRun, StoredRun, outside_sequence};
+use runyard_store::{AttemptMetadata, Labels, NewRun, RunNotes, StoredRun, outside_sequence};
 use serde_json::{Value, json};
 
 use super::{Call, Result, Tracking, done, run_search::tags_of};
@@ -106,6 +106,7 @@ impl Call<'_> {
             owner: self.user.name.clone(),
             name: self.new_id(),
             job,
+            notes: RunNotes::default(),
             idempotency_key: Some(self.new_id()),
             warnings: Vec::new(),
             parent: parent.unwrap_or_default(),
