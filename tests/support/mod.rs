@@ -281,7 +281,8 @@ impl Background {
 
     /// A command that does not end by itself is killed, so that its caller can go on.
     pub fn finish_or_end(mut self) -> Output {
-        if !eventually(|| self.child.0.try_wait().unwrap().is_some()) {
+        let has_ended = || self.child.0.try_wait().unwrap().is_some();
+        if !holds_within(command_timeout(), has_ended) {
             self.child.0.kill().unwrap();
         }
         self.finish()
