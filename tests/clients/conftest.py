@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from yard import TIMEOUT, REPOSITORY, Yard
+from yard import REPOSITORY, TIMEOUT, Yard
 
 
 def require(program):

@@ -12,7 +12,7 @@ import nbformat
 import pytest
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
-from yard import TIMEOUT, REPOSITORY
+from yard import REPOSITORY, TIMEOUT
 
 
 def assert_trained(metrics, files):

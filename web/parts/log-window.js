@@ -84,9 +84,7 @@ export class LogWindow {
     if (rows.at(-1).offset === this.start) rows.pop();
     this.#keepingPlace(() => {
       const all = [...rows, ...this.terminal.rows];
-      const cut = all.findIndex(
-        (row, index) => index >= rows.length + MAX_ROWS || row.offset > this.start + MAX_BYTES,
-      );
+      const cut = all.findIndex((row, index) => index >= rows.length + MAX_ROWS || row.offset > this.start + MAX_BYTES);
       if (cut > 0) {
         this.terminal = new Terminal(all[cut].offset);
         all.splice(cut, Infinity, ...this.terminal.rows).forEach((row) => row.element.remove());

@@ -156,8 +156,7 @@ export class Metrics {
     patch(
       this.note,
       matchCount === 0 && empty(this.#filter ? "No metric matches." : nothing),
-      matchCount > MAX_CHARTS &&
-        empty(`These are ${MAX_CHARTS} of ${matchCount} metrics. Filter them to see others.`),
+      matchCount > MAX_CHARTS && empty(`These are ${MAX_CHARTS} of ${matchCount} metrics. Filter them to see others.`),
     );
   }
 
