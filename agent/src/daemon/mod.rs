@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use futures::future::LocalBoxFuture;
 use runyard_proto::JoinToken;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -52,7 +53,19 @@ pub struct Options {
 
 /// Returns once the node has been removed and cleared, or powers off, or has no attempt left after `winding_down`.
 /// Dropping the future leaves the node's runs going.
-pub async fn run(options: Options, winding_down: CancellationToken) -> anyhow::Result<()> {
+///
+/// The future is boxed so that the agent is compiled once, here, and not in the caller's crate.
+pub fn run(
+    options: Options,
+    winding_down: CancellationToken,
+) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(serve_and_power_off(options, winding_down))
+}
+
+async fn serve_and_power_off(
+    options: Options,
+    winding_down: CancellationToken,
+) -> anyhow::Result<()> {
     let token = options.join_token.as_deref().and_then(JoinToken::from_text);
     let was_connected = serve(&options, &winding_down).await?;
     // The node was removed while its agent was not running, and the token lets it join anew.

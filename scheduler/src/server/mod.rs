@@ -9,6 +9,7 @@ pub(crate) mod wiring;
 
 use std::{path::PathBuf, sync::Arc};
 
+use futures::future::BoxFuture;
 use runyard_proto::Capacity;
 use tokio::{net::TcpListener, sync::watch};
 
@@ -65,7 +66,13 @@ impl Scheduler {
 
     /// Stands by and leads in turn, until `stop`, a `StopServer` call, or a personal scheduler's
     /// idle timeout. Nodes and their runs are left as they are, for the next leader to take over.
-    pub async fn serve(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    ///
+    /// The future is boxed so that the scheduler is compiled once, here, and not in the caller's crate.
+    pub fn serve(self, stop: BoxFuture<'static, ()>) -> BoxFuture<'static, anyhow::Result<()>> {
+        Box::pin(self.serve_until(stop))
+    }
+
+    async fn serve_until(self, stop: BoxFuture<'static, ()>) -> anyhow::Result<()> {
         let Self {
             process,
             mut listener,

@@ -77,7 +77,7 @@ pub async fn run(listen: Option<String>, personal: bool) -> Exit {
         std::future::pending().await
     };
     tokio::select! {
-        served = scheduler.serve(stop) => served.and(DONE),
+        served = scheduler.serve(Box::pin(stop)) => served.and(DONE),
         failed = announce => failed,
     }
 }
