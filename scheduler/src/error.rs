@@ -151,64 +151,73 @@ impl Error {
             ErrorKind::Unavailable | ErrorKind::ResourceExhausted | ErrorKind::Aborted
         )
     }
+
+    /// For a failure that stops the whole scheduler. Whatever caused it, a caller who meets it has
+    /// done nothing wrong, and an agent must keep its results until the next term.
+    pub fn into_outage(self) -> Self {
+        if self.is_transient() {
+            return self;
+        }
+        Self {
+            kind: ErrorKind::Unavailable,
+            ..self
+        }
+    }
 }
 
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
-        let (kind, hint) = match &refusal {
-Refusal::UnknownCompute(name) => (
-ErrorKind::NotFound,
-format!("create it with `runyard compute create --name {name} --type amlcompute --max-instances 2`"),
-),
-Refusal::NeverFits { .. } => {
-(ErrorKind::FailedPrecondition, "ask for less in `resources`, or use a compute with larger nodes".into())
-}
-Refusal::NoMachineHolds { .. } => {
-(ErrorKind::FailedPrecondition, "use a smaller size, or attach a larger machine".into())
-}
-Refusal::TooFewNodes { .. } => (
-ErrorKind::FailedPrecondition,
-"lower `instance_count`, or give the compute a higher `max_instances` or more machines".into(),
-),
-Refusal::NoSuchGpus { .. } => {
-(ErrorKind::FailedPrecondition, "change `gpu_model` or `gpu_memory`, or use another compute".into())
-}
-Refusal::OverQuota { .. } => (
-ErrorKind::FailedPrecondition,
-"ask for less in `resources`, or have an admin raise the compute's `quotas`".into(),
-),
-Refusal::NotPreemptible => {
-(ErrorKind::FailedPrecondition, "see `runyard job show`; of a sweep or a pipeline, name a child".into())
-}
-Refusal::NoDiskHolds { .. } => (
-ErrorKind::FailedPrecondition,
-"put the data on a datastore that the nodes mount, which is used in place".into(),
-),
-Refusal::NoNodesAllowed(name) => {
-(ErrorKind::FailedPrecondition, format!("raise it with `runyard compute update -n {name} --max-instances 1`"))
-}
-Refusal::ComputeBeingDeleted(_) => {
-(ErrorKind::FailedPrecondition, "wait until it is gone, and create it again".into())
-}
-Refusal::ComputeInUse(_) => (ErrorKind::FailedPrecondition, "delete it first, or use another name".into()),
-Refusal::LiveRuns(_) => {
-let hint =
-"wait for them, or end them with `runyard job cancel -n NAME`; of a replica, delete the deployment";
-(ErrorKind::FailedPrecondition, hint.into())
-}
-Refusal::NotAttached(_) => (
-ErrorKind::FailedPrecondition,
-"machines join a compute made with `runyard compute create --name NAME --type attached`".into(),
-),
-Refusal::UnknownNode { compute, .. } => {
-(ErrorKind::NotFound, format!("see `runyard compute list-nodes -n {compute}`"))
-}
-Refusal::ParentEnding => (ErrorKind::Aborted, String::new()),
-Refusal::StaleSession(_) => (ErrorKind::Unavailable, String::new()),
-Refusal::NodeReleased(_) => (ErrorKind::NotFound, String::new()),
-};
-        Self::new(kind, refusal.to_string()).with_hint(hint)
+        let kind = match refusal {
+            Refusal::UnknownCompute(_) | Refusal::UnknownNode { .. } | Refusal::NodeReleased(_) => {
+                ErrorKind::NotFound
+            }
+            Refusal::ParentEnding => ErrorKind::Aborted,
+            Refusal::StaleSession(_) => ErrorKind::Unavailable,
+            _ => ErrorKind::FailedPrecondition,
+        };
+        Self::new(kind, refusal.to_string()).with_hint(hint_for(&refusal))
     }
+}
+
+fn hint_for(refusal: &Refusal) -> String {
+    let hint = match refusal {
+        Refusal::UnknownCompute(name) => &format!(
+            "create it with `runyard compute create --name {name} --type amlcompute \
+             --max-instances 2`"
+        ),
+        Refusal::NeverFits { .. } => {
+            "ask for less in `resources`, or use a compute with larger nodes"
+        }
+        Refusal::NoMachineHolds { .. } => "use a smaller size, or attach a larger machine",
+        Refusal::TooFewNodes { .. } => {
+            "lower `instance_count`, or give the compute a higher `max_instances` or more machines"
+        }
+        Refusal::NoSuchGpus { .. } => "change `gpu_model` or `gpu_memory`, or use another compute",
+        Refusal::OverQuota { .. } => {
+            "ask for less in `resources`, or have an admin raise the compute's `quotas`"
+        }
+        Refusal::NotPreemptible => "see `runyard job show`; of a sweep or a pipeline, name a child",
+        Refusal::NoDiskHolds { .. } => {
+            "put the data on a datastore that the nodes mount, which is used in place"
+        }
+        Refusal::NoNodesAllowed(name) => {
+            &format!("raise it with `runyard compute update -n {name} --max-instances 1`")
+        }
+        Refusal::ComputeBeingDeleted(_) => "wait until it is gone, and create it again",
+        Refusal::ComputeInUse(_) => "delete it first, or use another name",
+        Refusal::LiveRuns(_) => {
+            "wait for them, or end them with `runyard job cancel -n NAME`; \
+             of a replica, delete the deployment"
+        }
+        Refusal::NotAttached(_) => {
+            "machines join a compute made with `runyard compute create --name NAME --type attached`"
+        }
+        Refusal::UnknownNode { compute, .. } => {
+            &format!("see `runyard compute list-nodes -n {compute}`")
+        }
+        Refusal::ParentEnding | Refusal::StaleSession(_) | Refusal::NodeReleased(_) => "",
+    };
+    hint.into()
 }
 
 /// The latest storage failure, if it is recent. It may explain why a run's results are stuck.
@@ -258,7 +267,7 @@ impl From<JoinError> for Error {
         if error.is_cancelled() {
             Self::stopping()
         } else {
-            Self::internal(error.to_string())
+            report(error)
         }
     }
 }
@@ -277,8 +286,12 @@ pub(crate) fn storage_failure(failure: &anyhow::Error) -> Error {
     match failure.downcast_ref() {
         Some(StoreError::LeaseLost) => Error::unavailable(failure.to_string()),
         Some(StoreError::DiskFull(_)) => Error::disk_full(),
-        Some(StoreError::Corrupt(_)) => Error::data_loss(message).with_hint("a stored record is damaged; an admin can restore a backup with `runyard server restore`"),
-Some(StoreError::Rejected(_)) => Error::internal(message).with_hint("this is a fault of Runyard's; the scheduler's log has the details"),
+        Some(StoreError::Corrupt(_)) => Error::data_loss(message).with_hint(
+            "a stored record is damaged; an admin can restore a backup with \
+             `runyard server restore`",
+        ),
+        Some(StoreError::Rejected(_)) => Error::internal(message)
+            .with_hint("this is a fault of Runyard's; the scheduler's log has the details"),
         _ => Error::unavailable(message)
             .with_hint("check its disk, database and bucket, and try again"),
     }

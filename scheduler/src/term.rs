@@ -30,7 +30,7 @@ impl Term {
     }
 
     pub fn fail(&self, why: Error) {
-        let _ = self.failure.set(why);
+        let _ = self.failure.set(why.into_outage());
         self.shutdown.cancel();
     }
 
@@ -57,5 +57,19 @@ impl Term {
         if !self.is_inert() {
             self.spawn(task);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn calls_that_a_failed_term_cuts_off_can_be_repeated() {
+        let term = Term::new(CancellationToken::new(), None);
+        term.fail(Error::data_loss("a record is damaged"));
+        let failure = term.failed().await;
+        assert!(failure.is_transient());
+        assert_eq!(failure.message(), "a record is damaged");
     }
 }

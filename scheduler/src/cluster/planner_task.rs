@@ -87,7 +87,7 @@ impl PlannerTask {
             match commit.await.context("the store does not answer").flatten() {
                 Ok(changes) => self.act(changes),
                 Err(error) => {
-                    let error = report(error);
+                    let error = report(error).into_outage();
                     for answer in answers {
                         answer(Err(error.clone()));
                     }

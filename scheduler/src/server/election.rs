@@ -114,7 +114,7 @@ impl Candidate {
                     // The leader could not renew either, and gets its full time once the store is
                     // back.
                     self.watched = None;
-                    self.refuse_with(storage_failure(&error));
+                    self.refuse_with(storage_failure(&error).into_outage());
                 }
             }
         }

@@ -199,6 +199,13 @@ async fn a_restart_gets_a_new_run_unless_the_home_could_not_be_saved() {
         instance.wait_for_state(InstanceState::Failed).await,
         "Its home is lost."
     );
+
+    let of_0_1_0 = "The last changes to its home folder could not be saved: no room.";
+    let (instance, _) = restart_with(Outcome::new(OutcomeKind::UserFailure, of_0_1_0)).await;
+    assert_eq!(
+        instance.wait_for_state(InstanceState::Failed).await,
+        of_0_1_0
+    );
 }
 
 #[tokio::test]

@@ -105,3 +105,15 @@ async fn a_job_on_a_cluster_makes_the_planner_ask_for_a_node() {
     let effect = events.effects.try_recv().unwrap();
     assert!(matches!(effect, Effect::CreateNode { provider, .. } if provider == "local"));
 }
+
+#[tokio::test]
+async fn warnings_count_towards_a_jobs_size_even_if_empty() {
+    let (fixture, _) = Fixture::new().await;
+    let mut request = request(USER, job(JOB), "");
+    request.warnings = vec![String::new(); 1 << 20];
+    let submitted = fixture.services.submissions.submit(request, None).await;
+    assert_eq!(
+        submitted.err().unwrap().message(),
+        "the job is larger than 1 MiB"
+    );
+}

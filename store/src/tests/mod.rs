@@ -124,7 +124,7 @@ impl Fixture {
             owner: "user".into(),
             name: name.into(),
             job,
-            notes: RunNotes::default(),
+            notes: crate::RunNotes::default(),
             idempotency_key: Some(name.to_uppercase()),
             warnings: vec!["it's \0 odd".into()],
             parent: String::new(),

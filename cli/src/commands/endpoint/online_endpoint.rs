@@ -173,6 +173,7 @@ fn read_request(file: &Path) -> anyhow::Result<Vec<u8>> {
 /// file becomes UTF-8. Any other is sent as it is, since it need not be text.
 fn without_byte_order_mark(bytes: Vec<u8>) -> Vec<u8> {
     match encoding_rs::Encoding::for_bom(&bytes) {
+        Some((encoding, length)) if encoding == encoding_rs::UTF_8 => bytes[length..].into(),
         Some((encoding, _)) => encoding
             .decode_with_bom_removal(&bytes)
             .0

@@ -32,6 +32,8 @@ use crate::{
     term::Term,
 };
 
+/// An agent of 0.1.0, which may still run an instance after an upgrade, says this only in words.
+const HOME_UNSAVED_IN_0_1_0: &str = "The last changes to its home folder could not be saved";
 const STARTING_POLL_INTERVAL: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
@@ -261,7 +263,7 @@ impl InstanceController {
         let last_attempt = run.state.attempts.last();
         let outcome = last_attempt.and_then(|attempt| attempt.ranks.first()?.outcome.as_ref());
         if let Some(outcome) = outcome
-            && outcome.home_is_unsaved
+            && (outcome.home_is_unsaved || outcome.reason.starts_with(HOME_UNSAVED_IN_0_1_0))
         {
             return Some(Failure::HomeUnsaved(outcome.reason.clone()));
         }

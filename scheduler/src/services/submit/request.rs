@@ -1,5 +1,4 @@
-//! What is submitted. A client's job and a resolved job are two types, so that the first cannot be
-//! trusted by mistake.
+//! What is submitted. Each caller says whether its job is a client's or the scheduler's own.
 
 use runyard_proto::{JobPart, JobSpec, SubmitRunRequest};
 use runyard_text as text;
@@ -10,6 +9,8 @@ use crate::{
 };
 
 const MAX_JOB_BYTES: usize = 1 << 20;
+/// What even an empty string takes in a message.
+const FRAMING_BYTES: usize = 2;
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 200;
 
 /// A job as a client wrote it, without anything that only the scheduler may set.
@@ -129,7 +130,11 @@ impl RunRequest {
     }
 
     pub(super) fn check_limits(&self) -> Result<(), Error> {
-        let warning_bytes: usize = self.warnings.iter().map(String::len).sum();
+        let warning_bytes: usize = self
+            .warnings
+            .iter()
+            .map(|warning| warning.len() + FRAMING_BYTES)
+            .sum();
         if prost::Message::encoded_len(self.job.spec()) + warning_bytes > MAX_JOB_BYTES {
             let limit = text::bytes(MAX_JOB_BYTES as u64);
             let message = format!("the job is larger than {limit}");
