@@ -4,6 +4,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
+use memchr::memmem;
 use parking_lot::Mutex;
 use runyard_planner::RunId;
 use runyard_proto::{AppendLogResponse, LogStream, blob::CHUNK_BYTES};
@@ -225,5 +226,16 @@ impl Logs {
 
     fn tail(&self, key: LogKey) -> Option<Arc<tokio::sync::Mutex<Tail>>> {
         self.open.lock().get(&key).cloned()
+    }
+}
+
+/// Where `text` first lies in a window of a log, or last if `backwards`. Lowers the window's case.
+pub fn find_in_any_case(window: &mut [u8], text: &str, backwards: bool) -> Option<usize> {
+    let text = text.to_ascii_lowercase();
+    window.make_ascii_lowercase();
+    if backwards {
+        memmem::rfind(window, text.as_bytes())
+    } else {
+        memmem::find(window, text.as_bytes())
     }
 }

@@ -13,7 +13,7 @@ use std::{
     thread,
 };
 
-use runyard_shim_protocol::protocol::DOOR_SOCKET;
+use runyard_shim_protocol::protocol::CONTROL_SOCKET;
 use rustix::process::Signal;
 
 use crate::{
@@ -24,7 +24,7 @@ use crate::{
 /// Returns the connections that ask for a shell. Each comes with a SIGCHLD to wake the shim.
 pub fn open(control: &Path) -> io::Result<Receiver<UnixStream>> {
     let folder = File::open(control)?;
-    let path = socket_path(&folder, DOOR_SOCKET);
+    let path = socket_path(&folder, CONTROL_SOCKET);
     let owner = folder.metadata()?;
     let listener = UnixListener::bind(&path)?;
     // For the agent alone, which may not be root.

@@ -1,12 +1,13 @@
 //! The node's CA bundle, proxy and package index, which containers cannot know by themselves.
 
 use std::{
-    env, fs,
+    env,
     path::{Path, PathBuf},
 };
 
-use ini::{Ini, ParseOption};
 use runyard_proto::credentials;
+
+use super::pip_conf::PipConf;
 
 const CA_VARIABLES: [&str; 7] = [
     "SSL_CERT_FILE",
@@ -47,10 +48,10 @@ impl HostNetworkConfig {
             }
         }
 
-        let pip_conf = read_pip_conf();
+        let pip_conf = PipConf::read();
         for (setting, uv_name) in INDEX_SETTINGS {
             let pip_name = format!("PIP_{}", setting.to_uppercase().replace('-', "_"));
-            let value = variable(&pip_name).or_else(|| pip_setting(&pip_conf, setting));
+            let value = variable(&pip_name).or_else(|| pip_conf.get(setting));
             if let Some(value) = variable(uv_name).or(value.clone()) {
                 variables.push((uv_name.into(), value));
             }
@@ -103,92 +104,5 @@ impl HostNetworkConfig {
             .into_iter()
             .flat_map(|path| CA_VARIABLES.map(|name| (name.into(), path.display().to_string())));
         self.variables.iter().cloned().chain(certificates).collect()
-    }
-}
-
-/// pip's files, in rising order of priority.
-fn read_pip_conf() -> Vec<Ini> {
-    let in_home = |path| env::home_dir().map(|home| home.join(path));
-    let files = [
-        Some("/etc/pip.conf".into()),
-        in_home(".pip/pip.conf"),
-        in_home(".config/pip/pip.conf"),
-        env::var_os("PIP_CONFIG_FILE").map(Into::into),
-    ];
-    files
-        .into_iter()
-        .flatten()
-        .filter_map(|file| parse_pip_conf(&fs::read_to_string(file).ok()?))
-        .collect()
-}
-
-/// As Python reads it: quotes and backslashes are text, and an indented line goes on with a value.
-fn parse_pip_conf(text: &str) -> Option<Ini> {
-    let options = ParseOption {
-        enabled_quote: false,
-        enabled_escape: false,
-        enabled_indented_mutiline_value: true,
-        ..ParseOption::default()
-    };
-    // Python lets a setting be indented too, which the library would take for more of the last value.
-    let lines: Vec<_> = text
-        .lines()
-        .map(|line| {
-            if line.contains(" =") {
-                line.trim_start()
-            } else {
-                line
-            }
-        })
-        .collect();
-    Ini::load_from_str_opt(&lines.join("\n"), options).ok()
-}
-
-/// The last value of a setting in any section, on one line.
-fn pip_setting(files: &[Ini], setting: &str) -> Option<String> {
-    let sections = files.iter().flat_map(Ini::iter);
-    let mut entries = sections.flat_map(|(_, section)| section.iter());
-    let (_, value) = entries.rfind(|(name, _)| name.replace('_', "-") == setting)?;
-    Some(value.split_whitespace().collect::<Vec<_>>().join(" "))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn setting(files: &[&str], name: &str) -> Option<String> {
-        let files: Vec<_> = files.iter().flat_map(|text| parse_pip_conf(text)).collect();
-        pip_setting(&files, name)
-    }
-
-    #[test]
-    fn pips_settings_may_span_lines() {
-        let text = "[global]\nindex-url = http://a\nextra_index_url =\n    http://b\n    http://c\n# index-url = no\n";
-        for text in [text.to_owned(), text.replace('\n', "\r\n")] {
-            assert_eq!(setting(&[&text], "index-url").unwrap(), "http://a");
-            assert_eq!(
-                setting(&[&text], "extra-index-url").unwrap(),
-                "http://b http://c"
-            );
-            assert_eq!(setting(&[&text], "trusted-host"), None);
-        }
-    }
-
-    #[test]
-    fn a_value_is_taken_as_it_stands_from_the_last_file_that_has_it() {
-        let first = "[global]\nindex-url = http://a\ntimeout = 5";
-        let second = "[install]\nindex-url = https://me:p%23;#\\w@b:8080/simple?a=b";
-        assert_eq!(
-            setting(&[first, second], "index-url").unwrap(),
-            "https://me:p%23;#\\w@b:8080/simple?a=b"
-        );
-        assert_eq!(setting(&[first, second], "timeout").unwrap(), "5");
-    }
-
-    #[test]
-    fn settings_that_are_all_indented_are_separate() {
-        let text = "[global]\n  timeout = 5\n  index-url = http://a\n  trusted-host = a\n";
-        assert_eq!(setting(&[text], "index-url").unwrap(), "http://a");
-        assert_eq!(setting(&[text], "trusted-host").unwrap(), "a");
     }
 }

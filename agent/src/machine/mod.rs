@@ -5,6 +5,7 @@ mod gpus;
 pub(crate) mod host_network;
 pub(crate) mod mounts;
 pub(crate) mod network;
+mod pip_conf;
 
 use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 

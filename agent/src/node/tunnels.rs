@@ -18,7 +18,7 @@ use runyard_client::{
     tunnel::{self, AsyncStream},
 };
 use runyard_proto::{Activity, AttemptId, TunnelFrame, TunnelOpening, tunnel_opening::Target};
-use runyard_shim_protocol::protocol::DOOR_SOCKET;
+use runyard_shim_protocol::protocol::CONTROL_SOCKET;
 use rustix::fs::{FileType, Mode, OFlags};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -183,7 +183,7 @@ impl TunnelTarget {
             // The command can write in this folder, and a link must not lead to a socket of the node's.
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             let socket = rustix::fs::open(
-                self.folder.control().join(DOOR_SOCKET),
+                self.folder.control().join(CONTROL_SOCKET),
                 flags,
                 Mode::empty(),
             )?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use futures::TryStreamExt;
+use futures::{TryStreamExt, future::BoxFuture};
 use prost::Message;
 use runyard_planner::{Changes, NodeName, Run, RunId, RunKind, Snapshot};
 use runyard_proto::{AuditEntry, ComputeSpec, RunType, unix_millis};
@@ -112,7 +112,13 @@ impl Batch {
         self.credentials.insert(hash, node);
     }
 
-    pub async fn commit(mut self, changes: &Changes) -> Result<()> {
+    /// The future is boxed so that this hot path is compiled here, for speed, and not in the caller's
+    /// crate.
+    pub fn commit(self, changes: &Changes) -> BoxFuture<'_, Result<()>> {
+        Box::pin(self.write_all(changes))
+    }
+
+    async fn write_all(mut self, changes: &Changes) -> Result<()> {
         if changes.has_records() || !self.submissions.is_empty() {
             let specs = std::mem::take(&mut self.compute_specs);
             let new = std::mem::take(&mut self.submissions);

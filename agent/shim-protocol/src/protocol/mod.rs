@@ -29,7 +29,7 @@ pub const EXIT_FILE: &str = "exit";
 pub const RESERVE_FILE: &str = "reserve";
 pub const TRACKING_SOCKET: &str = "tracking.sock";
 /// The shim listens here. A caller sends a port in two bytes, or 0 for a shell, and gets one byte: 0 on success.
-pub const DOOR_SOCKET: &str = "door.sock";
+pub const CONTROL_SOCKET: &str = "door.sock";
 /// In a pod the shim starts before the command is ready, and keeps this file locked while it lives.
 pub const ALIVE_FILE: &str = "alive";
 /// In a pod, the agent creates this file to start the command.

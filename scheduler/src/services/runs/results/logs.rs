@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use futures::Stream;
-use memchr::memmem;
 use runyard_proto::*;
-use runyard_store::LogKey;
+use runyard_store::{LogKey, logs::find_in_any_case};
 
 use super::{RunResults, part_is_missing, position};
 use crate::{
@@ -81,7 +80,7 @@ impl RunResults {
             )));
         }
         let from = from.unwrap_or_default();
-        let text = text.to_ascii_lowercase();
+
         let run = self.run_reader.find(&workspace, &from.run).await?;
         check_rank(&run, from.stream(), from.rank)?;
         let key = LogKey::new(
@@ -106,13 +105,7 @@ impl RunResults {
             // A match that starts in the window may end after it.
             let reach = length.min(end + text.len() as u64 - 1);
             let mut window = self.logs.read_all(key, start..reach).await?;
-            window.make_ascii_lowercase();
-            let find = if backwards {
-                memmem::rfind
-            } else {
-                memmem::find
-            };
-            if let Some(index) = find(&window, text.as_bytes()) {
+            if let Some(index) = find_in_any_case(&mut window, &text, backwards) {
                 return Ok(SearchLogResponse {
                     found: true,
                     reached_end: false,
