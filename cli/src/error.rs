@@ -66,7 +66,12 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
             None if status == BAD_INPUT => Code::InvalidArgument,
             None => Code::FailedPrecondition,
         };
-        let error = serde_json::json!({"code": format!("{code:?}"), "message": message, "excerpt": excerpt, "hint": hint});
+        let error = serde_json::json!({
+            "code": format!("{code:?}"),
+            "message": message,
+            "excerpt": excerpt,
+            "hint": hint,
+        });
         eprintln!("{}", serde_json::json!({"error": error}));
         return status.into();
     }

@@ -54,10 +54,22 @@ struct Arguments {
     #[arg(long, global = true, hide = true)]
     subscription: Option<String>,
     /// Do not wait for a deployment or an instance to be ready
-    #[arg(long, global = true, num_args = 0..=1, default_missing_value = "true", value_name = "BOOLEAN")]
+    #[arg(
+        long,
+        global = true,
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_name = "BOOLEAN"
+    )]
     no_wait: Option<String>,
     /// Accepted as in `az ml`, and ignored
-    #[arg(long, aliases = ["debug", "verbose"], global = true, hide = true, action = clap::ArgAction::Count)]
+    #[arg(
+        long,
+        aliases = ["debug", "verbose"],
+        global = true,
+        hide = true,
+        action = clap::ArgAction::Count
+    )]
     only_show_errors: u8,
 }
 

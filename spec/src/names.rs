@@ -2,6 +2,17 @@
 
 pub type Rule = fn(&str) -> Result<(), String>;
 
+/// In the order of their numbers in a `Recurrence`, which start at 1.
+pub const WEEK_DAYS: [&str; 7] = [
+    "monday",
+    "tuesday",
+    "wednesday",
+    "thursday",
+    "friday",
+    "saturday",
+    "sunday",
+];
+
 fn require(is_valid: bool, name: &str, what: &str, rule: &str) -> Result<(), String> {
     if is_valid {
         Ok(())

@@ -40,7 +40,11 @@ pub struct Arguments {
     #[arg(long)]
     name: Option<String>,
     /// For images, environments and data, such as 500GB [default: the scheduler's `cache_budget`]
-    #[arg(long, value_name = "SIZE", value_parser = |size: &str| text::parse_bytes(size).ok_or("write it as in 500GB"))]
+    #[arg(
+        long,
+        value_name = "SIZE",
+        value_parser = |size: &str| text::parse_bytes(size).ok_or("write it as in 500GB")
+    )]
     cache_budget: Option<u64>,
     /// For packages, environments and data [default: DIR/cache]
     #[arg(long, value_name = "DIR")]

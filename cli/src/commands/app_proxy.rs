@@ -95,7 +95,11 @@ pub async fn show_services(context: &Context, node: NamedNode) -> anyhow::Result
         let error = endpoint.as_ref().err().map(crate::error::message);
         shown.insert(
             name.clone(),
-            json!({"type": service.r#type().name(), "endpoint": endpoint.ok(), "error_message": error}),
+            json!({
+                "type": service.r#type().name(),
+                "endpoint": endpoint.ok(),
+                "error_message": error,
+            }),
         );
     }
     context.output.print(shown.into(), table::fields)

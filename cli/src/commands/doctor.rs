@@ -68,5 +68,10 @@ fn show(finding: &Finding) -> Value {
         Verdict::Warning => "warning",
         Verdict::Failed => "failed",
     };
-    json!({"check": finding.check, "status": status, "detail": finding.detail, "remedy": optional(finding.remedy)})
+    json!({
+        "check": finding.check,
+        "status": status,
+        "detail": finding.detail,
+        "remedy": optional(finding.remedy),
+    })
 }

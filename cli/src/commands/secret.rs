@@ -103,5 +103,10 @@ pub async fn run(context: &Context, command: Command) -> Exit {
 }
 
 fn show(secret: &Secret) -> Value {
-    json!({"name": secret.name, "owner": secret.owner, "shared_with": secret.users, "updated_at": json::time(secret.updated_at)})
+    json!({
+        "name": secret.name,
+        "owner": secret.owner,
+        "shared_with": secret.users,
+        "updated_at": json::time(secret.updated_at),
+    })
 }

@@ -102,7 +102,13 @@ fn as_json(overview: &Overview) -> Value {
 
 fn queued(run: &QueuedRun) -> Value {
     let settings = summary::QueueSettings::new(run.queue_settings.unwrap_or_default());
-    json!({"name": run.name, "owner": run.owner, "queue_settings": settings, "request": run.request, "reason": run.reason})
+    json!({
+        "name": run.name,
+        "owner": run.owner,
+        "queue_settings": settings,
+        "request": run.request,
+        "reason": run.reason,
+    })
 }
 
 fn nodes(overview: &Overview) -> impl Iterator<Item = (&ComputeOverview, &Node)> {
@@ -232,11 +238,21 @@ fn queue_row(compute: &ComputeOverview, run: &QueuedRun) -> Value {
     let settings = run.queue_settings.unwrap_or_default();
     let spot = if settings.spot { ", spot" } else { "" };
     let priority = format!("{}{spot}", settings.priority().name());
-    json!({"queued": run.name, "compute": compute.name, "owner": run.owner, "priority": priority, "asks_for": run.request})
+    json!({
+        "queued": run.name,
+        "compute": compute.name,
+        "owner": run.owner,
+        "priority": priority,
+        "asks_for": run.request,
+    })
 }
 
 fn user_row(user: &UserShare) -> Value {
-    json!({"user": user.name, "holds": format!("{:.1}", user.held), "recent_mean": format!("{:.1}", user.recent)})
+    json!({
+        "user": user.name,
+        "holds": format!("{:.1}", user.held),
+        "recent_mean": format!("{:.1}", user.recent),
+    })
 }
 
 /// The tables that have any rows.

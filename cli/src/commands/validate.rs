@@ -51,7 +51,12 @@ pub fn run(context: &Context, arguments: &Arguments) -> Exit {
         ));
     }
 
-    let verdict = json!({"kind": kind.name(), "type": document.definition.type_name(), "warnings": warnings, "unsupported": unsupported});
+    let verdict = json!({
+        "kind": kind.name(),
+        "type": document.definition.type_name(),
+        "warnings": warnings,
+        "unsupported": unsupported,
+    });
     context.output.print(verdict, |_| {
         let mut notes = String::new();
         for note in &warnings {

@@ -101,5 +101,12 @@ pub async fn run(context: &Context, command: Command) -> Exit {
 }
 
 fn show(webhook: &Webhook) -> Value {
-    json!({"name": webhook.name, "origin": webhook.origin, "events": webhook.events, "signed": webhook.signed, "pending": webhook.pending, "last_error": optional(&webhook.last_error)})
+    json!({
+        "name": webhook.name,
+        "origin": webhook.origin,
+        "events": webhook.events,
+        "signed": webhook.signed,
+        "pending": webhook.pending,
+        "last_error": optional(&webhook.last_error),
+    })
 }

@@ -56,7 +56,12 @@ pub struct Create {
     #[command(flatten)]
     overrides: Overrides,
     /// Accepted as in `az ml`, and ignored
-    #[arg(short, long, hide = true, aliases = ["storage-account", "key-vault", "application-insights", "container-registry", "image-build-compute"])]
+    #[arg(
+        short,
+        long,
+        hide = true,
+        aliases = ["storage-account", "key-vault", "application-insights", "container-registry", "image-build-compute"]
+    )]
     location: Vec<String>,
     #[arg(long, hide = true)]
     public_network_access: Option<String>,

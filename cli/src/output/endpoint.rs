@@ -17,7 +17,12 @@ pub fn settings(endpoint: &Endpoint) -> Value {
         default_deployment,
         ..
     } = endpoint;
-    let common = json!({"name": name, "description": optional(description), "tags": tags, "auth_mode": endpoint.auth_mode().name()});
+    let common = json!({
+        "name": name,
+        "description": optional(description),
+        "tags": tags,
+        "auth_mode": endpoint.auth_mode().name(),
+    });
     let specific = if endpoint.is_batch {
         json!({"defaults": {"deployment_name": optional(default_deployment)}})
     } else {
@@ -46,7 +51,10 @@ pub fn deployment_settings(deployment: &Deployment) -> Value {
         "description": optional(&deployment.description),
         "tags": deployment.tags,
     });
-    let of_model = json!({"compute": optional(&deployment.compute), "environment_variables": deployment.environment_variables});
+    let of_model = json!({
+        "compute": optional(&deployment.compute),
+        "environment_variables": deployment.environment_variables,
+    });
     let resources = deployment.resources.clone().unwrap_or_default();
     match &deployment.kind {
         Some(Kind::Online(settings)) => {
@@ -115,7 +123,10 @@ fn online(settings: &OnlineSettings, resources: &JobResources) -> Value {
 }
 
 fn batch(settings: &BatchSettings, resources: &JobResources) -> Value {
-    let nodes = json!({"instance_count": settings.instance_count.max(1), "instance_type": optional(&resources.instance_type)});
+    let nodes = json!({
+        "instance_count": settings.instance_count.max(1),
+        "instance_type": optional(&resources.instance_type),
+    });
     json!({
         "type": "model",
         "resources": merged(nodes, resource_limits(resources)),
@@ -138,11 +149,25 @@ pub fn deployment(deployment: &Deployment) -> Value {
     };
     let replica = |replica: &Replica| {
         let state = enum_name(replica.state().as_str_name());
-        json!({"name": replica.name, "state": state, "reason": optional(&replica.reason), "outdated": replica.is_outdated})
+        json!({
+            "name": replica.name,
+            "state": state,
+            "reason": optional(&replica.reason),
+            "outdated": replica.is_outdated,
+        })
     };
     let counts = |span: RequestSpan| {
-        let latency = json!({"p50": span.p50_milliseconds, "p95": span.p95_milliseconds, "p99": span.p99_milliseconds});
-        json!({"count": span.count, "rejected": span.rejected, "failed": span.failed, "latency_ms": latency})
+        let latency = json!({
+            "p50": span.p50_milliseconds,
+            "p95": span.p95_milliseconds,
+            "p99": span.p99_milliseconds,
+        });
+        json!({
+            "count": span.count,
+            "rejected": span.rejected,
+            "failed": span.failed,
+            "latency_ms": latency,
+        })
     };
     let component = match &deployment.kind {
         Some(Kind::Pipeline(pipeline)) => pipeline.asset.as_ref(),
@@ -156,7 +181,9 @@ pub fn deployment(deployment: &Deployment) -> Value {
         "requests_last_hour": deployment.requests.as_ref().and_then(|requests| requests.total).map(counts),
         "model": deployment.model.as_ref().map(model),
         "component": component.map(|asset| format!("azureml:{asset}")),
-        "code_configuration": (!deployment.scoring_script.is_empty()).then(|| json!({"scoring_script": deployment.scoring_script})),
+        "code_configuration": (!deployment.scoring_script.is_empty()).then(|| json!({
+            "scoring_script": deployment.scoring_script,
+        })),
         "environment": deployment.environment.as_ref().map(summary::Environment::new),
         "owner": deployment.owner,
         "created_at": time(deployment.created_at),

@@ -81,7 +81,12 @@ pub fn stage_name(stage: &Stage) -> String {
 }
 
 fn stage(stage: &Stage) -> Value {
-    json!({"stage": stage_name(stage), "attempt": stage.attempt, "began_at": time(stage.began_at), "ended_at": time(stage.ended_at)})
+    json!({
+        "stage": stage_name(stage),
+        "attempt": stage.attempt,
+        "began_at": time(stage.began_at),
+        "ended_at": time(stage.ended_at),
+    })
 }
 
 fn attempt(attempt: &Attempt) -> Value {
@@ -109,12 +114,25 @@ fn used(run: &Run, job: &JobSpec) -> Value {
         base,
         packages,
     } = run.used.clone().unwrap_or_default();
-    let shown = |image: Image| json!({"name": image.name, "id": image.id, "digest": optional(&image.digest)});
+    let shown = |image: Image| {
+        json!({
+            "name": image.name,
+            "id": image.id,
+            "digest": optional(&image.digest),
+        })
+    };
     let git = |key: &str| properties.get(&format!("mlflow.source.git.{key}"));
     let is_dirty = properties
         .get("azureml.git.dirty")
         .map(|dirty| dirty == "True");
-    let commit = is_dirty.map(|dirty| json!({"commit": git("commit"), "branch": git("branch"), "repository": git("repoURL"), "dirty": dirty}));
+    let commit = is_dirty.map(|dirty| {
+        json!({
+            "commit": git("commit"),
+            "branch": git("branch"),
+            "repository": git("repoURL"),
+            "dirty": dirty,
+        })
+    });
     let packages = packages.map(|packages| {
         let conda: Value = packages
             .conda
@@ -136,7 +154,13 @@ pub fn compute(compute: &Compute) -> Value {
     let spec = compute.spec.clone().unwrap_or_default();
     let capacity = compute.node_capacity.unwrap_or_default();
     let count = |state: NodeState| compute.node_counts.get(&state.name()).copied().unwrap_or(0);
-    let quota = |quota: &Quota| json!({"gpu": quota.gpus.map(cpus), "cpu": quota.cpus.map(cpus), "runs": quota.runs});
+    let quota = |quota: &Quota| {
+        json!({
+            "gpu": quota.gpus.map(cpus),
+            "cpu": quota.cpus.map(cpus),
+            "runs": quota.runs,
+        })
+    };
     let quotas: Map<_, _> = spec
         .quotas
         .iter()
@@ -230,9 +254,23 @@ pub fn node(node: &Node) -> Value {
             .find(|state| state.uuid == gpu.uuid)
             .cloned()
             .unwrap_or_default();
-        json!({"uuid": gpu.uuid, "model": gpu.model, "memory": gpu.memory, "runs": runs, "withheld": optional(&withheld)})
+        json!({
+            "uuid": gpu.uuid,
+            "model": gpu.model,
+            "memory": gpu.memory,
+            "runs": runs,
+            "withheld": optional(&withheld),
+        })
     };
-    let gpu_usage = |gpu: &GpuUsage| json!({"uuid": gpu.uuid, "utilization_percent": gpu.utilization_percent, "memory": gpu.memory, "power_watts": gpu.power_watts, "temperature_celsius": gpu.temperature_celsius});
+    let gpu_usage = |gpu: &GpuUsage| {
+        json!({
+            "uuid": gpu.uuid,
+            "utilization_percent": gpu.utilization_percent,
+            "memory": gpu.memory,
+            "power_watts": gpu.power_watts,
+            "temperature_celsius": gpu.temperature_celsius,
+        })
+    };
     json!({
         "name": node.name,
         "host": optional(&node.host),

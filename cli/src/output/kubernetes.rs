@@ -6,7 +6,12 @@ use serde_json::{Map, Value, json};
 use super::json::optional;
 
 fn toleration(toleration: &Toleration) -> Value {
-    json!({"key": optional(&toleration.key), "operator": optional(&toleration.operator), "value": optional(&toleration.value), "effect": optional(&toleration.effect)})
+    json!({
+        "key": optional(&toleration.key),
+        "operator": optional(&toleration.operator),
+        "value": optional(&toleration.value),
+        "effect": optional(&toleration.effect),
+    })
 }
 
 fn instance_type(spec: &InstanceType) -> Value {

@@ -1,19 +1,16 @@
 //! A schedule as JSON.
 
 use runyard_proto::{Schedule, Trigger, trigger::Kind};
+use runyard_spec::names::WEEK_DAYS;
 use serde_json::{Value, json};
 
 use super::json::{optional, time};
 
-const WEEK_DAYS: [&str; 7] = [
-    "monday",
-    "tuesday",
-    "wednesday",
-    "thursday",
-    "friday",
-    "saturday",
-    "sunday",
-];
+fn week_day_names(days: &[i32]) -> Value {
+    days.iter()
+        .filter_map(|day| WEEK_DAYS.get(*day as usize - 1).copied())
+        .collect()
+}
 
 pub fn trigger(written: Trigger) -> Value {
     let mut trigger = match written.kind {
@@ -25,7 +22,7 @@ pub fn trigger(written: Trigger) -> Value {
             "schedule": {
                 "hours": rule.hours,
                 "minutes": rule.minutes,
-                "week_days": rule.week_days.iter().filter_map(|day| WEEK_DAYS.get(*day as usize - 1).copied()).collect::<Value>(),
+                "week_days": week_day_names(&rule.week_days),
                 "month_days": rule.month_days,
             },
         }),

@@ -144,7 +144,12 @@ pub fn metrics(all: &Value) -> String {
             Some(count) if name.ends_with("_bytes") => json!(text::bytes(count as u64)),
             _ => last["value"].clone(),
         };
-        json!({"metric": name, "last_value": last_value, "step": last["step"], "points": points.len()})
+        json!({
+            "metric": name,
+            "last_value": last_value,
+            "step": last["step"],
+            "points": points.len(),
+        })
     };
     rows(
         &all.as_object().into_iter().flatten().map(summary).collect(),

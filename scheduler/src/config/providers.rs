@@ -42,7 +42,10 @@ pub(crate) struct ProviderCapabilities {
 
 impl Config {
     pub(crate) fn rents_machines(&self, name: &str) -> bool {
-        matches!(self.providers.get(name), Some(ProviderSettings::Command(_)))
+        match self.providers.get(name) {
+            Some(ProviderSettings::Command(_)) => true,
+            Some(ProviderSettings::Pool { .. }) | None => false,
+        }
     }
 
     pub(crate) fn provider_capabilities(&self, name: &str) -> anyhow::Result<ProviderCapabilities> {

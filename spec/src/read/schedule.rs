@@ -15,18 +15,9 @@ use crate::{
         self, Context,
         reference::{self, Reference},
     },
+    names::WEEK_DAYS,
     yaml::Node,
 };
-
-const WEEK_DAYS: [&str; 7] = [
-    "monday",
-    "tuesday",
-    "wednesday",
-    "thursday",
-    "friday",
-    "saturday",
-    "sunday",
-];
 
 /// For a file that the grammar has accepted.
 pub(crate) fn read(context: &mut Context, root: &Node) -> Result<Schedule> {

@@ -39,7 +39,12 @@ pub struct Arguments {
     #[arg(short, long)]
     name: Option<String>,
     /// A machine, as you would give it to ssh
-    #[arg(long, value_name = "USER@HOST", num_args = 1.., required_unless_present_any = ["file", "resource_id", "namespace", "compute_type"])]
+    #[arg(
+        long,
+        value_name = "USER@HOST",
+        num_args = 1..,
+        required_unless_present_any = ["file", "resource_id", "namespace", "compute_type"]
+    )]
     ssh: Vec<String>,
     #[arg(long, value_name = "PORT")]
     ssh_port: Option<u16>,

@@ -50,7 +50,12 @@ pub enum Command {
     RegenerateKeys {
         #[command(flatten)]
         endpoint: Named,
-        #[arg(long, default_value = "primary", value_parser = ["primary", "secondary"], ignore_case = true)]
+        #[arg(
+            long,
+            default_value = "primary",
+            value_parser = ["primary", "secondary"],
+            ignore_case = true
+        )]
         key_type: String,
     },
 }
@@ -133,7 +138,11 @@ pub async fn run(context: &Context, command: Command) -> Exit {
 /// The fields are named as in `az ml`.
 fn credentials_json(credentials: &Credentials) -> Value {
     if credentials.expires_at > 0 {
-        json!({"accessToken": credentials.token, "expiryTimeUtc": credentials.expires_at / 1000, "tokenType": "Bearer"})
+        json!({
+            "accessToken": credentials.token,
+            "expiryTimeUtc": credentials.expires_at / 1000,
+            "tokenType": "Bearer",
+        })
     } else {
         json!({"primaryKey": credentials.primary_key, "secondaryKey": credentials.secondary_key})
     }

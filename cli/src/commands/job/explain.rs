@@ -21,7 +21,13 @@ pub async fn run(context: &Context, name: String) -> anyhow::Result<()> {
         .explain_run(request)
         .await?
         .into_inner();
-    let node = |verdict: &NodeVerdict| json!({"node": verdict.node, "obstacle": verdict.obstacle, "remedy": json::optional(&verdict.remedy)});
+    let node = |verdict: &NodeVerdict| {
+        json!({
+            "node": verdict.node,
+            "obstacle": verdict.obstacle,
+            "remedy": json::optional(&verdict.remedy),
+        })
+    };
     let shown = json!({
         "name": explanation.name,
         "status": explanation.status().name(),

@@ -12,7 +12,15 @@ pub struct Arguments {
     run_type: Option<ListedType>,
     #[arg(short = 'r', long, default_value_t = 50)]
     max_results: u32,
-    #[arg(long, num_args = 0..=1, default_value = "false", default_missing_value = "true", value_name = "BOOLEAN", hide_default_value = true, value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(
+        long,
+        num_args = 0..=1,
+        default_value = "false",
+        default_missing_value = "true",
+        value_name = "BOOLEAN",
+        hide_default_value = true,
+        value_parser = clap::builder::BoolishValueParser::new()
+    )]
     all_results: bool,
     /// This run's trials or steps, and the runs that its script has nested in it
     #[arg(short, long, value_name = "NAME")]

@@ -107,7 +107,12 @@ fn report(context: &Context, verb: &str, copied: &backup::Copied) -> Exit {
     for note in &copied.notes {
         terminal::say(note);
     }
-    let shown = json!({"runs": copied.runs, "blobs": copied.blobs, "bytes": copied.bytes, "lost_blobs": copied.lost});
+    let shown = json!({
+        "runs": copied.runs,
+        "blobs": copied.blobs,
+        "bytes": copied.bytes,
+        "lost_blobs": copied.lost,
+    });
     context.output.print(shown, |_| String::new())?;
     if copied.lost.is_empty() {
         return DONE;

@@ -11,7 +11,7 @@ use crate::{
             require,
         },
     },
-    names,
+    names::{self, WEEK_DAYS},
     yaml::Node,
 };
 
@@ -23,15 +23,7 @@ const PERIOD: Keys = &[
 const HOUR: Shape = Between(0, 23);
 const MINUTE: Shape = Between(0, 59);
 const MONTH_DAY: Shape = Between(-31, 31);
-const WEEK_DAY: Shape = Choice(&[
-    "monday",
-    "tuesday",
-    "wednesday",
-    "thursday",
-    "friday",
-    "saturday",
-    "sunday",
-]);
+const WEEK_DAY: Shape = Choice(&WEEK_DAYS);
 
 const TIMES: Shape = Is(Object::new(
     "a recurrence's `schedule`",
