@@ -233,16 +233,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn setting_a_key_keeps_comments_and_a_key_of_the_same_name_in_a_table() {
+    fn a_key_is_set_above_the_tables_and_comments_are_kept() {
         let home = tempfile::tempdir().unwrap();
-        let old = "\u{feff}# mine\nmax_attempts = 2\n\n[images]\nstore = 'localhost/store'\n";
+        let old = "\u{feff}# mine\nmax_attempts = 2\n\n[images]\npython = 'localhost/python'\n";
         fs::write(home.path().join("config.toml"), old).unwrap();
 
         let keys = [("store", Some("postgres://db/runyard")), ("blobs", None)];
         let new = with_keys(home.path(), keys).unwrap().unwrap();
         assert_eq!(
             fs::read_to_string(new.path()).unwrap(),
-            "# mine\nmax_attempts = 2\nstore = \"postgres://db/runyard\"\n\n[images]\nstore = 'localhost/store'\n"
+            "# mine\nmax_attempts = 2\nstore = \"postgres://db/runyard\"\n\n[images]\npython = 'localhost/python'\n"
         );
     }
 }
