@@ -4,7 +4,7 @@ use runyard_proto::{Deployment, Endpoint, OnlineSettings, RunStatus, deployment}
 use runyard_store::{DeploymentRecord, EndpointRecord, Revision};
 
 use super::*;
-use crate::controllers::deployments::{self, DeploymentDeps};
+use crate::{controllers::deployments, server::wiring::controllers::deployment_deps};
 
 const ENDPOINT: &str = "scorer";
 const DEPLOYMENT: &str = "blue";
@@ -50,16 +50,7 @@ async fn start_controller(fixture: &Fixture, events: Events, deployment: Deploym
         .unwrap();
     services.endpoints.load().await.unwrap();
 
-    let deps = DeploymentDeps {
-        term: core.term.clone(),
-        store: core.store.clone(),
-        planner: core.planner.clone(),
-        tunnel_pool: core.tunnel_pool.clone(),
-        notifications: core.notifications.clone(),
-        run_views: services.run_views.clone(),
-        submissions: services.submissions.clone(),
-        endpoints: services.endpoints.clone(),
-    };
+    let deps = deployment_deps(core, services);
     core.term
         .spawn(deployments::run(deps.into(), events.added.deployments));
 }

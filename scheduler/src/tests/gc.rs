@@ -4,23 +4,13 @@ use runyard_proto::{AttemptId, File, FileRecord, Record, record};
 use runyard_store::outside_sequence;
 
 use super::*;
-use crate::controllers::gc::GarbageCollector;
+use crate::server::wiring::controllers::collector;
 
 const JOB: &str = "command: 'true'\nenvironment: host\ncompute: pool";
 
 fn start_collector(fixture: &Fixture) {
     let core = &fixture.core;
-    let collector = GarbageCollector {
-        config: core.config.clone(),
-        host: core.host.clone(),
-        metrics: core.metrics.clone(),
-        reserve: core.reserve.clone(),
-        store: core.store.clone(),
-        blobs: core.blobs.clone(),
-        gc_trigger: core.gc_trigger.clone(),
-        lock: Default::default(),
-    };
-    core.term.spawn(Arc::new(collector).run());
+    core.term.spawn(Arc::new(collector(core)).run());
 }
 
 async fn completed_run(fixture: &Fixture) -> RunId {

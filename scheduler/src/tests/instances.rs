@@ -7,7 +7,8 @@ use runyard_store::InstanceRecord;
 
 use super::*;
 use crate::{
-    controllers::instances::{self, InstanceDeps},
+    controllers::instances,
+    server::wiring::controllers::instance_deps,
     services::instances::{InstanceHandle, Switches},
 };
 
@@ -25,17 +26,7 @@ impl TestInstance {
     async fn new() -> Self {
         let (fixture, events) = Fixture::new().await;
         let Fixture { core, services, .. } = &fixture;
-        let deps = InstanceDeps {
-            term: core.term.clone(),
-            store: core.store.clone(),
-            planner: core.planner.clone(),
-            tunnel_pool: core.tunnel_pool.clone(),
-            notifications: core.notifications.clone(),
-            run_views: services.run_views.clone(),
-            instances: services.instances.clone(),
-            app_keys: services.app_keys.clone(),
-            instance_runs: services.instance_runs.clone(),
-        };
+        let deps = instance_deps(core, services);
         core.term
             .spawn(instances::run(deps.into(), events.added.instances));
 

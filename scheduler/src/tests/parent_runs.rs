@@ -6,8 +6,7 @@ use tokio::sync::Mutex;
 
 use super::*;
 use crate::{
-    controllers::parent_runs::{ParentDeps, results::ResultCopier},
-    term::Term,
+    controllers::parent_runs::ParentDeps, server::wiring::controllers::parent_deps, term::Term,
 };
 
 const SWEEP: &str = "
@@ -37,31 +36,10 @@ async fn fixture_with_nodes() -> (Fixture, Commits) {
 async fn start_controller(fixture: &Fixture, commits: &Commits) -> Term {
     let Fixture { core, services, .. } = fixture;
     let term = Term::new(core.term.shutdown.child_token(), None);
-    let result_copier = ResultCopier {
-        store: core.store.clone(),
-        manifests: services.manifests.clone(),
-        run_reader: services.run_reader.clone(),
-    };
     let deps = Arc::new(ParentDeps {
-        config: core.config.clone(),
         term: term.clone(),
-        store: core.store.clone(),
-        blobs: core.blobs.clone(),
-        logs: core.logs.clone(),
-        planner: core.planner.clone(),
-        notifications: core.notifications.clone(),
         parents: Arc::default(),
-        users: core.users.clone(),
-        manifests: services.manifests.clone(),
-        secrets: services.secrets.clone(),
-        computes: services.computes.clone(),
-        resolver: services.resolver.clone(),
-        publications: services.publications.clone(),
-        permissions: services.permissions.clone(),
-        submissions: services.submissions.clone(),
-        provenance: services.provenance.clone(),
-        mini_batches: services.mini_batches.clone(),
-        result_copier: result_copier.into(),
+        ..parent_deps(core, services)
     });
 
     let mut commits = commits.clone().lock_owned().await;

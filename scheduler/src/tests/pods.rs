@@ -18,6 +18,7 @@ use crate::{
     clock::now,
     controllers::pods::PodController,
     providers::{CreateNodeRequest, Provider},
+    server::wiring::controllers::pod_controller,
 };
 
 const JOB: &str = "name: train\ncommand: 'true'\nenvironment: {image: 'trainer:1'}\ncompute: pods";
@@ -122,19 +123,7 @@ impl Cluster {
         let server = SharedServer::default();
         let kubeconfig = core.host.home.join("kubeconfig");
         serve(server.clone(), &kubeconfig).await;
-        let controller = Arc::new(PodController {
-            config: core.config.clone(),
-            installation: core.installation.clone(),
-            term: core.term.clone(),
-            store: core.store.clone(),
-            planner: core.planner.clone(),
-            compute_cache: core.compute_cache.clone(),
-            notifications: core.notifications.clone(),
-            users: core.users.clone(),
-            clusters: core.clusters.clone(),
-            pod_images: services.pod_images.clone(),
-            pod_nodes: services.pod_nodes.clone(),
-        });
+        let controller = Arc::new(pod_controller(core, services));
 
         let settings = KubernetesSpec {
             namespace: "ml".into(),

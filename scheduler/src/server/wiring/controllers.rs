@@ -32,53 +32,9 @@ pub(crate) struct Controllers {
 
 impl Controllers {
     pub fn new(core: &Core, services: &Services) -> anyhow::Result<Self> {
-        let result_copier = Arc::new(ResultCopier {
-            store: core.store.clone(),
-            manifests: services.manifests.clone(),
-            run_reader: services.run_reader.clone(),
-        });
-        let parent_deps = Arc::new(ParentDeps {
-            config: core.config.clone(),
-            term: core.term.clone(),
-            store: core.store.clone(),
-            blobs: core.blobs.clone(),
-            logs: core.logs.clone(),
-            planner: core.planner.clone(),
-            notifications: core.notifications.clone(),
-            parents: core.parents.clone(),
-            users: core.users.clone(),
-            manifests: services.manifests.clone(),
-            secrets: services.secrets.clone(),
-            computes: services.computes.clone(),
-            resolver: services.resolver.clone(),
-            publications: services.publications.clone(),
-            permissions: services.permissions.clone(),
-            submissions: services.submissions.clone(),
-            provenance: services.provenance.clone(),
-            mini_batches: services.mini_batches.clone(),
-            result_copier: result_copier.clone(),
-        });
-        let deployment_deps = Arc::new(DeploymentDeps {
-            term: core.term.clone(),
-            store: core.store.clone(),
-            planner: core.planner.clone(),
-            tunnel_pool: core.tunnel_pool.clone(),
-            notifications: core.notifications.clone(),
-            run_views: services.run_views.clone(),
-            submissions: services.submissions.clone(),
-            endpoints: services.endpoints.clone(),
-        });
-        let instance_deps = Arc::new(InstanceDeps {
-            term: core.term.clone(),
-            store: core.store.clone(),
-            planner: core.planner.clone(),
-            tunnel_pool: core.tunnel_pool.clone(),
-            notifications: core.notifications.clone(),
-            run_views: services.run_views.clone(),
-            instances: services.instances.clone(),
-            app_keys: services.app_keys.clone(),
-            instance_runs: services.instance_runs.clone(),
-        });
+        let parent_deps = Arc::new(parent_deps(core, services));
+        let deployment_deps = Arc::new(deployment_deps(core, services));
+        let instance_deps = Arc::new(instance_deps(core, services));
         let schedule_controller = Arc::new(ScheduleController {
             store: core.store.clone(),
             planner: core.planner.clone(),
@@ -90,29 +46,8 @@ impl Controllers {
             keyring: core.keyring.clone(),
             notifications: core.notifications.clone(),
         });
-        let collector = Arc::new(GarbageCollector {
-            config: core.config.clone(),
-            host: core.host.clone(),
-            metrics: core.metrics.clone(),
-            reserve: core.reserve.clone(),
-            store: core.store.clone(),
-            blobs: core.blobs.clone(),
-            gc_trigger: core.gc_trigger.clone(),
-            lock: Default::default(),
-        });
-        let pod_controller = Arc::new(PodController {
-            config: core.config.clone(),
-            installation: core.installation.clone(),
-            term: core.term.clone(),
-            store: core.store.clone(),
-            planner: core.planner.clone(),
-            compute_cache: core.compute_cache.clone(),
-            notifications: core.notifications.clone(),
-            users: core.users.clone(),
-            clusters: core.clusters.clone(),
-            pod_images: services.pod_images.clone(),
-            pod_nodes: services.pod_nodes.clone(),
-        });
+        let collector = Arc::new(collector(core));
+        let pod_controller = Arc::new(pod_controller(core, services));
         let providers = Arc::new(providers(core, pod_controller.clone())?);
         let node_controller = Arc::new(NodeController {
             installation: core.installation.clone(),
@@ -148,5 +83,90 @@ impl Controllers {
         term.spawn(self.schedule_controller.clone().run());
         term.spawn(self.dispatcher.clone().run());
         self.node_controller.spawn_reconcilers();
+    }
+}
+
+pub(crate) fn parent_deps(core: &Core, services: &Services) -> ParentDeps {
+    let result_copier = ResultCopier {
+        store: core.store.clone(),
+        manifests: services.manifests.clone(),
+        run_reader: services.run_reader.clone(),
+    };
+    ParentDeps {
+        config: core.config.clone(),
+        term: core.term.clone(),
+        store: core.store.clone(),
+        blobs: core.blobs.clone(),
+        logs: core.logs.clone(),
+        planner: core.planner.clone(),
+        notifications: core.notifications.clone(),
+        parents: core.parents.clone(),
+        users: core.users.clone(),
+        manifests: services.manifests.clone(),
+        secrets: services.secrets.clone(),
+        computes: services.computes.clone(),
+        resolver: services.resolver.clone(),
+        publications: services.publications.clone(),
+        permissions: services.permissions.clone(),
+        submissions: services.submissions.clone(),
+        provenance: services.provenance.clone(),
+        mini_batches: services.mini_batches.clone(),
+        result_copier: Arc::new(result_copier),
+    }
+}
+
+pub(crate) fn deployment_deps(core: &Core, services: &Services) -> DeploymentDeps {
+    DeploymentDeps {
+        term: core.term.clone(),
+        store: core.store.clone(),
+        planner: core.planner.clone(),
+        tunnel_pool: core.tunnel_pool.clone(),
+        notifications: core.notifications.clone(),
+        run_views: services.run_views.clone(),
+        submissions: services.submissions.clone(),
+        endpoints: services.endpoints.clone(),
+    }
+}
+
+pub(crate) fn instance_deps(core: &Core, services: &Services) -> InstanceDeps {
+    InstanceDeps {
+        term: core.term.clone(),
+        store: core.store.clone(),
+        planner: core.planner.clone(),
+        tunnel_pool: core.tunnel_pool.clone(),
+        notifications: core.notifications.clone(),
+        run_views: services.run_views.clone(),
+        instances: services.instances.clone(),
+        app_keys: services.app_keys.clone(),
+        instance_runs: services.instance_runs.clone(),
+    }
+}
+
+pub(crate) fn collector(core: &Core) -> GarbageCollector {
+    GarbageCollector {
+        config: core.config.clone(),
+        host: core.host.clone(),
+        metrics: core.metrics.clone(),
+        reserve: core.reserve.clone(),
+        store: core.store.clone(),
+        blobs: core.blobs.clone(),
+        gc_trigger: core.gc_trigger.clone(),
+        lock: Default::default(),
+    }
+}
+
+pub(crate) fn pod_controller(core: &Core, services: &Services) -> PodController {
+    PodController {
+        config: core.config.clone(),
+        installation: core.installation.clone(),
+        term: core.term.clone(),
+        store: core.store.clone(),
+        planner: core.planner.clone(),
+        compute_cache: core.compute_cache.clone(),
+        notifications: core.notifications.clone(),
+        users: core.users.clone(),
+        clusters: core.clusters.clone(),
+        pod_images: services.pod_images.clone(),
+        pod_nodes: services.pod_nodes.clone(),
     }
 }

@@ -1,7 +1,7 @@
 //! Builds the parts of a term and connects them, layer by layer.
 
 mod api;
-mod controllers;
+pub(crate) mod controllers;
 mod core;
 mod providers;
 mod request_services;
