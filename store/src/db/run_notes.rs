@@ -1,5 +1,7 @@
 //! What the scheduler notes about a run, beside the job that the run was given.
 
+use std::borrow::Cow;
+
 use runyard_proto::JobSpec;
 
 // The notes are stored in the job's record, as these properties.
@@ -37,7 +39,7 @@ impl RunNotes {
     }
 
     /// Replaces any property of a user's that would be read back as a note.
-    pub(super) fn put_into(&self, stored: &mut JobSpec) {
+    pub(super) fn put_into(&self, stored: &mut Cow<JobSpec>) {
         let values = [
             (REUSE_REASON, self.reuse_reason.as_deref()),
             (IS_OBSERVED, self.is_observed.then_some("")),
@@ -46,9 +48,14 @@ impl RunNotes {
             (HAS_FILLED_MACROS, self.has_filled_macros.then_some("true")),
         ];
         for (key, value) in values {
+            // Most runs have no notes, and their jobs need no copy.
+            if stored.properties.get(key).map(String::as_str) == value {
+                continue;
+            }
+            let properties = &mut stored.to_mut().properties;
             match value {
-                Some(value) => stored.properties.insert(key.into(), value.into()),
-                None => stored.properties.remove(key),
+                Some(value) => properties.insert(key.into(), value.into()),
+                None => properties.remove(key),
             };
         }
     }
@@ -90,14 +97,15 @@ mod tests {
         assert_eq!(notes, expected);
         assert_eq!(job, job_with(&[("team", "vision")]));
 
+        let mut job = Cow::Owned(job);
         notes.put_into(&mut job);
-        assert_eq!(job, stored);
+        assert_eq!(*job, stored);
     }
 
     #[test]
     fn a_users_property_does_not_become_a_note() {
-        let mut job = job_with(&[("runyard.reuse", "Reused mine.")]);
+        let mut job = Cow::Owned(job_with(&[("runyard.reuse", "Reused mine.")]));
         RunNotes::default().put_into(&mut job);
-        assert_eq!(RunNotes::take_from(&mut job), RunNotes::default());
+        assert_eq!(RunNotes::take_from(job.to_mut()), RunNotes::default());
     }
 }

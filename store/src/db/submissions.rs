@@ -1,7 +1,10 @@
 //! The new runs of one commit. They are looked for and inserted together, since each statement is a
 //! round trip.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry},
+};
 
 use prost::Message;
 use runyard_planner::{Run, RunId, RunKind};
@@ -226,7 +229,7 @@ impl Submissions {
                     unknown.insert(id)
                 }
             };
-            let mut job = run.job.clone();
+            let mut job = Cow::Borrowed(&run.job);
             run.notes.put_into(&mut job);
             let spec = job.encode_to_vec();
             let hash = blob::hash(&spec);
