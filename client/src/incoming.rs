@@ -148,6 +148,8 @@ impl IncomingBlob {
 
 #[cfg(test)]
 mod tests {
+    use std::time::{Duration, Instant};
+
     use super::*;
 
     #[test]
@@ -162,7 +164,12 @@ mod tests {
         assert_eq!(begin().length(), 0);
         drop(first);
 
+        // A process that another test is starting shares the lock until it executes its program.
+        let deadline = Instant::now() + Duration::from_secs(60);
         let mut second = begin();
+        while second.length() == 0 && Instant::now() < deadline {
+            second = begin();
+        }
         assert_eq!(second.length(), 1000);
         assert_eq!(IncomingBlob::arrived(folder.path(), &hash), 1000);
         second.write(&data[1000..]).unwrap();
