@@ -1,5 +1,8 @@
 """Tables as people save them, and MLTable files."""
 
+import csv
+import io
+import random
 import sys
 import types
 
@@ -9,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from pandas.testing import assert_frame_equal
 from runyard_tables import TableError, read_table
+from runyard_tables.records import Dialect, read_records
 
 CLEAN = "city,price,count,day\nZürich,1234.5,12000,2024-01-15\nKöln,0.25,3,2024-02-03\n"
 GERMAN = "city;price;count;day\nZürich;1.234,5;12.000;15.01.2024\nKöln;0,25;3;03.02.2024\n"
@@ -70,6 +74,8 @@ def test_a_saved_table_reads_like_the_clean_one(tmp_path, form):
         ('a,b\n1,"x\n2,y\n3,z"\n', "quote in line 2 .* `support_multi_line`"),
         ("a,b;c\n1,2;3\n", "separated by ',' or by ';'"),
         ("a,b\n1,2\na,b\n3,4\n", "Line 3 .* repeats the header"),
+        ("\ufeffa,b\nx,y\n\ufeffa,b\nz,w\n", "Line 3 .* repeats the header"),
+        ('a,b\n1,"x\ny" z\n', "Line 2 .* quote"),
         ("a,b\n,kg\nx,2\ny,4\n", "Line 2 .* `kg` above numbers"),
         ("63,1,145\n37,1,130\n", "instead of a header"),
         ("ann,30\nbob,41\n", "instead of a header"),
@@ -126,6 +132,11 @@ def cells(table):
         ("name,2023,2024\nx,1,2\n", {"name": ["x"], "2023": [1], "2024": [2]}),
         (",0,1\n0,5,6\n", {"Column1": [0], "0": [5], "1": [6]}),
         ('a, b\n x , "  y, z "\n', {"a": ["x"], "b": ["  y, z "]}),
+        ('a,b\n"Big" apple,"5" x 7\n"p,q" r,""\n', {"a": ['"Big" apple', '"p,q" r'], "b": ['"5" x 7', "gap"]}),
+        ('a,b,c\n" x " ," y ", y \n', {"a": [" x "], "b": [" y "], "c": ["y"]}),
+        ('a,b,c\n x ,"y\nz" ,"\n""w"""\n', {"a": ["x"], "b": ["y\nz"], "c": ['\n"w"']}),
+        ("a,b\n+4912345,+33 612 345 678\n4912345,\n", {"a": ["+4912345", "4912345"], "b": ["+33 612 345 678", "gap"]}),
+        ("a,b\n+1500000,+1200000\n+12,-3000000\n", {"a": [1500000, 12], "b": [1200000, -3000000]}),
         ('a,b\r\n1,"x\r\n\r\n""y"""\r\n2,z\r\n', {"a": [1, 2], "b": ['x\n\n"y"', "z"]}),
         ('a\tb\n"x\t1\ny\t2\n27" z\t3\n', {"a": ['"x', "y", '27" z'], "b": [1, 2, 3]}),
     ],
@@ -144,6 +155,7 @@ def test_values_keep_their_meaning(tmp_path, content, expected):
         ("", 'a,b,c\n"1,2",01/02/2024,$3\n', {"a": ["1,2"], "b": ["01/02/2024"], "c": ["$3"]}),
         ("", "a,b\n  x , 1\n", {"a": ["  x "], "b": [1]}),
         ("", 'a,b\n1,"x\n2,y"\n', {"a": [1, 2], "b": ['"x', 'y"']}),
+        ("", 'a,b\n"Big" apple,"x" \n', {"a": ['"Big" apple'], "b": ["x "]}),
         ("", 'a,b\n1,"x\ny"\n', {"a": [1], "b": ["x\ny"]}),
         ("support_multi_line: true", 'a,b\n1,"x\n2,y"\n', {"a": [1], "b": ["x\n2,y"]}),
         ("support_multi_line: false", 'a,b,c\n"p,q","r,1\n', {"a": ["p,q"], "b": ['"r'], "c": [1]}),
@@ -182,6 +194,18 @@ def test_what_an_mltable_declares_decides(tmp_path, options, content, expected):
 def test_a_file_that_contradicts_its_mltable_is_refused(tmp_path, options, files, message):
     with pytest.raises(TableError, match=message):
         mltable(tmp_path, f"[read_delimited: {{{options}}}]", {f"{n}.csv": text for n, text in enumerate(files)})
+
+
+@pytest.mark.parametrize("delimiter", ",;\t| ^]")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_whatever_the_csv_module_writes_is_read_back(delimiter, quoting):
+    draw = random.Random(0)
+    pieces = ["", "a", " ", '"', "\n", "\\", delimiter]
+    rows = [["".join(draw.choices(pieces, k=4)) for _ in range(3)] + ["end"] for _ in range(500)]
+    written = io.StringIO()
+    csv.writer(written, delimiter=delimiter, quoting=quoting, lineterminator="\n").writerows(rows)
+    records = read_records("a.csv", written.getvalue().split("\n"), Dialect(delimiter, multi_line=True, trims=False))
+    assert [fields for _, fields in records] == rows
 
 
 def test_the_caller_can_give_types(tmp_path):

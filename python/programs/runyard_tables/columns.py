@@ -15,6 +15,8 @@ _DECLARED_BOOLEANS = {**_BOOLEANS, "1": True, "0": False, "yes": True, "no": Fal
 _SAMPLE_ROWS = 2000
 # As in the codes 07 and 008.45, but not the padded 09.5.
 _LEADING_ZERO = re.compile(r"(?m)^[-+]?0(?:0|\d+$)")
+# As in +4912345 and +33 612 345 678. Gains and losses are signed too, but some of them are short or negative.
+_PHONE_NUMBER = re.compile(r"\+?\d(?:\s?\d){6,}")
 # A currency, a percent sign, a unit, or an accountant's way to write a negative number.
 _DECORATION = re.compile(r"^[-(]?[$€£¥₹] ?|^\(|\)$|-$| ?[$€£¥₹%]$| [A-Za-z°]{1,3}$")
 # So few whole amounts, such as 8 GB and 16 GB, serve as labels.
@@ -54,7 +56,10 @@ class Notation:
 
     def _inferred_numbers(self, values: Values) -> Any:
         """None for codes and labels that only look like numbers."""
-        if _LEADING_ZERO.search("\n".join(values.texts)):
+        lines = "\n".join(values.texts)
+        if _LEADING_ZERO.search(lines):
+            return None
+        if "+" in lines and all(map(_PHONE_NUMBER.fullmatch, values.texts)):
             return None
         numbers = self._numbers(values)
         if values.marks == [","]:

@@ -1,42 +1,30 @@
-"""Splits delimited text into named columns of strings.
+"""Turns delimited text into named columns of strings.
 
-It uses the csv module, because pandas' reader pads short rows and hides which lines a quote has joined.
+pandas' reader is not used, because it pads short rows and hides which lines a quote has joined.
 """
 
 from __future__ import annotations
 
-import csv
 from collections import Counter
 from itertools import chain, islice
-from typing import Any, Iterator, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .errors import TableError
+from .records import Dialect, OpenQuote, read_records
 
 _DELIMITERS = (",", ";", "\t", "|")
 _SAMPLE_ROWS = 100
 _TITLE_REMEDY = "If there is a title or a comment above the header, remove it."
 
 
-class Dialect(NamedTuple):
-    delimiter: str
-    # Whether a quoted value may go on in the next line, or None if nothing says so.
-    multi_line: bool | None
-    # Whether spaces around a value are dropped, unless they are within its quotes.
-    trims: bool
-
-
-class _OpenQuote(Exception):
-    """A line ends within quotes, and the dialect does not say what that means."""
-
-
 def find_delimiter(path: str, lines: list[str]) -> str | None:
     """The one that splits the first row, and gives most rows the same number of fields."""
     scores = {}
     for delimiter in _DELIMITERS:
-        records = _records(path, lines, Dialect(delimiter, multi_line=False, trims=True))
+        records = read_records(path, lines, Dialect(delimiter, multi_line=False, trims=True))
         widths = [len(fields) for _, fields in islice(records, _SAMPLE_ROWS)]
         counts = Counter(width for width in widths if width > 1)
         share = max(counts.values()) / len(widths) if counts else 0
@@ -59,7 +47,7 @@ def split(path: str, lines: list[str], dialect: Dialect, has_header: bool, prefe
     """
     try:
         return _frame(path, lines, dialect, has_header)
-    except _OpenQuote as quote:
+    except OpenQuote as quote:
         line = quote.args[0]
     try:
         by_line = _frame(path, lines, dialect._replace(multi_line=False), has_header)
@@ -77,49 +65,9 @@ def split(path: str, lines: list[str], dialect: Dialect, has_header: bool, prefe
     )
 
 
-def _records(path: str, lines: list[str], dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold something, each with the number of its first line."""
-    csv.field_size_limit(2**31 - 1)
-    delimiter = dialect.delimiter
-    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": dialect.trims}
-    numbered = enumerate(lines, 1)
-    for number, line in numbered:
-        fields = next(csv.reader([line + "\n"], **options)) if '"' in line else line.split(delimiter)
-        if fields[-1].endswith("\n"):
-            if dialect.multi_line is None:
-                raise _OpenQuote(number)
-            if dialect.multi_line:
-                following = (later + "\n" for _, later in chain([(number, line)], numbered))
-                yield number, _joined_record(path, number, following, options)
-                continue
-            unclosed = '"' + fields.pop().rstrip("\n")
-            fields += unclosed.split(delimiter)
-        if dialect.trims and " " in line:
-            fields = [_trimmed(field, line) for field in fields] if '"' in line else list(map(str.strip, fields))
-        # A table of one column writes a missing value as "".
-        if any(map(str.strip, fields)) or line == '""':
-            yield number, fields
-
-
-def _joined_record(path: str, number: int, lines: Iterator[str], options: dict[str, Any]) -> list[str]:
-    try:
-        return next(csv.reader(lines, strict=True, **options))
-    except csv.Error as error:
-        raise TableError(
-            f"Line {number} of {path} has a quote that is not closed where its value ends ({error}). Put the whole"
-            ' value in quotes, and write a quote within it as "".'
-        ) from None
-
-
-def _trimmed(field: str, line: str) -> str:
-    trimmed = field.strip()
-    is_quoted = trimmed != field and '"' + field.replace('"', '""') + '"' in line
-    return field if is_quoted else trimmed
-
-
 def _frame(path: str, lines: list[str], dialect: Dialect, has_header: bool) -> Any:
     """Rows may differ from the header by empty fields at the end only if all do, since one alone may be shifted."""
-    records = _records(path, lines, dialect)
+    records = read_records(path, lines, dialect)
     head = list(islice(records, 2 if has_header else 1))
     if not head:
         return pd.DataFrame()

@@ -12,6 +12,7 @@ import pandas as pd
 from . import delimited, layout
 from .columns import whole_numbers
 from .errors import TableError, require
+from .records import Dialect
 from .text import first_bytes, read_text, refuse_other_formats
 
 READERS_BY_SUFFIX = {
@@ -97,7 +98,7 @@ def _delimited_file(file: str, options: dict[str, Any] | None, has_header: bool)
         raise TableError(f"The delimiter {delimiter!r} cannot be used. Give one character, such as ',' or \"\\t\".")
     if has_header:
         _refuse_other_delimiter(file, lines, delimiter)
-    dialect = delimited.Dialect(delimiter, options.get("support_multi_line"), trims=not is_declared)
+    dialect = Dialect(delimiter, options.get("support_multi_line"), trims=not is_declared)
     frame = delimited.split(file, lines, dialect, has_header, prefers_lines=is_declared)
     if "header" not in options:
         layout.refuse_data_as_header(file, frame)

@@ -36,7 +36,7 @@ def refuse_other_formats(path: str) -> None:
 
 
 def read_text(path: str, encoding: str = "utf8") -> str:
-    """Without a byte order mark, and with every line ending as a line feed."""
+    """Without byte order marks, and with every line ending as a line feed."""
     refuse_other_formats(path)
     try:
         text = Path(path).read_text(_CODECS.get(encoding.lower(), encoding)).lstrip("\ufeff")
@@ -49,4 +49,5 @@ def read_text(path: str, encoding: str = "utf8") -> str:
     # The byte order mark of UTF-8, as Latin-1 and Windows-1252 decode it.
     if text.startswith("ï»¿"):
         raise TableError(f"{path} starts with UTF-8's byte order mark, so it is not {encoding}. Set `encoding: utf8`.")
-    return text
+    # Files that were joined with `cat` each keep their own.
+    return text.replace("\n\ufeff", "\n")
