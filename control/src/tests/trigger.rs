@@ -103,6 +103,22 @@ fn recurrences_count_their_periods_from_the_start_and_stop_at_the_end() {
 }
 
 #[test]
+fn a_wrong_cron_expression_names_its_field() {
+    for (cron, cause) in [
+        ("61 2 1 6 *", "its minute is `61`; use 0 to 59"),
+        ("0 2 1 JUNE *", "its month is `JUNE`; use 1 to 12"),
+        ("0 2 * * 1-9", "its day of the week is `1-9`; use 0 to 7"),
+    ] {
+        let trigger = Trigger {
+            kind: Some(Kind::Cron(cron.into())),
+            ..Default::default()
+        };
+        let (_, message) = Times::new(&trigger, 0).err().unwrap();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
 fn a_date_that_never_comes_gives_no_time_and_a_fault_names_its_key() {
     assert!(firings(Kind::Cron("0 0 30 2 *".into()), "2030-01-01", "UTC", 1).is_empty());
     let fault = |cron: &str, start: &str, zone: &str| {
