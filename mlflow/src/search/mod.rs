@@ -309,6 +309,7 @@ mod tests {
             "é",
             "tags. = 'x'",
             "name IN ('a'",
+            "name IN LIKE 'x'",
         ] {
             assert_eq!(matches(filter), Err("INVALID_PARAMETER_VALUE"), "{filter}");
         }

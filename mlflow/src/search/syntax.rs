@@ -113,7 +113,10 @@ impl<'a> Cursor<'a> {
         }
 
         let is_negated = self.keyword("NOT");
-        if takes_lists && self.keyword("IN") && self.take("(") {
+        if takes_lists && self.keyword("IN") {
+            if !self.take("(") {
+                return Err("a list in ( ) is missing after IN".into());
+            }
             let mut values = vec![self.text()?];
             while self.take(",") && !self.0.trim_start().starts_with(')') {
                 values.push(self.text()?);
