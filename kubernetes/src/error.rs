@@ -2,14 +2,12 @@
 
 use runyard_text as text;
 
-/// Parts of the messages of refusals that may pass. An API server that has just started refuses
-/// what its roles allow.
-const TRANSIENT_REFUSALS: [&str; 4] = [
-    "exceeded quota",
-    r#"resource "pods" in API group"#,
-    "service account",
-    "status unknown for quota",
-];
+/// Parts of the reasons that the quota's admission plug-in gives.
+const QUOTA_REFUSALS: [&str; 2] = ["exceeded quota", "status unknown for quota"];
+
+/// Parts of the reasons of other refusals that may pass. An API server that has just started
+/// refuses what its roles allow.
+const TRANSIENT_REFUSALS: [&str; 2] = [r#"resource "pods" in API group"#, "service account"];
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -45,9 +43,10 @@ impl Error {
     }
 
     fn classify(http_status: Option<u16>, message: String) -> Self {
+        let says = |part: &str| reason_in(&message).contains(part);
         let is_transient = !matches!(http_status, Some(400 | 403 | 422))
-            || TRANSIENT_REFUSALS.iter().any(|part| message.contains(part));
-        let kind = if is_transient && reason_in(&message).contains("quota") {
+            || TRANSIENT_REFUSALS.into_iter().any(says);
+        let kind = if QUOTA_REFUSALS.into_iter().any(says) {
             ErrorKind::Quota
         } else if is_transient {
             ErrorKind::Transient
@@ -119,6 +118,12 @@ mod tests {
                 ErrorKind::Transient,
             ),
             (500, "etcdserver: leader changed", ErrorKind::Transient),
+            (500, "etcd has reached its quota", ErrorKind::Transient),
+            (
+                403,
+                "error looking up service account quota-team/b",
+                ErrorKind::Transient,
+            ),
             (403, "violates PodSecurity", ErrorKind::PodSecurity),
             (
                 403,
