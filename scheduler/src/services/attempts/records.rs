@@ -96,7 +96,7 @@ impl AttemptRecords {
                 .all(|record| metric(record).is_some_and(|metric| metric.system));
         for record in records {
             match record.record {
-                Some(Kind::Used(used)) => self.note_environment(id, &used).await?,
+                Some(Kind::Used(used)) => self.note_environment(of_rank, &used).await?,
                 Some(Kind::OutputsCollected(_)) => {
                     let is_last = self
                         .publications
@@ -203,13 +203,18 @@ impl AttemptRecords {
         Ok(())
     }
 
-    async fn note_environment(&self, id: AttemptId, used: &UsedEnvironment) -> Result<(), Error> {
+    async fn note_environment(
+        &self,
+        of_rank: AttemptId,
+        used: &UsedEnvironment,
+    ) -> Result<(), Error> {
+        let id = AttemptId::new(of_rank.run, of_rank.number);
         let mut used = used.clone();
         let run = self.store.run(RunId(id.run)).await?;
         let rank = run
             .state
             .live_attempt()
-            .and_then(|attempt| attempt.ranks.get(id.rank as usize));
+            .and_then(|attempt| attempt.ranks.get(of_rank.rank as usize));
         if let Some(rank) = rank
             && let Some(image) = &mut used.image
             && self.computes.is_kubernetes(&run.state.compute)
