@@ -33,14 +33,6 @@ pub enum StoreError {
 }
 
 impl StoreError {
-    /// Whether the same request may succeed later.
-    pub fn is_transient(&self) -> bool {
-        match self {
-            Self::LeaseLost | Self::DiskFull(_) | Self::Unavailable(_) => true,
-            Self::Corrupt(_) | Self::Rejected(_) | Self::Refused(_) => false,
-        }
-    }
-
     pub(crate) fn unavailable(cause: impl Into<Cause>) -> Self {
         Self::Unavailable(cause.into())
     }
@@ -251,7 +243,6 @@ mod tests {
     fn assert_unavailable(error: sqlx::Error) {
         let error = StoreError::from(error);
         assert!(matches!(error, StoreError::Unavailable(_)), "{error:?}");
-        assert!(error.is_transient());
     }
 
     #[tokio::test]
@@ -264,7 +255,6 @@ mod tests {
         ] {
             let error = StoreError::from(failure_of(sql).await);
             assert!(matches!(error, StoreError::Rejected(_)), "{sql}: {error:?}");
-            assert!(!error.is_transient());
         }
     }
 
@@ -314,7 +304,6 @@ mod tests {
         for error in errors {
             let error = error.context("cannot write".into());
             assert!(matches!(error, StoreError::DiskFull(_)), "{error:?}");
-            assert!(error.is_transient());
         }
     }
 
@@ -331,7 +320,6 @@ mod tests {
         ];
         for error in errors {
             assert!(matches!(error, StoreError::Corrupt(_)), "{error:?}");
-            assert!(!error.is_transient());
         }
     }
 
@@ -346,7 +334,6 @@ mod tests {
         let location = StoreLocation::in_home(folder.path());
         let error = Store::exists(&location).await.unwrap_err();
         assert!(matches!(error, StoreError::Refused(_)), "{error:?}");
-        assert!(!error.is_transient());
         assert!(error.to_string().contains("written by a newer Runyard"));
     }
 
