@@ -51,7 +51,7 @@ pub struct Description {
     /// local, pool, or one from config.toml [default: the scheduler's]
     #[arg(long)]
     provider: Option<String>,
-    /// Of an instance [default: never]
+    /// Of an instance [default: 60 on a cloud's machine, otherwise never]
     #[arg(long, value_name = "MINUTES")]
     idle_time_before_shutdown_minutes: Option<u32>,
     /// Whom an instance is for [default: you]
