@@ -42,14 +42,16 @@ pub const GATE: &str = "until [ -f go ]; do sleep 0.05; done";
 /// Asking often means starting a program, which takes CPU time from the tests beside this one.
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// How long a command may run. One that installs packages, or starts Spark or pods, can take
-/// minutes on a busy machine. The test's name says whether it does, by what it needs.
+/// How long a command may run. One that installs packages, starts Spark or pods, or drives
+/// MLflow's server can take minutes on a busy machine. The test's name says whether it does, by
+/// what it needs.
 fn command_timeout() -> Duration {
     let thread = thread::current();
     let needs = thread.name().and_then(|name| name.split_once("::needs_"));
     let mut components = needs.into_iter().flat_map(|(_, list)| list.split('_'));
-    if components.any(|name| ["kubernetes", "micromamba", "pypi", "spark"].contains(&name)) {
-        4 * WAIT_TIMEOUT
+    let slow = ["kubernetes", "micromamba", "mlflow3", "pypi", "spark"];
+    if components.any(|name| slow.contains(&name)) {
+        8 * WAIT_TIMEOUT
     } else {
         WAIT_TIMEOUT
     }
@@ -71,14 +73,19 @@ fn holds_within(timeout: Duration, mut holds: impl FnMut() -> bool) -> bool {
 }
 
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, find: impl FnMut() -> Option<T>) -> T {
+    wait_within(WAIT_TIMEOUT, what, find)
+}
+
+#[track_caller]
+fn wait_within<T>(timeout: Duration, what: &str, mut find: impl FnMut() -> Option<T>) -> T {
     let mut found = None;
-    eventually(|| {
+    holds_within(timeout, || {
         found = find();
         found.is_some()
     });
     let Some(found) = found else {
-        panic!("gave up waiting for {what} after {WAIT_TIMEOUT:?}")
+        panic!("gave up waiting for {what} after {timeout:?}")
     };
     found
 }

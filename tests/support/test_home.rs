@@ -13,7 +13,7 @@ use std::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Background, components, stdout, text, wait_until};
+use super::{Background, command_timeout, components, stdout, text, wait_until, wait_within};
 
 pub struct TestHome {
     root: TempDir,
@@ -247,7 +247,8 @@ impl TestHome {
 
     #[track_caller]
     pub fn wait_for_log(&self, name: &str, part: &str) {
-        wait_until(&format!("{part:?} in the log of {name}"), || {
+        let what = format!("{part:?} in the log of {name}");
+        wait_within(command_timeout(), &what, || {
             let run = self.show(name);
             let log = self.logs(name);
             assert!(
@@ -256,7 +257,7 @@ impl TestHome {
                 run["reason"]
             );
             // A command's first lines can come before the report that it has started.
-            log.contains(part) && run["status"] != "Preparing"
+            (log.contains(part) && run["status"] != "Preparing").then_some(())
         });
     }
 
