@@ -10,7 +10,7 @@ use runyard_needs::needs;
 use crate::{
     canaries::deploy,
     support::{
-        TestHome, assert_contains, components::IN_CONTAINER, serving::Caller, team::Team,
+        TestHome, assert_contains, components::IN_CONTAINER, serving::Caller, team::Team, text,
         wait_until, web::Recorder,
     },
 };
@@ -124,8 +124,9 @@ fn a_key_that_promises_less_access_is_refused_unless_an_admin_has_waived_it() {
     home.ok("workspace create -f file.yml");
 }
 
-/// Sends the head of a request, and `sent` bytes of its body.
+/// Sends the head of a request and, once the gateway has begun to read the body, `sent` bytes of that.
 fn begin_request(caller: &Caller, size: usize, sent: usize) -> TcpStream {
+    const CONTINUE: &str = "HTTP/1.1 100 Continue\r\n\r\n";
     let (address, path) = caller
         .url
         .strip_prefix("http://")
@@ -133,13 +134,19 @@ fn begin_request(caller: &Caller, size: usize, sent: usize) -> TcpStream {
         .split_once('/')
         .unwrap();
     let mut stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(crate::WAIT_TIMEOUT)).unwrap();
     let head = format!(
-        "POST /{path} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {}\r\ncontent-length: {size}\r\n\r\n",
+        "POST /{path} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {}\r\n\
+         expect: 100-continue\r\ncontent-length: {size}\r\n\r\n",
         caller.key
     );
-    stream
-        .write_all(&[head.as_bytes(), &vec![b' '; sent]].concat())
-        .unwrap();
+    stream.write_all(head.as_bytes()).unwrap();
+
+    let mut interim = [0; CONTINUE.len()];
+    stream.read_exact(&mut interim).unwrap();
+    assert_eq!(text(&interim), CONTINUE);
+
+    stream.write_all(&vec![b' '; sent]).unwrap();
     stream
 }
 
@@ -178,7 +185,7 @@ fn a_caller_that_stops_reading_or_sending_keeps_nobody_from_an_endpoint() {
     // A body counts against the budget once its length is announced, and only against its own caller's.
     let large = " ".repeat(3 << 20);
     let unfinished = begin_request(&hers, large.len(), 10);
-    wait_until("her budget to be taken", || hers.post(&large).status == 429);
+    assert_eq!(hers.post(&large).status, 429);
     assert_eq!(hers.post("{}").status, 200);
     assert_ne!(his.post(&large).status, 429);
     drop(unfinished);
