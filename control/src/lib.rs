@@ -8,6 +8,7 @@
 
 pub mod automl;
 pub mod batches;
+mod cron;
 pub mod instance;
 pub mod parallel;
 mod pipeline;

@@ -1,8 +1,6 @@
 //! The times that a cron expression or a recurrence stands for.
 
-use std::str::FromStr;
-
-use croner::{Cron, errors::CronError};
+use croner::Cron;
 use jiff::{
     Timestamp, ToSpan, ZonedDateTime,
     civil::{Date, DateTime},
@@ -10,6 +8,8 @@ use jiff::{
 };
 use runyard_proto::{Frequency, Recurrence, Trigger, trigger::Kind};
 use windows_timezones::WindowsTimezone;
+
+use crate::cron;
 
 /// A century, after which a recurrence is taken never to come.
 const MAX_DAYS: usize = 36_525;
@@ -29,38 +29,14 @@ enum Rule {
 /// The key that is at fault, and what is wrong with it.
 pub type Fault = (&'static str, String);
 
-/// The fields of a cron expression, and the values that each takes.
-const CRON_FIELDS: [(&str, &str); 5] = [
-    ("minute", "0 to 59"),
-    ("hour", "0 to 23"),
-    ("day of the month", "1 to 31"),
-    ("month", "1 to 12, or JAN to DEC"),
-    ("day of the week", "0 to 7, or SUN to SAT"),
-];
-
-/// The parser does not say which field is wrong, so each is tried alone.
-fn cron_fault(text: &str, error: &CronError) -> Fault {
-    let wrong = text.split_whitespace().enumerate().find(|(place, field)| {
-        let mut alone = ["*"; 5];
-        alone[*place] = field;
-        Cron::from_str(&alone.join(" ")).is_err()
-    });
-    let cause = match wrong {
-        Some((place, field)) => {
-            let (name, values) = CRON_FIELDS[place];
-            format!("its {name} is `{field}`; use {values}, in lists, ranges or steps")
-        }
-        None => error.to_string(),
-    };
-    let message = format!("`{text}` is not a cron expression: {cause}");
-    ("expression", message)
-}
-
 impl Rule {
     fn of(trigger: &Trigger) -> Result<Self, Fault> {
         match &trigger.kind {
             Some(Kind::Cron(text)) if text.split_whitespace().count() == 5 => {
-                let cron = Cron::from_str(text).map_err(|error| cron_fault(text, &error))?;
+                let cron = cron::parse(text).map_err(|cause| {
+                    let message = format!("`{text}` is not a cron expression: {cause}");
+                    ("expression", message)
+                })?;
                 Ok(Self::Cron(Box::new(cron)))
             }
             Some(Kind::Recurrence(rule)) if is_valid(rule) => Ok(Self::Recurrence(rule.clone())),

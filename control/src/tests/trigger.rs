@@ -103,11 +103,30 @@ fn recurrences_count_their_periods_from_the_start_and_stop_at_the_end() {
 }
 
 #[test]
+fn a_step_with_only_a_start_runs_to_the_end_of_its_field() {
+    // The first of January 2030 is a Tuesday.
+    let of = |cron: &str| firings(Kind::Cron(cron.into()), "2030-01-01", "UTC", 4);
+    assert_eq!(
+        of("1,5/30 * * * *"),
+        ["01-01T00:01", "01-01T00:05", "01-01T00:35", "01-01T01:01"]
+    );
+    for days in ["1/2", "MON/2"] {
+        assert_eq!(
+            of(&format!("0 9 * * {days}")),
+            ["01-02T09:00", "01-04T09:00", "01-07T09:00", "01-09T09:00"]
+        );
+    }
+}
+
+#[test]
 fn a_wrong_cron_expression_names_its_field() {
     for (cron, cause) in [
         ("61 2 1 6 *", "its minute is `61`; use 0 to 59"),
         ("0 2 1 JUNE *", "its month is `JUNE`; use 1 to 12"),
         ("0 2 * * 1-9", "its day of the week is `1-9`; use 0 to 7"),
+        ("0 */0 * * *", "its hour is `*/0`; use 0 to 23"),
+        ("/10 * * * *", "steps of 1 or more (`*/2`)"),
+        ("60/5 * * * *", "its minute is `60/5`"),
     ] {
         let trigger = Trigger {
             kind: Some(Kind::Cron(cron.into())),
