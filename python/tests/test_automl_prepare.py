@@ -47,6 +47,16 @@ def test_columns_get_their_kinds():
     assert all(f"`{name}`" in notices for name in ("key", "same", "empty"))
 
 
+def test_amounts_that_look_like_phone_numbers_can_be_made_numeric():
+    gains = table(gain=[f"+{1_500_000 + 7 * n}" for n in range(60)])
+    _, notices = decided(gains)
+    assert "`gain` is left out" in notices
+    assert "can make it `Numeric`" in notices
+
+    prepared, _ = decided(gains, featurization={"mode": "Custom", "column_name_and_types": {"gain": "Numeric"}})
+    assert prepared.rows.table["gain"].iloc[1] == 1_500_007
+
+
 @pytest.mark.parametrize(
     ("rows", "keys", "sizes"),
     [

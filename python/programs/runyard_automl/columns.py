@@ -142,7 +142,10 @@ def _guess(name: str, values: pd.Series, notation: Notation, notices: Notices) -
     if _sample(texts).str.split().str.len().mean() >= 3 and distinct > min(50, len(texts) / 2):
         return "text"
     if distinct > 0.95 * len(values):
-        notices.add(f"`{name}` is left out, because nearly every row has a value of its own.")
+        notices.add(
+            f"`{name}` is left out, because nearly every row has a value of its own. "
+            "If it holds amounts, `featurization.column_name_and_types` can make it `Numeric`."
+        )
         return None
     return "category"
 
