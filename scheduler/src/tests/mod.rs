@@ -141,31 +141,27 @@ impl Fixture {
 
     /// A connected node of [`COMPUTE`], whose agent the test plays with [`Self::report`].
     async fn add_node(&self, name: &str) -> NodeName {
-        let machine = Machine {
-            id: name.into(),
-            cpu_millis: 8000,
-            memory: 32 << 30,
-            disk: 0,
-            gpus: Vec::new(),
-            gpu_kinds: Default::default(),
-        };
         let joining = JoiningMachine {
             compute: COMPUTE.into(),
             name: name.into(),
-            machine: machine.clone(),
+            machine: machine(name),
             credential_hash: new_secret(),
         };
         let node = self.core.planner.join(joining).await.unwrap();
+        self.connect(&node).await;
+        node
+    }
+
+    async fn connect(&self, node: &NodeName) {
         let connected = Input::Connected {
             node: node.clone(),
             session: SESSION,
-            machine,
+            machine: machine(node.as_str()),
             unready: None,
             withheld: Default::default(),
             attempts: Vec::new(),
         };
         self.core.planner.apply(connected).await.unwrap();
-        node
     }
 
     /// Waits for the run to be placed, and reports on its attempt as its node's agent would.
@@ -221,6 +217,17 @@ async fn open_process(home: &Path, config: &str) -> Arc<ProcessState> {
     // Nothing listens there.
     let address = ([127, 0, 0, 1], 1).into();
     ProcessState::open(options, address).await.unwrap().into()
+}
+
+fn machine(id: &str) -> Machine {
+    Machine {
+        id: id.into(),
+        cpu_millis: 8000,
+        memory: 32 << 30,
+        disk: 0,
+        gpus: Vec::new(),
+        gpu_kinds: Default::default(),
+    }
 }
 
 /// Reads a job file's text, which can name no local file.

@@ -9,12 +9,13 @@ use axum::{
     routing::get,
 };
 use parking_lot::Mutex;
-use runyard_proto::{KubernetesSpec, RunStatus};
+use runyard_proto::{AttemptId, Image, KubernetesSpec, Record, RunStatus, UsedEnvironment, record};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use super::*;
 use crate::{
+    auth::Caller,
     clock::now,
     controllers::pods::PodController,
     providers::{CreateNodeRequest, Provider},
@@ -106,18 +107,22 @@ async fn serve(server: SharedServer, kubeconfig: &Path) {
     std::fs::write(kubeconfig, config.to_string()).unwrap();
 }
 
-/// A compute in the fake server's namespace, and a run for which the planner wants a node.
+/// A compute in the fake server's namespace, and a run for which the planner wants nodes.
 struct Cluster {
     fixture: Fixture,
     server: SharedServer,
     controller: Arc<PodController>,
     compute: ComputeSpec,
     run: RunId,
-    node: NodeName,
+    nodes: Vec<NodeName>,
 }
 
 impl Cluster {
     async fn new() -> Self {
+        Self::with_ranks(1).await
+    }
+
+    async fn with_ranks(count: u32) -> Self {
         let (fixture, mut events) = Fixture::new().await;
         let Fixture { core, services, .. } = &fixture;
         let server = SharedServer::default();
@@ -136,33 +141,40 @@ impl Cluster {
         let compute = ComputeSpec {
             name: "pods".into(),
             r#type: ComputeType::Kubernetes.into(),
-            max_instances: 1,
+            max_instances: count,
             kubernetes: Some(settings),
             ..ComputeSpec::default()
         };
         let compute = services.computes.put(compute).await.unwrap();
-        let run = fixture.submit(JOB).await.unwrap();
-        let Ok(Effect::CreateNode { node, .. }) = events.effects.try_recv() else {
-            panic!("the planner has not asked for a node");
-        };
+        let job = format!("{JOB}\nresources: {{instance_count: {count}}}");
+        let run = fixture.submit(&job).await.unwrap();
+        let mut nodes = Vec::new();
+        for _ in 0..count {
+            let Ok(Effect::CreateNode { node, .. }) = events.effects.try_recv() else {
+                panic!("the planner has not asked for a node");
+            };
+            nodes.push(node);
+        }
         Self {
             fixture,
             server,
             controller,
             compute,
             run,
-            node,
+            nodes,
         }
     }
 
     async fn create(&self) {
-        let request = CreateNodeRequest {
-            node: self.node.clone(),
-            compute: self.compute.clone(),
-            secret: new_secret(),
-        };
-        let created = tokio::time::timeout(WAIT_TIMEOUT, self.controller.create(request)).await;
-        created.expect("gave up waiting for `create`").unwrap();
+        for node in &self.nodes {
+            let request = CreateNodeRequest {
+                node: node.clone(),
+                compute: self.compute.clone(),
+                secret: new_secret(),
+            };
+            let created = tokio::time::timeout(WAIT_TIMEOUT, self.controller.create(request)).await;
+            created.expect("gave up waiting for `create`").unwrap();
+        }
     }
 
     fn pods(&self) -> Vec<Value> {
@@ -177,15 +189,16 @@ async fn a_pod_is_created_once_and_deleted_once_however_often_that_is_asked() {
     cluster.create().await;
     assert_eq!(cluster.server.lock().creations, 1);
     let pod = &cluster.pods()[0];
+    let node = &cluster.nodes[0];
     assert_eq!(
         pod["metadata"]["annotations"]["runyard/node"],
-        cluster.node.as_str()
+        node.as_str()
     );
     assert_eq!(pod["spec"]["containers"][0]["image"], "trainer:1");
 
-    cluster.controller.delete(&cluster.node).await.unwrap();
+    cluster.controller.delete(node).await.unwrap();
     assert!(cluster.pods().is_empty());
-    cluster.controller.delete(&cluster.node).await.unwrap();
+    cluster.controller.delete(node).await.unwrap();
 }
 
 #[tokio::test]
@@ -258,4 +271,50 @@ async fn the_watch_deletes_a_pod_that_is_no_node_unless_it_has_another_owner() {
     })
     .await;
     assert_eq!(cluster.pods().len(), 2);
+}
+
+#[tokio::test]
+async fn an_image_is_identified_from_the_pod_of_the_rank_that_reports_it() {
+    const DIGEST: &str = "registry.example/trainer@sha256:12ab";
+    let cluster = Cluster::with_ranks(2).await;
+    let Cluster { fixture, run, .. } = &cluster;
+    cluster.create().await;
+    for node in &cluster.nodes {
+        fixture.connect(node).await;
+    }
+    let node = wait_for("the run to be placed", async || {
+        let state = fixture.find_run("train").await?.state;
+        Some(state.live_attempt()?.ranks[1].node.clone())
+    })
+    .await;
+
+    // Only the second rank's container has started.
+    for pod in cluster.server.lock().pods.values_mut() {
+        if pod["metadata"]["annotations"]["runyard/node"] == node.as_str() {
+            let name = &pod["spec"]["containers"][0]["name"];
+            pod["status"] = json!({"containerStatuses": [{"name": name, "imageID": DIGEST}]});
+        }
+    }
+    let image = Image {
+        name: "trainer:1".into(),
+        ..Image::default()
+    };
+    let used = UsedEnvironment {
+        image: Some(image),
+        ..UsedEnvironment::default()
+    };
+    let record = Record {
+        sequence: 1,
+        record: Some(record::Record::Used(used)),
+    };
+    let attempt = AttemptId {
+        rank: 1,
+        ..AttemptId::new(run.0, 1)
+    };
+    let records = &fixture.services.records;
+    let caller = Caller::Node(node);
+    records.add(&caller, attempt, vec![record]).await.unwrap();
+
+    let view = fixture.services.run_views.view_by_id(*run).await.unwrap();
+    assert_eq!(view.used.unwrap().image.unwrap().digest, DIGEST);
 }
