@@ -220,7 +220,12 @@ fn no_rank_starts_until_all_are_ready_and_ports_outlast_an_agent() {
     let second = home.attach("b", &token);
     second.signal(Signal::STOP);
     let run = home.submit("echo $MASTER_PORT", &on_nodes(2, "compute: pool"));
-    home.wait_for_reason(&run, "Preparing on b.");
+    wait_until("a to choose its ports", || {
+        let folders = home.attempt_folders();
+        folders
+            .iter()
+            .any(|folder| folder.join("contact.pb").exists())
+    });
     first.end(Signal::KILL);
     first.start_again();
     home.wait_for_node("a", "busy");

@@ -169,12 +169,14 @@ fn an_attempt_that_returns_after_its_replacement_is_stopped_and_refused() {
     );
     let name = home.submit(&command, &format!("{ON_HOST}\ncompute: pool"));
     home.wait_for_log(&name, "on a");
+    let first_attempt = home.attempt_folders().remove(0);
     let mut direct = runyard_proto::JoinToken::from_text(&token).unwrap();
     direct.addresses = vec![home.json("server status")["url"].as_str().unwrap().into()];
     let _other = home.attach("b", &direct.to_text());
 
     proxy.stall();
-    home.open_gates();
+    // Only this one, since the replacement may have started already.
+    std::fs::write(first_attempt.join("job/work/go"), "").unwrap();
     home.wait_for_log(&name, "on b");
     wait_until("the agent to notice", || {
         cut_off.log().contains("the scheduler is away")

@@ -1,6 +1,9 @@
 //! Compute instances, and the ways into a running command.
 
-use std::process::{Command, Output, Stdio};
+use std::{
+    process::{Command, Output, Stdio},
+    time::Duration,
+};
 
 use runyard_needs::needs;
 use serde_json::{Value, json};
@@ -8,7 +11,7 @@ use serde_json::{Value, json};
 use crate::support::{
     Background, GATE, TestHome, assert_contains,
     components::{IN_CONTAINER, ON_HOST},
-    lines, stdout, text, wait_until,
+    lines, stdout, text, wait_until, wait_within,
 };
 
 fn create(home: &TestHome, name: &str, settings: &str) {
@@ -205,8 +208,10 @@ fn a_detached_busy_process_keeps_it_up_and_an_idle_kernel_does_not() {
         &format!("{limit}\nsetup_scripts: {{startup_script: {{command: \"{spin}\"}}}}"),
     );
     start_kernel("busy");
-    create(&home, "idle", limit);
+    // The limit comes after the kernel, or a slow start could use it up.
+    create(&home, "idle", "");
     start_kernel("idle");
+    home.ok("compute update -n idle --set idle_time_before_shutdown=PT10S");
     wait_until("the idle one to stop", || state(&home, "idle") == "Stopped");
     assert_contains(
         home.ok("compute show -n idle --query reason"),
@@ -238,8 +243,10 @@ fn a_schedule_starts_it_on_an_attached_machine_with_the_home_that_was_saved() {
         format!("name: desk\ntype: computeinstance\n{ON_HOST}\n{place}\n{schedule}"),
     );
     home.ok("compute update -f instance.yml");
-    wait_until("its schedule to start it", || {
-        state(&home, "desk") == "Running"
+    // The next whole minute may be a minute away.
+    let limit = Duration::from_secs(60) + crate::WAIT_TIMEOUT;
+    wait_within(limit, "its schedule to start it", || {
+        (state(&home, "desk") == "Running").then_some(())
     });
     assert_eq!(
         stdout(&mut shell(&home, "compute desk", "cat link; ls work")),

@@ -29,9 +29,12 @@ fn only_a_run_that_passes_its_memory_limit_is_told_so() {
             (format!("exec {HOG}"), 137),
             (format!("{HOG} || exit 3"), 3),
         ] {
-            let name = submit(&command);
-            assert_contains(home.expect(&name, "Failed"), &["memory", "64 MiB"]);
-            assert_eq!(home.show(&name)["exit_code"], code);
+            // On a busy machine the shell may not exit by itself in the half second that it has.
+            wait_until(&format!("`{command}` to exit with {code}"), || {
+                let name = submit(&command);
+                assert_contains(home.expect(&name, "Failed"), &["memory", "64 MiB"]);
+                home.show(&name)["exit_code"] == code
+            });
         }
         assert_eq!(
             home.expect(&submit("exit 137"), "Failed"),

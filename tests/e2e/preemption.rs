@@ -84,8 +84,8 @@ fn with_no_notice_a_run_goes_on_from_its_last_whole_checkpoint() {
     let token = home.pool();
     let first = home.attach("a", &token);
     let write = format!(
-        "echo old >outputs/old; echo whole >outputs/model; exec 4>>outputs/history; echo line >&4; {GATE}; rm outputs/old; \
-         exec 3>outputs/model; printf half >&3; echo >outputs/marker; sleep 999"
+        "echo old >outputs/old; echo whole >outputs/model; exec 4>>outputs/history; echo line >&4; {GATE}; \
+         exec 3>outputs/model; printf half >&3; rm outputs/old; echo >outputs/marker; sleep 999"
     );
     let command = format!(
         "if [ $RUNYARD_NODE = a ]; then {write}; else cd outputs; ls; cat model history; fi"

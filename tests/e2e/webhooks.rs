@@ -35,8 +35,9 @@ fn events_arrive(home: &TestHome) {
         home.json("webhook list")[0]["last_error"].is_string()
     });
     home.crash_scheduler();
+    // The recorder serves requests in order, so after this one it has none left from before the crash.
+    home.refused("webhook test -n chat", 1);
     hook.answer(200);
-    home.ok("compute list");
     let event = hook.wait_for_event("run.ended");
     assert_eq!(event["run"]["exit_code"], 3);
     assert_eq!(event["text"], format!("The run {name} has ended: Failed."));

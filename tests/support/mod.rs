@@ -78,7 +78,7 @@ pub fn wait_for<T>(what: &str, find: impl FnMut() -> Option<T>) -> T {
 }
 
 #[track_caller]
-fn wait_within<T>(timeout: Duration, what: &str, mut find: impl FnMut() -> Option<T>) -> T {
+pub fn wait_within<T>(timeout: Duration, what: &str, mut find: impl FnMut() -> Option<T>) -> T {
     let mut found = None;
     holds_within(timeout, || {
         found = find();
