@@ -42,7 +42,12 @@ impl Store {
         }
     }
 
-    pub async fn load_snapshot(&self) -> Result<Snapshot> {
+    /// Boxed for the same reason as [`Batch::commit`]: a restart parses every live run.
+    pub fn load_snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
+        Box::pin(self.read_snapshot())
+    }
+
+    async fn read_snapshot(&self) -> Result<Snapshot> {
         self.wait_for_writers().await?;
         let counters = "SELECT value FROM settings WHERE name = 'counters'";
         let live_runs =
