@@ -308,10 +308,12 @@ fn ssh_reaches_it_through_a_proxy_command_and_forwards_ports() {
         ssh
     };
 
-    home.write("numbers", lines(1..=500_000));
-    let copied =
-        stdout(ssh(&["desk", "cat"]).stdin(std::fs::File::open(home.path("numbers")).unwrap()));
-    assert!(copied == lines(1..=500_000));
+    // The reader is slow, so that more input piles up than all the buffers on its way hold.
+    let numbers = lines(1..=1_000_000);
+    home.write("numbers", &numbers);
+    let file = std::fs::File::open(home.path("numbers")).unwrap();
+    let copied = stdout(ssh(&["desk", "sleep 1; cat"]).stdin(file));
+    assert!(copied == numbers, "{} bytes came back", copied.len());
 
     let ended = ssh(&["-tt", "desk", "tty; exit 7"]).output().unwrap();
     assert!(text(&ended.stdout).starts_with("/dev/pts/"), "{ended:?}");

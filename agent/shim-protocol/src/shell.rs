@@ -23,20 +23,18 @@ pub enum Message {
 }
 
 impl Message {
+    /// Input, output and errors may have any length. They become as many messages as it takes.
     pub fn encode(&self) -> Vec<u8> {
-        let framed = |kind: u8, body: &[u8]| {
-            [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat()
-        };
         match self {
             Self::Terminal(name) => framed(b't', name.as_bytes()),
             Self::Size { rows, columns } => {
                 framed(b'w', &[rows.to_be_bytes(), columns.to_be_bytes()].concat())
             }
             Self::Command(command) => framed(b'x', command.as_bytes()),
-            Self::Input(bytes) => framed(b'i', bytes),
+            Self::Input(bytes) => framed_in_parts(b'i', bytes),
             Self::EndOfInput => framed(b'c', &[]),
-            Self::Output(bytes) => framed(b'o', bytes),
-            Self::Errors(bytes) => framed(b'e', bytes),
+            Self::Output(bytes) => framed_in_parts(b'o', bytes),
+            Self::Errors(bytes) => framed_in_parts(b'e', bytes),
             Self::Exit(code) => framed(b'q', &[*code]),
         }
     }
@@ -75,6 +73,18 @@ impl Message {
     }
 }
 
+fn framed(kind: u8, body: &[u8]) -> Vec<u8> {
+    [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat()
+}
+
+fn framed_in_parts(kind: u8, bytes: &[u8]) -> Vec<u8> {
+    let parts: Vec<_> = bytes
+        .chunks(MAX_BODY)
+        .map(|part| framed(kind, part))
+        .collect();
+    parts.concat()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,6 +110,19 @@ mod tests {
         for (message, mut bytes) in cases {
             assert_eq!(message.encode(), bytes);
             assert_eq!(Message::read(&mut bytes).unwrap(), message);
+        }
+    }
+
+    #[test]
+    fn more_bytes_than_a_message_holds_arrive_in_several() {
+        let sent: Vec<u8> = (0..2 * MAX_BODY + 1).map(|at| (at % 251) as u8).collect();
+        for kind in [Message::Input, Message::Output, Message::Errors] {
+            let encoded = kind(sent.clone()).encode();
+            let mut unread = &encoded[..];
+            for part in sent.chunks(MAX_BODY) {
+                assert!(Message::read(&mut unread).unwrap() == kind(part.into()));
+            }
+            assert!(unread.is_empty());
         }
     }
 }
